@@ -1,0 +1,3 @@
+from kuberl.cli.main import main
+
+main()

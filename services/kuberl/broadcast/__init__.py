@@ -1,0 +1,1 @@
+"""The broadcast service: holds the newest weights and brings every replica to them."""

@@ -1,0 +1,95 @@
+"""The broadcast service.
+
+trainer ranks --shards--> assembly --a whole version--> collective --> replicas that are ready when it arrives
+                                                    '-> frames -----> any that come later, or that failed
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from kuberl.broadcast.assembly import BroadcastService, Version
+from kuberl.broadcast.delivery import Fanout, Replica
+from kuberl.mesh.client import PeerError
+from kuberl.mesh.node import Node
+from kuberl.mesh.waiting import first_of
+from kuberl.v1.broadcast_pb2_grpc import add_BroadcastServicer_to_server
+from kuberl.v1.coordinator_pb2 import Sync
+
+log = logging.getLogger(__name__)
+
+# The coordinator hears of syncs by heartbeat, and may miss a few while it restarts.
+_SYNCS_KEPT = 16
+
+
+class Broadcaster:
+    def __init__(self, node: Node, transport: str) -> None:
+        self._node, self._transport = node, transport
+        self._fanout = Fanout(node, transport)
+        self._newest: Version | None = None
+        self._pushed: Version | None = None
+        self._replicas: dict[str, Replica] = {}
+
+    def hold(self, version: Version) -> None:
+        self._newest = version
+        self._node.changes.notify()
+
+    async def run(self) -> None:
+        while True:
+            await self._node.changes.until(lambda: self._newest is not self._pushed, 0.25)
+            if (version := self._newest) is None:
+                continue
+            if version is not self._pushed:
+                await self._node.announce()  # for the replicas as they are now
+            await self._follow_membership()
+            if version is not self._pushed:
+                await self._push(version)
+                self._pushed = version
+            self._start_catching_up(version)
+
+    async def _follow_membership(self) -> None:
+        members = {member.id: member for member in self._node.peers}
+        for gone in self._replicas.keys() - members.keys():
+            await self._replicas.pop(gone).link.close()
+        for member in members.values():
+            if member.id not in self._replicas:
+                self._replicas[member.id] = Replica(member, self._node.connect("rollout", member.address))
+
+    async def _push(self, version: Version) -> None:
+        """Gives a new version to every replica that is ready for it, and then tells the coordinator."""
+        ready = [replica for replica in self._behind(version) if not replica.suspect]
+        transport = self._transport
+        if ready and (transport == "stream" or not await self._fanout.push(version, ready)):
+            transport = "stream"
+            self._start_catching_up(version)
+            if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
+                await asyncio.wait(streams)
+        seconds = time.monotonic() - version.first_shard_time
+        log.info("version %d went to %d replicas by %s in %.2f s", version.id.version, len(ready), transport, seconds)
+        syncs = self._node.member.syncs
+        syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=len(version.data), transport=transport))
+        del syncs[:-_SYNCS_KEPT]
+        await self._node.announce()
+
+    def _behind(self, version: Version) -> list[Replica]:
+        return [r for r in self._replicas.values() if r.holds != version.id and r.catching_up is None]
+
+    def _start_catching_up(self, version: Version) -> None:
+        for replica in self._behind(version):
+            replica.catching_up = asyncio.create_task(self._catch_up(replica, version))
+
+    async def _catch_up(self, replica: Replica, version: Version) -> None:
+        with contextlib.suppress(PeerError):
+            await replica.load(version)
+            log.info("%s caught up to version %d by stream", replica.name, version.id.version)
+        if replica.suspect:
+            await asyncio.sleep(1)
+        replica.catching_up = None
+
+
+async def main(node: Node, transport: str) -> None:
+    broadcaster = Broadcaster(node, transport)
+    add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold), node.server)
+    await node.serve("kuberl.v1.Broadcast")
+    await first_of(broadcaster.run(), node.heartbeats())

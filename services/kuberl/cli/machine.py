@@ -1,0 +1,91 @@
+"""What this machine has, and a job fitted to it."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec
+
+# vLLM's share of a GPU that it has in common with the trainer.
+_SHARED_GPU_FRACTION = 0.3
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def reward_workers() -> int:
+    """At least two, so that one endless grading does not hold up the rest."""
+    return min(max(cores(), 2), 16)
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Fit:
+    spec: JobSpec
+    notes: list[str]
+
+
+def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False) -> Fit:
+    """The job with roles that this many GPUs can hold. With one GPU, the trainer and a replica share it."""
+
+    def wanted(candidate: JobSpec) -> int:
+        return sum(each.replicas * each.gpus for each in roles.workloads(candidate, evaluate_only=evaluate_only))
+
+    asked = wanted(spec)
+    if asked <= gpus:
+        unused = gpus and not asked
+        return Fit(
+            spec,
+            ["This job asks for no GPU and runs on the CPU; set trainer.gpus and rollout.gpus to use one."]
+            if unused
+            else [],
+        )
+    settings = spec.model_dump()
+    trainer, rollout, broadcast = settings["trainer"], settings["rollout"], settings["broadcast"]
+    broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
+    if not gpus:
+        for role in (trainer, rollout):
+            role.update(gpus=0, replicas=min(role["replicas"], cpu_cores) if role["gpus"] else role["replicas"])
+    while wanted(fitted := JobSpec.model_validate(settings)) > gpus:
+        if not _shrink(rollout, None if evaluate_only else trainer):
+            rollout["engineArgs"] = (
+                {}
+                if rollout["engine"] == "transformers"
+                else {**rollout["engineArgs"], "gpu_memory_utilization": _SHARED_GPU_FRACTION}
+            )
+            fitted = JobSpec.model_validate(settings)
+            break
+    layout = "; ".join(map(describe, roles.workloads(fitted, evaluate_only=evaluate_only)[1:-1]))
+    sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
+    return Fit(
+        fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
+    )
+
+
+def _shrink(rollout: dict[str, Any], trainer: dict[str, Any] | None) -> bool:
+    """Takes GPUs from whichever role has more, if any can be spared."""
+    role = max([rollout, trainer or rollout], key=lambda each: each["replicas"] * each["gpus"])
+    if role["replicas"] * role["gpus"] <= 1:
+        return False
+    if role["replicas"] > 1:
+        role["replicas"] -= 1
+    elif role is trainer:
+        role.update(gpus=role["gpus"] - 1, processes=None)
+    else:
+        role["gpus"] //= 2  # a tensor-parallel size must divide the heads
+    return True
+
+
+def describe(workload: roles.Workload) -> str:
+    gpus = workload.replicas * workload.gpus
+    device = {0: "CPU", 1: "1 GPU"}.get(gpus, f"{gpus} GPUs")
+    return f"{workload.role} x{workload.replicas * workload.processes} on {device}"

@@ -1,0 +1,105 @@
+"""The command line. Each command imports what it needs, so that a mistake is reported before torch loads."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from kuberl import __version__
+from kuberl.cli import serve
+from kuberl.errors import InputError, JobError, printable
+from kuberl.spec import manifest
+from kuberl.spec.job import RLJob
+
+INTERRUPTED = 130
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="kuberl",
+        description="Train language models with reinforcement learning, from one RLJob manifest.",
+        epilog="Exit status: 0 done, 1 the job failed, 2 bad input, 130 interrupted.",
+    )
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, takes_job: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if takes_job:
+            added.add_argument("job", type=Path, metavar="JOB", help="an RLJob manifest")
+            added.add_argument(
+                "--set",
+                action="append",
+                default=[],
+                metavar="PATH=VALUE",
+                help="change a setting, as in training.steps=5 or tasks.0.data.limit=8; null removes one",
+            )
+        return added
+
+    run = command("run", "Run a job on this machine, or go on with it.")
+    run.add_argument("--dir", type=Path, help="the run folder (default: runs/NAME)")
+    check = command("check", "Check a job's manifest, data, template and rewards, without loading weights.")
+    check.add_argument("--rows", action="store_true", help="print each row as it was understood, as JSON lines")
+    score = command("score", "Score completions with the first task's rewards.")
+    score.add_argument("file", type=Path, metavar="FILE", help='JSON lines of {"row": INDEX, "completion": TEXT}')
+    command("eval", "Run a job's evaluation on its model, without training.")
+    export = command("export", "Write a checkpoint as a Hugging Face model folder.", takes_job=False)
+    export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
+    export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    serve.add_arguments(command("serve", "Run one service of a job. `kuberl run` starts these.", takes_job=False))
+    return root
+
+
+def dispatch(args: argparse.Namespace) -> None:
+    if args.command == "serve":
+        serve.serve(args)
+    elif args.command == "export":
+        from kuberl.cli.export import export_run
+
+        export_run(args.run, args.step, args.to)
+    else:
+        job = manifest.load(args.job, args.set)
+        try:
+            _dispatch_job(args, job)
+        except InputError as error:
+            raise InputError(f"{args.job}: {error}" if str(error).startswith("spec.") else str(error)) from None
+
+
+def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
+    if args.command == "score":
+        from kuberl.cli.score import score
+
+        score(job.spec, args.file)
+    elif args.command == "check":
+        from kuberl.cli.check import check
+
+        check(job.spec, show_rows=args.rows)
+    elif args.command == "eval":
+        from kuberl.cli.run import evaluate
+
+        evaluate(job, args.job.parent.resolve())
+    else:
+        from kuberl.cli.run import run
+
+        run(job, args.job.parent.resolve(), args.dir or Path("runs", job.metadata.name))
+
+
+def main() -> NoReturn:
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "GRPC_VERBOSITY": "NONE",
+        "HF_HUB_VERBOSITY": "error",
+    }.items():
+        os.environ.setdefault(name, value)
+    try:
+        dispatch(parser().parse_args())
+    except JobError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:  # as with `| head`
+        os._exit(0)
+    sys.exit(0)

@@ -1,0 +1,180 @@
+"""A job's services as processes of this machine: their commands, ports and identities."""
+
+import contextlib
+import datetime
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kuberl.cli.machine import cores
+from kuberl.mesh import identity
+from kuberl.spec import manifest, roles
+from kuberl.spec.job import JobSpec, RLJob
+
+HOST = "127.0.0.1"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass
+class Process:
+    role: str
+    index: int
+    command: list[str]
+    env: dict[str, str]
+    http_port: int
+    log: Path
+    error_file: Path
+    child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}-{self.index}"
+
+    def url(self, path: str) -> str:
+        return f"http://{HOST}:{self.http_port}/{path}"
+
+    def start(self, gang: str, inherit: Sequence[int]) -> None:
+        """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
+        self.error_file.unlink(missing_ok=True)
+        with self.log.open("ab") as log:
+            self.child = subprocess.Popen(
+                [*self.command, f"--gang={gang}"],
+                env=self.env,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                pass_fds=inherit,
+            )
+
+    def status(self) -> int | None:
+        """Its exit status, once it has ended."""
+        return self.child.poll() if self.child else None
+
+    def terminate(self) -> None:
+        if self.child:
+            self.child.terminate()
+
+    def kill(self) -> None:
+        if self.child:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.child.pid, signal.SIGKILL)
+            self.child.wait()
+            assert self.child.stdin
+            self.child.stdin.close()
+            self.child = None
+
+    def error(self) -> str:
+        """Why it ended, in its own words if it had time for any."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.error_file.read_text()
+        if (status := self.status() or 0) < 0:
+            hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
+            return f"it was ended by {signal.Signals(-status).name}{hint}"
+        tail = self.log.read_bytes()[-4000:].decode(errors="replace").splitlines()[-15:]
+        return "\n".join([f"it ended with status {status}", *tail])
+
+
+class LocalJob:
+    """`private` is a folder for keys and other files that must not outlive the launcher."""
+
+    def __init__(
+        self,
+        job: RLJob,
+        fitted: JobSpec,
+        manifest_folder: Path,
+        run: Path,
+        private: Path,
+        gpus: Sequence[str],
+        *,
+        evaluate_only: bool,
+    ) -> None:
+        self._reserved: list[socket.socket] = []
+        self._run, self._private = run, private
+        port = self._reserve_port()
+        self.coordinator_address = f"{HOST}:{port}"
+        now, lifetime = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=3650)
+        authority = identity.new_authority(now)
+        self.observer = identity.issue(authority, identity.OBSERVER, now, lifetime)
+        (private / "job.yaml").write_text(manifest.dump(job), "utf-8")
+        (private / "fitted.yaml").write_text(manifest.dump(job.model_copy(update={"spec": fitted})), "utf-8")
+        (run / "logs").mkdir(parents=True, exist_ok=True)
+        common = [
+            f"--job={private / 'job.yaml'}",
+            f"--fitted={private / 'fitted.yaml'}",
+            f"--manifest-folder={manifest_folder}",
+            f"--dir={run.resolve()}",
+            f"--coordinator={self.coordinator_address}",
+            f"--host={HOST}",
+            "--exit-with-stdin",
+            *(["--evaluate-only"] if evaluate_only else []),
+        ]
+        self.processes: list[Process] = []
+        next_gpus = itertools.cycle(gpus)
+        for workload in roles.workloads(fitted, evaluate_only=evaluate_only):
+            identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
+            arguments = [*common, f"--port={port if workload.role == 'coordinator' else 0}"]
+            for replica in range(workload.replicas):
+                env = _environment(workload, list(itertools.islice(next_gpus, workload.gpus)))
+                for index in range(replica * workload.processes, (replica + 1) * workload.processes):
+                    self.processes.append(self._process(workload.role, index, arguments, env))
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for reserved in self._reserved:
+            reserved.close()
+
+    def _process(self, role: str, index: int, arguments: list[str], env: dict[str, str]) -> Process:
+        name, http_port = f"{role}-{index}", self._reserve_port()
+        error_file = self._private / f"{name}.error"
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "kuberl",
+            "serve",
+            role,
+            *arguments,
+            f"--identity={self._private / role}",
+            f"--name={name}",
+            f"--rank={index}",
+            f"--http-port={http_port}",
+            f"--error-file={error_file}",
+        ]
+        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", error_file)
+
+    def _reserve_port(self) -> int:
+        """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""
+        reserved = socket.socket()
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind((HOST, 0))
+        port = int(reserved.getsockname()[1])
+        if sys.platform == "linux":
+            self._reserved.append(reserved)
+        else:
+            reserved.close()
+        return port
+
+
+def _environment(workload: roles.Workload, gpus: list[str]) -> dict[str, str]:
+    # Generation and training mostly take turns, so each role may use every core. Idle threads must not spin.
+    threads = cores() // (workload.replicas * workload.processes) if workload.role in ("trainer", "rollout") else 1
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, threads)),
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    required = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+        "PYTHONUNBUFFERED": "1",
+    }
+    return {**defaults, **os.environ, **required, **{each.name: each.value for each in workload.settings.env}}

@@ -1,0 +1,95 @@
+"""What a person sees of a run: a live bar on a terminal, plain lines elsewhere, and a closing summary."""
+
+import statistics
+import sys
+from collections import deque
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from kuberl.errors import printable
+from kuberl.runs.files import LineLog
+from kuberl.runs.folder import RunFolder
+from kuberl.v1.coordinator_pb2 import JobStatus
+
+
+class Progress:
+    def __init__(self, run: RunFolder) -> None:
+        self._metrics, self._evaluations = LineLog(run.metrics), LineLog(run.evaluations)
+        self._step = next(reversed(self._metrics.read_new()), {"step": 0})["step"]
+        self._evaluations.read_new()
+        self._recent: deque[dict[str, Any]] = deque(maxlen=10)
+        self._steps, self._activity = 0, "starting"
+        self._live = sys.stderr.isatty()
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.BarColumn(20),
+            bars.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not self._live,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> "Progress":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def show(self, status: JobStatus | None) -> None:
+        """`status` is None while the coordinator does not answer."""
+        if status:
+            if not self._live and status.activity not in (self._activity, "training"):
+                self.note(status.activity)
+            self._steps, self._activity = status.steps, status.activity
+        for line in self._metrics.read_new():
+            self._step = line["step"]
+            self._recent.append(line)
+            if not self._live:
+                self.note(self._figures())
+        for line in self._evaluations.read_new():
+            self.note(
+                f"evaluation at step {line['step']}: {line['task']} {_reward(line)} ({line['episodes']} episodes)"
+            )
+        description = f"{self._figures()}  {self._activity}" if self._steps else self._activity
+        self._bar.update(self._task, description=description, completed=self._step, total=self._steps or None)
+
+    def _figures(self) -> str:
+        text = f"step {self._step}/{self._steps}"
+        if self._recent:
+            last, pace = self._recent[-1], statistics.median(line["step_seconds"] for line in self._recent)
+            rate = sum(line["sampled_tokens"] for line in self._recent) / max(
+                sum(line["step_seconds"] for line in self._recent), 1e-9
+            )
+            left = _duration(pace * max(self._steps - self._step, 0))
+            text += f"  reward {_reward(last)}  {rate:,.0f} tokens/s  {left} left"
+        return text
+
+
+def summary(run: RunFolder) -> str:
+    steps, evaluations = LineLog(run.metrics).read_new(), LineLog(run.evaluations).read_new()
+    tokens, seconds = (sum(line[key] for line in steps) for key in ("sampled_tokens", "step_seconds"))
+    lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {_duration(seconds)}."]
+    for task in dict.fromkeys(line["task"] for line in evaluations):
+        own = [line for line in evaluations if line["task"] == task]
+        ends = [f"{_reward(line)} at step {line['step']}" for line in (own[:1] + own[1:][-1:])]
+        lines.append(f"Evaluation {task}: {' -> '.join(ends)}")
+    return "\n".join([*lines, f"Model: {run.model}"])
+
+
+def _reward(line: dict[str, Any]) -> str:
+    return "none" if line["reward_mean"] is None else f"{line['reward_mean']:.3f}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{rest:02d}s"

@@ -1,0 +1,123 @@
+"""`kuberl run` and `kuberl eval`: check the job, fit it to this machine, and see it through."""
+
+import asyncio
+import fcntl
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from kuberl.cli import machine
+from kuberl.cli.processes import LocalJob
+from kuberl.cli.progress import Progress, summary
+from kuberl.cli.supervisor import Supervisor
+from kuberl.errors import InputError, JobError
+from kuberl.runs.folder import RunFolder
+from kuberl.spec.job import JobSpec, RLJob
+
+
+def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
+    folder = RunFolder(path)
+    if folder.exists():
+        with _locked(path):
+            pass  # a live folder is refused before the slow checks
+    folder.check_continuation(job, manifest_folder)
+    if folder.exists() and folder.state().state == "complete" and folder.job() == job and folder.model.is_dir():
+        _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
+    else:
+        fitted, digests = _prepare(job.spec, evaluate_only=False)
+        with _locked(path) as lock:
+            folder.open(job, manifest_folder, digests)
+            _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
+            if not _launch(job, fitted, manifest_folder, folder, [lock], evaluate_only=False):
+                folder.update(state="stopped")
+                _say("Stopped. The same command goes on from here.")
+                raise KeyboardInterrupt
+    print(summary(folder))
+
+
+def evaluate(job: RLJob, manifest_folder: Path) -> None:
+    if job.spec.evaluation is None:
+        raise InputError("spec.evaluation: there is nothing to evaluate; add evaluation.tasks")
+    fitted, _ = _prepare(job.spec, evaluate_only=True)
+    # Left behind on a failure, since the error points to its logs.
+    folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
+    folder.open(job, manifest_folder, {})
+    complete = _launch(job, fitted, manifest_folder, folder, [], evaluate_only=True)
+    results = folder.evaluations.read_text() if complete else ""
+    shutil.rmtree(folder.path)
+    if not complete:
+        raise KeyboardInterrupt
+    print(results, end="")
+
+
+def _prepare(spec: JobSpec, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
+    """The job fitted to this machine, and its training data's digests."""
+    from kuberl.cli import check
+    from kuberl.rollout.choice import choose_engine
+
+    fit = machine.fit(spec, len(machine.visible_gpus()), machine.cores(), evaluate_only=evaluate_only)
+    engine = choose_engine(fit.spec)
+    tasks = check.preflight(fit.spec, uses_vllm=engine == "vllm", evaluate_only=evaluate_only)
+    for line in (*fit.notes, *check.summary(tasks)):
+        _say(line)
+    if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
+        _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")
+    return fit.spec, {each.task.name: each.digest() for each in tasks if not each.evaluation}
+
+
+def _launch(
+    job: RLJob,
+    fitted: JobSpec,
+    manifest_folder: Path,
+    folder: RunFolder,
+    inherit: Sequence[int],
+    *,
+    evaluate_only: bool,
+) -> bool:
+    with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
+        local = LocalJob(
+            job,
+            fitted,
+            manifest_folder,
+            folder.path,
+            Path(private),
+            machine.visible_gpus(),
+            evaluate_only=evaluate_only,
+        )
+        try:
+            return asyncio.run(Supervisor(local, folder, progress, inherit).run())
+        except JobError as error:
+            folder.update(state="failed", error=str(error))
+            raise
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """The services inherit the lock, so it is held until the last of them has gone, however that came about."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("a")
+    except OSError as error:
+        raise InputError(f"{path}: cannot hold a run: {error.strerror}") from None
+    with lock:
+        # The services of a launcher that was just killed take a moment to go.
+        deadline = time.monotonic() + 2
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise InputError(
+                        f"{path}: another `kuberl run` is using it; stop that, or choose another --dir"
+                    ) from None
+                time.sleep(0.1)
+        yield lock.fileno()
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

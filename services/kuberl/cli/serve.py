@@ -1,0 +1,134 @@
+"""`kuberl serve ROLE`: one process of a job, wherever it runs."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from kuberl.cli.machine import reward_workers
+from kuberl.errors import InputError, JobError
+from kuberl.spec import manifest, roles
+from kuberl.spec.job import RLJob
+
+if TYPE_CHECKING:
+    from kuberl.mesh.node import Node
+
+log = logging.getLogger(__name__)
+
+# The exit status of a process that went wrong in a way that a restart may cure.
+CRASHED = 3
+# How long the coordinator waits for a checkpoint once it is told to stop.
+STOP_SECONDS = 25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("role", choices=roles.ROLES, metavar="ROLE", help=", ".join(roles.ROLES))
+    add("--job", type=Path, required=True, help="the manifest")
+    add("--identity", type=Path, required=True, help="a folder with this role's ca.crt, tls.crt and tls.key")
+    add("--coordinator", required=True, metavar="HOST:PORT", help="the coordinator's address")
+    add("--dir", type=Path, help="the run folder, for the coordinator and the trainer")
+    add("--name", help="the place that this process fills (default: ROLE-0)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=0, help="the gRPC port (default: any)")
+    add("--http-port", type=int, default=0, help="the port of /healthz, /readyz and /metrics (default: any)")
+    add("--rank", type=int, default=0, help="the trainer's rank")
+    add("--gang", default="0", help="the same for trainer ranks that start together, and new at each start")
+    add("--error-file", type=Path, help="where to write the error that ends this process")
+    # Between `kuberl run` and the processes that it starts.
+    add("--fitted", type=Path, help=argparse.SUPPRESS)
+    add("--manifest-folder", type=Path, help=argparse.SUPPRESS)
+    add("--evaluate-only", action="store_true", help=argparse.SUPPRESS)
+    add("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
+
+
+def serve(args: argparse.Namespace) -> NoReturn:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kuberl").setLevel(logging.INFO)
+    if args.exit_with_stdin:
+        threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    status, message = 0, ""
+    try:
+        asyncio.new_event_loop().run_until_complete(_serve(args))
+    except JobError as error:
+        log.error("%s", error)
+        status, message = error.exit_status, str(error)
+    except Exception as error:
+        log.exception("%s crashed", args.role)
+        status, message = CRASHED, f"{type(error).__name__}: {error}"
+    if message and args.error_file:
+        with contextlib.suppress(OSError):
+            args.error_file.write_text(message, errors="replace")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A thread may be blocked in a collective, and the interpreter would wait for it.
+    os._exit(status)
+
+
+def _exit_with_stdin() -> None:
+    """The launcher holds the other end, so this returns however the launcher ends."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    from kuberl.mesh.node import Node, Placement
+
+    job = manifest.load(args.job)
+    if args.role in ("coordinator", "trainer") and args.dir is None:
+        raise InputError(f"the {args.role} needs --dir")
+    name = args.name or f"{args.role}-{args.rank}"
+    node = Node(Placement(args.role, name, args.host, args.port, args.http_port, args.coordinator, args.identity))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, node.stop)
+    await node.open_probes()
+    try:
+        await _run_role(node, job, args)
+    finally:
+        await node.close()
+
+
+async def _run_role(node: "Node", job: RLJob, args: argparse.Namespace) -> None:
+    from kuberl.runs.folder import RunFolder
+
+    spec = manifest.read(args.fitted).spec if args.fitted else job.spec
+    match args.role:
+        case "coordinator":
+            from kuberl.coordinator import main as coordinator
+
+            folder = args.manifest_folder or args.job.parent.resolve()
+            await coordinator.main(
+                node,
+                job,
+                spec,
+                RunFolder(args.dir),
+                folder,
+                evaluate_only=args.evaluate_only,
+                stop_seconds=STOP_SECONDS,
+            )
+        case "trainer":
+            import torch
+
+            from kuberl.trainer import main as trainer
+            from kuberl.trainer.gang import Rank
+
+            gpus = spec.trainer.gpus
+            device = torch.device("cuda", args.rank % gpus) if gpus else torch.device("cpu")
+            await trainer.main(node, spec, RunFolder(args.dir), Rank(args.gang, args.rank, spec.trainer.ranks, device))
+        case "broadcast":
+            from kuberl.broadcast import main as broadcast
+
+            await broadcast.main(node, roles.transport(spec))
+        case "rollout":
+            from kuberl.rollout import main as rollout
+
+            await rollout.main(node, spec, evaluate_only=args.evaluate_only)
+        case "reward":
+            from kuberl.reward import main as reward
+
+            await reward.main(node, spec, reward_workers())

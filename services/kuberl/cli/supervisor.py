@@ -1,0 +1,146 @@
+"""Watching a local job's processes: starting them again when they die or freeze, and stopping them all."""
+
+import asyncio
+import contextlib
+import json
+import math
+import signal
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+
+import aiohttp
+
+from kuberl.cli.processes import LocalJob, Process
+from kuberl.cli.progress import Progress
+from kuberl.cli.serve import STOP_SECONDS
+from kuberl.errors import InputError, JobError
+from kuberl.mesh.client import PeerError, calling, connect
+from kuberl.mesh.waiting import first_of
+from kuberl.runs import files
+from kuberl.runs.folder import RunFolder
+from kuberl.v1.coordinator_pb2 import StatusRequest
+from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
+
+# Restarts of one process with no step in between.
+MAX_RESTARTS = 3
+FROZEN_SECONDS = 60
+
+
+class Supervisor:
+    def __init__(self, job: LocalJob, run: RunFolder, progress: Progress, inherit: Sequence[int] = ()) -> None:
+        self._job, self._run, self._progress, self._inherit = job, run, progress, inherit
+        self._coordinator = job.processes[0]
+        self._signals = 0
+        self._complete = False
+        self._restarts: Counter[str] = Counter()
+        self._step = 0
+        self._ever_ready: set[str] = set()
+        self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
+
+    async def run(self) -> bool:
+        """Returns whether the job is complete, as opposed to interrupted. No process outlives this."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+        try:
+            self._start(self._job.processes)
+            await first_of(self._supervise(), self._probe(), self._report())
+            if self._signals and not self._complete:
+                await self._wind_down()
+        finally:
+            self._job.close()
+            self._write_processes()
+            self._progress.show(None)
+        return self._complete
+
+    def _interrupt(self) -> None:
+        self._signals += 1
+
+    async def _supervise(self) -> None:
+        while not self._signals:
+            for process in self._job.processes:
+                status = process.status()
+                if status == 0 and process is self._coordinator and self._run.state().state == "complete":
+                    self._complete = True
+                    return
+                if status is not None:
+                    self._restart(process, process.error())
+                elif time.monotonic() > self._last_answer.get(process.name, math.inf) + FROZEN_SECONDS:
+                    self._restart(process, f"it has not answered for {FROZEN_SECONDS} s")
+            await asyncio.sleep(0.1)
+
+    def _restart(self, process: Process, reason: str) -> None:
+        status = process.status()
+        if process.error_file.exists() and status == InputError.exit_status:
+            raise InputError(reason)
+        if process.error_file.exists() and status == JobError.exit_status:
+            raise JobError(reason)
+        if process.name not in self._ever_ready and (status or 0) > 0:
+            raise JobError(f"{process.name} failed to start: {reason}\nIts log is {process.log}")
+        # The trainer's ranks live and die together.
+        gang = [each for each in self._job.processes if each is process or each.role == process.role == "trainer"]
+        self._restarts[gang[0].name] += 1
+        if self._restarts[gang[0].name] > MAX_RESTARTS:
+            raise JobError(f"{process.name} keeps failing: {reason}\nIts log is {process.log}")
+        self._progress.note(f"Restarting {process.name}: {reason}")
+        for each in gang:
+            each.kill()
+            self._last_answer.pop(each.name, None)
+        self._start(gang)
+
+    def _start(self, processes: Sequence[Process]) -> None:
+        gang = uuid.uuid4().hex
+        for process in processes:
+            process.start(gang, self._inherit)
+        self._write_processes()
+
+    def _write_processes(self) -> None:
+        listed = [
+            {"role": each.role, "index": each.index, "pid": each.child.pid, "metrics_url": each.url("metrics")}
+            for each in self._job.processes
+            if each.child
+        ]
+        files.replace(self._run.path / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+
+    async def _probe(self) -> None:
+        async def ask(process: Process) -> None:
+            child = process.child
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with session.get(process.url("readyz")) as response:
+                    if response.ok and process.child is child:
+                        self._ever_ready.add(process.name)
+                        self._last_answer[process.name] = time.monotonic()
+
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(2)) as session:
+            while True:
+                await asyncio.gather(*map(ask, self._job.processes))
+                await asyncio.sleep(0.5)
+
+    async def _report(self) -> None:
+        link = connect(self._job.observer, "coordinator", self._job.coordinator_address)
+        try:
+            while True:
+                try:
+                    with calling():
+                        status = await CoordinatorStub(link.channel).Status(StatusRequest(), timeout=2)
+                except PeerError:
+                    status = None
+                if status and status.step > self._step:
+                    self._step = status.step
+                    self._restarts.clear()
+                self._progress.show(status)
+                await asyncio.sleep(0.5)
+        finally:
+            await link.close()
+
+    async def _wind_down(self) -> None:
+        if self._coordinator.name not in self._last_answer:
+            return
+        self._progress.note(
+            "Stopping after a checkpoint. Interrupt again to stop now; no finished step is lost either way."
+        )
+        self._coordinator.terminate()
+        deadline = time.monotonic() + STOP_SECONDS + 5
+        while self._coordinator.status() is None and self._signals == 1 and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)

@@ -1,0 +1,1 @@
+"""The coordinator: draws rows, runs episodes, keeps the ledger and writes the journal."""

@@ -1,0 +1,69 @@
+"""Evaluation. No step is sealed while one is owed, so no newer weights can exist and it sees exactly one version."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kuberl.coordinator import summaries
+from kuberl.coordinator.failures import FailureWatch
+from kuberl.coordinator.generation import Decoding
+from kuberl.coordinator.groups import GroupRunner
+from kuberl.data.tasks import TaskRows
+from kuberl.episodes import Episode, GroupId
+from kuberl.errors import JobError
+from kuberl.runs.files import LineLog
+from kuberl.runs.folder import RunFolder
+from kuberl.spec.job import JobSpec
+
+_OPEN_EPISODES = 2048
+
+
+class Evaluator:
+    def __init__(
+        self, spec: JobSpec, tasks: Sequence[TaskRows], runner: GroupRunner, run: RunFolder, fence: Callable[[], None]
+    ) -> None:
+        self._spec, self._tasks, self._runner, self._fence = spec, tasks, runner, fence
+        self._log = LineLog(run.evaluations)
+        self._done = {(line["step"], line["task"]) for line in self._log.read_new()}
+
+    def owed(self, step: int, *, final: bool) -> list[TaskRows]:
+        every = self._spec.evaluation.every_steps if self._spec.evaluation else None
+        due = step == 0 or final or (every is not None and step % every == 0)
+        return [source for source in self._tasks if due and (step, source.task.name) not in self._done]
+
+    async def run(self, step: int, tasks: Sequence[TaskRows]) -> None:
+        for source in tasks:
+            line = await self._evaluate(step, source)
+            self._fence()
+            self._log.append(line)
+            self._done.add((step, source.task.name))
+
+    async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
+        settings, sampling = self._spec.evaluation, self._spec.sampling
+        assert settings
+        decoding = Decoding(settings.temperature, settings.top_p, sampling.max_new_tokens, sampling.stop)
+        started, total = time.monotonic(), len(source.rows) * settings.samples
+        failures = FailureWatch(self._spec.training.max_failed_fraction, total)
+        rows, episodes = iter(source.rows), list[Episode]()
+
+        async def work() -> None:
+            for row in rows:
+                group = await self._runner.run(
+                    source, GroupId(source.task.name, 0, row), settings.samples, decoding, step
+                )
+                if any((s.versions[s.loss_mask] != step).any() for episode in group for s in episode.sequences):
+                    raise JobError(f"the evaluation of step {step} was served by other weights")
+                episodes.extend(dataclasses.replace(episode, sequences=(), messages=()) for episode in group)
+                failures.add(group)
+                if any(episode.failed for episode in group):
+                    failures.check(expected=total)
+
+        await asyncio.gather(*(work() for _ in range(max(1, _OPEN_EPISODES // settings.samples))))
+        return {
+            "step": step,
+            "task": source.task.name,
+            **summaries.of_rewards(episodes),
+            "seconds": time.monotonic() - started,
+        }

@@ -1,0 +1,87 @@
+"""One reply, from as many streams and replicas as it takes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from kuberl.chat.template import Chat
+from kuberl.coordinator.router import Route, Router
+from kuberl.episodes import Ending, TokenLog
+from kuberl.mesh.client import PeerError
+from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest
+from kuberl.v1.rollout_pb2_grpc import RolloutStub
+
+log = logging.getLogger(__name__)
+
+# A stream that outlasts this is simply taken up again from its tokens.
+STREAM_SECONDS = 1800
+# How often replicas may answer one request with an error. A lost replica does not count.
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Decoding:
+    temperature: float
+    top_p: float
+    max_new_tokens: int
+    stop: Sequence[str]
+
+
+class Generator:
+    def __init__(self, router: Router, chat: Chat) -> None:
+        self._router, self._chat = router, chat
+
+    async def reply(self, tokens: TokenLog, decoding: Decoding, route: Route, seed: str) -> Ending:
+        """Adds the reply to `tokens`. Raises PeerError if replicas keep refusing it."""
+        start, errors = len(tokens.token_ids), 0
+        while True:
+            sampled = len(tokens.token_ids) - start
+            request = GenerateRequest(
+                token_ids=tokens.token_ids,
+                max_new_tokens=decoding.max_new_tokens - sampled,
+                temperature=decoding.temperature,
+                top_p=decoding.top_p,
+                # A stream that went on with the same seed would repeat the random numbers of its first tokens.
+                seed=xxhash.xxh3_64_intdigest(f"{seed}/{sampled}".encode()) >> 1,
+                stop_token_ids=self._chat.stop_token_ids,
+                min_version=route.min_version or 0,
+            )
+            try:
+                if ending := await self._stream(request, tokens, start, decoding.stop, route):
+                    return ending
+            except PeerError as error:
+                log.debug("%s goes on from token %d: %s", seed, len(tokens.token_ids) - start, error)
+                errors += not error.lost
+                if errors == ATTEMPTS:
+                    raise
+
+    async def _stream(
+        self, request: GenerateRequest, tokens: TokenLog, start: int, stop: Sequence[str], route: Route
+    ) -> Ending | None:
+        async with self._router.lease(route) as link:
+            call = RolloutStub(link.channel).Generate(request, metadata=link.metadata, timeout=STREAM_SECONDS)
+            ending: Ending | None = None
+            try:
+                async for chunk in call:
+                    cut = self._through_stop(tokens.token_ids, start, chunk.token_ids, stop) if stop else None
+                    tokens.add_sampled(chunk.token_ids[:cut], chunk.logprobs[:cut], chunk.version)
+                    if cut is not None or chunk.finish in (Chunk.STOP, Chunk.LENGTH):
+                        ending = "length" if cut is None and chunk.finish == Chunk.LENGTH else "stop"
+                        break
+            finally:
+                call.cancel()
+            return ending
+
+    def _through_stop(self, before: list[int], start: int, new: Sequence[int], stop: Sequence[str]) -> int | None:
+        """How many of the new tokens it takes to complete a stop string, if they do."""
+        # A token is at least a byte, so a stop string reaches no further back than this.
+        reach = max(len(text.encode()) for text in stop)
+        recent = before[max(start, len(before) - reach) :]
+
+        def stops(count: int) -> bool:
+            text = self._chat.raw_text([*recent, *new[:count]])
+            return any(each in text for each in stop)
+
+        return next(filter(stops, range(1, len(new) + 1))) if stops(len(new)) else None

@@ -1,0 +1,69 @@
+"""The run's history as the coordinator keeps it: the journal, and then a line of metrics for each step."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kuberl.coordinator import summaries
+from kuberl.mesh.client import SupersededError
+from kuberl.runs import checkpoints, journal
+from kuberl.runs.files import LineLog
+from kuberl.runs.folder import RunFolder
+from kuberl.runs.journal import Batch
+from kuberl.v1.coordinator_pb2 import StepReport, Sync
+
+
+class History:
+    def __init__(self, run: RunFolder, fence: Callable[[], None]) -> None:
+        """`fence` raises if a newer coordinator has taken over."""
+        self._run, self._fence = run, fence
+        self._log = LineLog(run.metrics)
+        self.latest: dict[str, Any] = next(reversed(self._log.read_new()), {"step": 0})
+        self.journalled = run.last_step()
+        self._unrecorded: dict[int, Batch] = {}
+        self._step_started: float | None = None
+
+    @property
+    def recorded(self) -> int:
+        return int(self.latest["step"])
+
+    def start_clock(self) -> None:
+        self._step_started = self._step_started or time.monotonic()
+
+    async def commit(self, batch: Batch) -> None:
+        """Only after this may the trainer see the batch."""
+        self._fence()
+        try:
+            await asyncio.to_thread(journal.write, self._run, batch)
+        except FileExistsError:
+            raise SupersededError(f"another coordinator has journalled step {batch.step}") from None
+        self._unrecorded[batch.step], self.journalled = batch, batch.step
+
+    async def batch(self, step: int) -> Batch:
+        return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
+
+    async def record(self, reports: Sequence[StepReport], syncs: Sequence[Sync], *, wait_for_sync: bool) -> None:
+        """A step ends when its weights, or newer ones, have reached the replicas."""
+        for report in reports:
+            if report.step != self.recorded + 1:
+                continue
+            if wait_for_sync and not any(sync.version >= report.step for sync in syncs):
+                return
+            sync = next((sync for sync in syncs if sync.version == report.step), Sync())
+            line = summaries.of_step(await self.batch(report.step))
+            line |= {name: value if math.isfinite(value) else None for name, value in sorted(report.metrics.items())}
+            now = time.monotonic()
+            line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
+            line |= {"step_seconds": now - (self._step_started or now), "time": time.time()}
+            self._fence()
+            self._log.append(line)
+            self.latest, self._step_started = line, now
+            self._unrecorded.pop(report.step, None)
+
+    def prune(self, keep: int) -> None:
+        """Never what a checkpoint needs to be replayed from."""
+        oldest = min((saved.step for saved in checkpoints.whole(self._run)), default=0)
+        self._fence()
+        journal.prune(self._run, min(self.journalled - keep, oldest))

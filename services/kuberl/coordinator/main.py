@@ -1,0 +1,230 @@
+"""The coordinator's main loop.
+
+rows --> supply (rollout, reward) --> journal --> trainer --> broadcast --> a new version makes room for more rows
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kuberl.chat.template import Chat
+from kuberl.coordinator.evaluation import Evaluator
+from kuberl.coordinator.groups import GroupRunner
+from kuberl.coordinator.history import History
+from kuberl.coordinator.orders import Standing
+from kuberl.coordinator.router import Route
+from kuberl.coordinator.service import CoordinatorService
+from kuberl.coordinator.supply import Supply
+from kuberl.data.tasks import TaskRows, load_tasks
+from kuberl.errors import JobError
+from kuberl.mesh.client import SupersededError
+from kuberl.mesh.node import Node
+from kuberl.runs import journal
+from kuberl.runs.folder import RunFolder
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec, RLJob
+from kuberl.v1.coordinator_pb2 import JobStatus
+from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+
+log = logging.getLogger(__name__)
+
+# Replicas start at about the same time. Without this wait the first would be given the whole first step.
+GATHER_SECONDS = 30.0
+
+
+class Coordinator:
+    def __init__(
+        self,
+        node: Node,
+        spec: JobSpec,
+        run: RunFolder,
+        chat: Chat,
+        tasks: Sequence[TaskRows],
+        fence: Callable[[], None],
+    ) -> None:
+        self._node, self._spec = node, spec
+        self._history = History(run, fence)
+        self.service = CoordinatorService(node, self._history, spec.checkpoint, self._standing, self._status)
+        runner = GroupRunner(chat, self.service.routers["rollout"], self.service.routers["reward"], spec.training.seed)
+        training = [source for source in tasks if not source.evaluation]
+        self._trains = bool(training)
+        self._supply = Supply(
+            spec, training, journal.settled(run), self._history.journalled, runner, self.service.tell_main_loop
+        )
+        self._evaluator = Evaluator(spec, [source for source in tasks if source.evaluation], runner, run, fence)
+        self._evaluation: asyncio.Task[None] | None = None
+        self._first_replica_time: float | None = None
+        self._pruned_at = (0, 0)
+
+    async def run(self) -> bool:
+        """Returns whether the job is complete, as opposed to told to stop."""
+        try:
+            while not self._node.stopping:
+                self.service.news = False
+                await self._follow_members()
+                await self._record()
+                self._follow_versions()
+                self._supply.collect()
+                self._evaluate()
+                await self._seal()
+                self._supply.admit()
+                await self._prune()
+                if self._complete():
+                    return True
+                await self._wait_for_news()
+            return False
+        finally:
+            self._supply.cancel()
+            if self._evaluation:
+                self._evaluation.cancel()
+
+    async def wind_down(self, seconds: float) -> None:
+        """Gives the trainer time to finish its step and save. What it does not save, it will replay."""
+        deadline = time.monotonic() + seconds
+        while (trainer := self.service.trainer) and time.monotonic() < deadline:
+            self.service.news = False
+            await self._record()
+            if self.service.trainer_idle and trainer.saved == trainer.version:
+                return
+            await self._wait_for_news()
+
+    async def _wait_for_news(self) -> None:
+        stopping = self._node.stopping
+        self._node.changes.notify()  # the trainer's next order may have changed
+        await self._node.changes.until(lambda: self.service.news or self._node.stopping != stopping, 0.5)
+
+    async def _follow_members(self) -> None:
+        for member in self.service.members.expire(time.monotonic()):
+            log.warning("%s has gone silent", member.name)
+        for role, router in self.service.routers.items():
+            await router.keep_only(self.service.members.of(role))
+
+    async def _record(self) -> None:
+        if trainer := self.service.trainer:
+            await self._history.record(
+                trainer.reports, self.service.broadcast.syncs, wait_for_sync=not self._node.stopping
+            )
+
+    def _follow_versions(self) -> None:
+        ledger, syncs = self._supply.ledger, self.service.broadcast.syncs
+        if self._trains and not syncs:
+            return
+        version = syncs[-1].version if syncs else 0
+        if ledger.version is None:
+            if not (serving := self.service.routers["rollout"].serving(Route(version))):
+                return
+            self._first_replica_time = self._first_replica_time or time.monotonic()
+            if serving < self._spec.rollout.replicas and time.monotonic() < self._first_replica_time + GATHER_SECONDS:
+                return
+            self._history.start_clock()
+        ledger.publish(version)
+
+    def _owed(self) -> list[TaskRows]:
+        return self._evaluator.owed(self._history.journalled, final=self._final())
+
+    def _evaluate(self) -> None:
+        if self._evaluation and self._evaluation.done():
+            self._evaluation.result()
+            self._evaluation = None
+        step = self._history.journalled
+        if self._evaluation is None and self._supply.ledger.version == step and (owed := self._owed()):
+            self._evaluation = asyncio.create_task(self._evaluator.run(step, owed))
+            self._evaluation.add_done_callback(lambda _: self.service.tell_main_loop())
+
+    async def _seal(self) -> None:
+        while not self._owed() and (batch := self._supply.seal()):
+            await self._history.commit(batch)
+            log.info("journalled step %d: %d episodes", batch.step, len(batch.episodes))
+
+    async def _prune(self) -> None:
+        keep, trainer = self._spec.checkpoint.journal_steps, self.service.trainer
+        if keep and trainer and (now := (trainer.saved, self._history.journalled)) != self._pruned_at:
+            await asyncio.to_thread(self._history.prune, keep)
+            self._pruned_at = now
+
+    def _final(self) -> bool:
+        """Whether the last step is in the journal."""
+        return self._supply.ended and self._supply.ledger.next_step == self._history.journalled + 1
+
+    def _complete(self) -> bool:
+        trainer = self.service.trainer
+        exported = trainer is not None and trainer.exported and trainer.version == self._history.journalled
+        return self._final() and not self._owed() and (exported or not self._trains)
+
+    def _standing(self) -> Standing:
+        return Standing(
+            journalled=self._history.journalled,
+            recorded=self._history.recorded,
+            published=self._supply.ledger.version or 0,
+            broadcast=self.service.broadcast.id,
+            seconds_since_checkpoint=time.monotonic() - self.service.last_checkpoint,
+            final=self._final(),
+            stopping=self._node.stopping,
+        )
+
+    def _status(self) -> JobStatus:
+        syncs = self.service.broadcast.syncs
+        return JobStatus(
+            activity=self._activity(),
+            step=self._history.recorded,
+            steps=self._supply.ledger.last_step,
+            reward_mean=self._history.latest.get("reward_mean"),
+            transport=syncs[-1].transport if syncs else "",
+            members=self.service.members.of(*roles.ROLES),
+        )
+
+    def _activity(self) -> str:
+        trainer, history = self.service.trainer, self._history
+        needed = [each.role for each in roles.workloads(self._spec, evaluate_only=not self._trains)[1:]]
+        if self._node.stopping:
+            return "stopping"
+        if absent := [
+            role for role in needed if not self.service.members.of(role) or (role == "trainer" and not trainer)
+        ]:
+            return f"waiting for {', '.join(absent)}"
+        if trainer and trainer.version < history.recorded:
+            return f"replaying step {trainer.version + 1}"
+        if self._supply.ledger.version is None:
+            return "sending weights"
+        if self._evaluation:
+            return f"evaluating step {history.journalled}"
+        return "saving the model" if self._final() and history.recorded == history.journalled else "training"
+
+
+async def main(
+    node: Node,
+    job: RLJob,
+    spec: JobSpec,
+    run: RunFolder,
+    manifest_folder: Path,
+    *,
+    evaluate_only: bool,
+    stop_seconds: float,
+) -> None:
+    """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs."""
+    chat = await asyncio.to_thread(Chat, spec.model)
+    tasks = await asyncio.to_thread(load_tasks, spec, chat, evaluate_only=evaluate_only)
+    run.open(job, manifest_folder, {source.task.name: source.digest() for source in tasks if not source.evaluation})
+    incarnation = run.claim("coordinator")
+    node.claim(incarnation)
+
+    def fence() -> None:
+        if not run.is_newest("coordinator", incarnation):
+            raise SupersededError("a newer coordinator has taken over this run")
+
+    coordinator = Coordinator(node, spec, run, chat, tasks, fence)
+    add_CoordinatorServicer_to_server(coordinator.service, node.server)
+    await node.serve("kuberl.v1.Coordinator")
+    try:
+        if not (complete := await coordinator.run()):
+            await coordinator.wind_down(stop_seconds)
+    except SupersededError:
+        raise
+    except JobError as error:
+        fence()
+        run.update(state="failed", error=str(error))
+        raise
+    fence()
+    run.update(state="complete" if complete else "stopped")

@@ -1,0 +1,93 @@
+"""Choosing a replica for each request: the one that served its group before, or else the least loaded."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from kuberl.mesh.client import Link, PeerError, calling
+from kuberl.mesh.node import Node
+from kuberl.v1.coordinator_pb2 import Member
+
+
+@dataclass
+class Route:
+    """Shared by a group's requests, so that they meet in one prefix cache."""
+
+    min_version: int | None = None
+    last_replica: str | None = None
+
+
+@dataclass(eq=False)
+class _Replica:
+    member: Member
+    link: Link
+    load: int = 0
+    sound: bool = True  # False from a failed call until its next heartbeat
+
+    def serves(self, route: Route) -> bool:
+        if route.min_version is None:
+            return True
+        return self.member.HasField("weights") and self.member.weights.version >= route.min_version
+
+
+class Router:
+    def __init__(self, node: Node, role: str, capacity: int) -> None:
+        """Beyond `capacity` calls to each replica, requests wait here, where any replica can still take them."""
+        self._node, self._role, self._capacity = node, role, capacity
+        self._replicas: dict[str, _Replica] = {}
+        self._waiting: deque[tuple[Route, asyncio.Future[_Replica]]] = deque()
+
+    def heard_from(self, member: Member) -> None:
+        if member.id not in self._replicas:
+            self._replicas[member.id] = _Replica(member, self._node.connect(self._role, member.address))
+        replica = self._replicas[member.id]
+        replica.member, replica.sound = member, True
+        self._dispatch()
+
+    async def keep_only(self, members: Sequence[Member]) -> None:
+        """Calls to all others fail now, and so move elsewhere."""
+        for gone in self._replicas.keys() - {member.id for member in members}:
+            await self._replicas.pop(gone).link.close()
+
+    def serving(self, route: Route) -> int:
+        return sum(replica.serves(route) for replica in self._replicas.values())
+
+    @asynccontextmanager
+    async def lease(self, route: Route) -> AsyncIterator[Link]:
+        """A replica for one call, whose failure comes out as PeerError."""
+        granted: asyncio.Future[_Replica] = asyncio.get_running_loop().create_future()
+        self._waiting.append((route, granted))
+        self._dispatch()
+        try:
+            replica = await granted
+            with calling():
+                yield replica.link
+        except PeerError:
+            replica.sound, route.last_replica = False, None
+            raise
+        finally:
+            if granted.done() and not granted.cancelled():
+                granted.result().load -= 1
+                self._dispatch()
+
+    def _dispatch(self) -> None:
+        # Strictly in order. One that waits for newer weights holds up the rest only until a replica has loaded them.
+        while self._waiting:
+            route, granted = self._waiting[0]
+            if not granted.cancelled():
+                if (replica := self._choose(route)) is None:
+                    return
+                replica.load += 1
+                route.last_replica = replica.member.id
+                granted.set_result(replica)
+            self._waiting.popleft()
+
+    def _choose(self, route: Route) -> _Replica | None:
+        def fit(replica: _Replica) -> bool:
+            return replica.sound and replica.load < self._capacity and replica.serves(route)
+
+        if (last := self._replicas.get(route.last_replica or "")) and fit(last):
+            return last
+        return min(filter(fit, self._replicas.values()), key=lambda replica: replica.load, default=None)

@@ -1,0 +1,94 @@
+"""The Coordinator service: what the rest of the job tells the main loop, and what it asks of it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from kuberl.coordinator.groups import REWARD_CAPACITY
+from kuberl.coordinator.history import History
+from kuberl.coordinator.orders import Standing, next_action
+from kuberl.coordinator.router import Router
+from kuberl.mesh.guard import Context, RefusedError, caller_role
+from kuberl.mesh.members import Members
+from kuberl.mesh.node import Node
+from kuberl.spec.job import Checkpoint
+from kuberl.v1 import coordinator_pb2 as pb
+from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
+
+# Streams in flight to one rollout replica.
+ROLLOUT_CAPACITY = 256
+ORDER_WAIT_SECONDS = 2.0
+
+
+class CoordinatorService(CoordinatorServicer):
+    def __init__(
+        self,
+        node: Node,
+        history: History,
+        policy: Checkpoint,
+        standing: Callable[[], Standing],
+        status: Callable[[], pb.JobStatus],
+    ) -> None:
+        self._node, self._history, self._policy, self._standing, self._status = node, history, policy, standing, status
+        self.members = Members()
+        self.routers = {
+            "rollout": Router(node, "rollout", ROLLOUT_CAPACITY),
+            "reward": Router(node, "reward", REWARD_CAPACITY),
+        }
+        self.trainer: pb.TrainerState | None = None
+        self.trainer_idle = True
+        self.last_checkpoint = time.monotonic()
+        # Set whenever there is news for the main loop.
+        self.news = False
+
+    @property
+    def broadcast(self) -> pb.Member:
+        """An empty member if there is none."""
+        return next(iter(self.members.of("broadcast")), pb.Member())
+
+    def tell_main_loop(self) -> None:
+        self.news = True
+        self._node.changes.notify()
+
+    async def Heartbeat(self, request: pb.Member, context: Context) -> pb.Peers:
+        if request.role != caller_role(context):
+            raise RefusedError(
+                grpc.StatusCode.PERMISSION_DENIED, f"{caller_role(context)} may not register as {request.role}"
+            )
+        if not self.members.renew(request, time.monotonic()):
+            raise RefusedError(grpc.StatusCode.ABORTED, f"a newer process has registered as {request.name}")
+        if request.role in self.routers:
+            self.routers[request.role].heard_from(request)
+        if request.role == "broadcast":
+            self.tell_main_loop()
+            return pb.Peers(members=self.members.of("rollout"))
+        if request.role == "trainer":
+            return pb.Peers(members=[member for member in self.members.of("trainer") if member.rendezvous])
+        return pb.Peers()
+
+    async def NextOrder(self, request: pb.TrainerState, context: Context) -> AsyncIterator[pb.OrderPart]:
+        if self.trainer is None or request.saved != self.trainer.saved:
+            self.last_checkpoint = time.monotonic()
+        self.trainer, self.trainer_idle = request, True
+        self.tell_main_loop()
+
+        def action() -> pb.Order.Action.ValueType:
+            return next_action(request, self._standing(), self._policy)
+
+        await self._node.changes.until(lambda: action() != pb.Order.WAIT, ORDER_WAIT_SECONDS)
+        order = pb.Order(action=action(), recorded=self._history.recorded, broadcast=self.broadcast)
+        self.trainer_idle = order.action == pb.Order.WAIT
+        if order.action != pb.Order.TRAIN:
+            yield pb.OrderPart(order=order)
+            return
+        batch = await self._history.batch(request.version + 1)
+        order.settings.CopyFrom(pb.StepSettings(**batch.settings))
+        yield pb.OrderPart(order=order)
+        for episode in batch.episodes:
+            for tokens in () if episode.failed else episode.sequences:
+                arrays = {name: getattr(tokens, name).tobytes() for name in ("token_ids", "loss_mask", "logprobs")}
+                yield pb.OrderPart(sequence=pb.TrainingSequence(advantage=episode.advantage or 0.0, **arrays))
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.JobStatus:
+        return self._status()

@@ -1,0 +1,45 @@
+"""From episodes to the figures in metrics.jsonl and evaluations.jsonl."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kuberl.episodes import Episode
+from kuberl.runs.journal import Batch
+
+
+def of_step(batch: Batch) -> dict[str, Any]:
+    trained = [episode for episode in batch.episodes if not episode.failed]
+    sequences = [sequence for episode in trained for sequence in episode.sequences]
+    oldest = min((int(s.versions[s.loss_mask].min()) for s in sequences if s.loss_mask.any()), default=batch.step - 1)
+    tasks = sorted({episode.group.task for episode in trained})
+    return {
+        "step": batch.step,
+        **of_rewards(batch.episodes),
+        "task_rewards": {task: _mean(e.reward for e in trained if e.group.task == task) for task in tasks},
+        "truncated_fraction": _mean(episode.ending == "length" for episode in trained),
+        "learning_rate": batch.settings["learning_rate"],
+        "staleness_max": batch.step - 1 - oldest,
+        "prompt_tokens": sum(int((~sequence.loss_mask).sum()) for sequence in sequences),
+        "sampled_tokens": sum(int(sequence.loss_mask.sum()) for sequence in sequences),
+    }
+
+
+def of_rewards(episodes: Sequence[Episode]) -> dict[str, Any]:
+    scored = [episode for episode in episodes if not episode.failed]
+    scores = defaultdict(list)
+    for episode in scored:
+        for name, score in episode.scores.items():
+            scores[name].append(score)
+    return {
+        "episodes": len(scored),
+        "failed_episodes": len(episodes) - len(scored),
+        "reward_mean": _mean(episode.reward for episode in scored),
+        "scores": {name: _mean(values) for name, values in sorted(scores.items())},
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None

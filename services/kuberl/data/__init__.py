@@ -1,0 +1,1 @@
+"""Rows: reading them, checking them and drawing them in order."""

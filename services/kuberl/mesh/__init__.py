@@ -1,0 +1,1 @@
+"""What every service shares: identity, serving, clients and membership."""

@@ -1,0 +1,143 @@
+"""One process's place in the mesh: its servers, and its heartbeat to the coordinator."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import prometheus_client
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, calling, connect
+from kuberl.mesh.guard import Guard
+from kuberl.mesh.identity import Identity
+from kuberl.mesh.waiting import Changes
+from kuberl.v1.coordinator_pb2 import Member
+from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the launcher or the operator tells a process about where it stands."""
+
+    role: str
+    name: str
+    host: str  # the only address that it listens on
+    port: int  # 0 takes any
+    http_port: int
+    coordinator: str
+    identity: Path
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Node:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.member = Member(id=uuid.uuid4().hex, role=placement.role, name=placement.name)
+        self.peers: Sequence[Member] = ()
+        self.changes = Changes()
+        self.stopping = False
+        self.ready = False
+        self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
+        self._health = health.aio.HealthServicer()
+        self._http: web.AppRunner | None = None
+        self._incarnation = 0
+        self.coordinator = self.connect("coordinator", placement.coordinator)
+        self._announcing = asyncio.Lock()
+
+    def stop(self) -> None:
+        """Asks the role's main loop to wind down."""
+        self.stopping = True
+        self.changes.notify()
+
+    def claim(self, incarnation: int) -> None:
+        """Calls carry this number from now on, and peers refuse any lower one of this role."""
+        self._incarnation = incarnation
+        self.coordinator = dataclasses.replace(self.coordinator, incarnation=incarnation)
+
+    def connect(self, role: str, address: str) -> Link:
+        return connect(Identity.read(self.placement.identity), role, address, self._incarnation)
+
+    async def open_probes(self) -> None:
+        """Plain HTTP, since a kubelet has no certificate. The event loop answers, so a frozen loop fails the probe."""
+
+        def route(status: Callable[[], int], body: Callable[[], bytes] = bytes) -> Handler:
+            async def answer(_: web.Request) -> web.Response:
+                return web.Response(status=status(), body=body(), content_type="text/plain", charset="utf-8")
+
+            return answer
+
+        app = web.Application()
+        app.router.add_get("/healthz", route(lambda: 200))
+        app.router.add_get("/readyz", route(lambda: 200 if self.ready else 503))
+        app.router.add_get("/metrics", route(lambda: 200, prometheus_client.generate_latest))
+        self._http = web.AppRunner(app, access_log=None)
+        await self._http.setup()
+        await web.TCPSite(self._http, self.placement.host, self.placement.http_port, reuse_address=True).start()
+
+    async def serve(self, *services: str) -> None:
+        """Starts answering. The role has added its servicers, named in `services`, to `self.server`."""
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
+        # Read again at each handshake, so that a renewed certificate needs no restart.
+        credentials = grpc.dynamic_ssl_server_credentials(self._certificate(), self._certificate, True)
+        port = self.server.add_secure_port(join_address(self.placement.host, self.placement.port), credentials)
+        self.member.address = join_address(self.placement.host, port)
+        await self.server.start()
+        for service in services:
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        self.ready = True
+        log.info("serving on %s", self.member.address)
+
+    def _certificate(self) -> grpc.ServerCertificateConfiguration:
+        identity = Identity.read(self.placement.identity)
+        return grpc.ssl_server_certificate_configuration([(identity.key, identity.certificate)], identity.authority)
+
+    async def heartbeats(self) -> None:
+        """Keeps this process a member until it is told to stop. Raises if it has been replaced."""
+        while not self.stopping:
+            reached = await self.announce()
+            await self.changes.until(lambda: self.stopping, HEARTBEAT_SECONDS if reached else 0.2)
+
+    async def announce(self) -> bool:
+        """Sends `self.member` now. The lock keeps an older state from overtaking a newer one."""
+        async with self._announcing:
+            link = self.coordinator
+            try:
+                with calling():
+                    peers = await CoordinatorStub(link.channel).Heartbeat(
+                        self.member, metadata=link.metadata, timeout=5
+                    )
+            except PeerError as error:
+                log.log(logging.DEBUG if error.lost else logging.WARNING, "heartbeat failed: %s", error)
+                if Identity.read(self.placement.identity) != link.identity:
+                    self.coordinator = self.connect("coordinator", self.placement.coordinator)
+                    await link.close()
+                return False
+        self.peers = list(peers.members)
+        self.changes.notify()
+        return True
+
+    async def close(self) -> None:
+        """Turns new calls away, and gives those in flight a moment to end."""
+        self.ready = False
+        with contextlib.suppress(grpc.aio.UsageError):
+            await self._health.enter_graceful_shutdown()
+            await self.server.stop(grace=1)
+        if self._http:
+            await self._http.cleanup()

@@ -1,0 +1,1 @@
+"""The reward service: scores episodes in worker processes that can be killed."""

@@ -1,0 +1,56 @@
+"""The built-in rewards. They have the shape of a user's."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+_NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?")
+
+
+def label_text(answer: Any) -> str:
+    """A label as text. A float is written out in full, since `1e-07` is not a number in LaTeX."""
+    return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
+
+
+def exact(completion: str, answer: Any) -> float:
+    return float(_same(completion, answer))
+
+
+def regex(completion: str, answer: Any, pattern: str) -> float:
+    matches = list(re.finditer(pattern, completion))
+    if not matches or not matches[-1].re.groups:
+        return float(bool(matches))
+    return float(_same(matches[-1]["answer"] or "", answer))
+
+
+def _same(text: str, answer: Any) -> bool:
+    # A table with one fraction in it turns every 4 into 4.0.
+    whole = isinstance(answer, float) and answer.is_integer()
+    return text.strip() == label_text(answer) or (whole and text.strip() == str(int(answer)))
+
+
+def math(completion: str, answer: Any) -> float:
+    from math_verify import parse, verify  # slow to import, and many jobs do not need it
+
+    label = _final_answer(answer)
+    # Its own time-outs are off: the pool kills a worker that takes too long.
+    gold = parse(label if "\\boxed" in label or label.count("$") > 1 else f"\\boxed{{{label}}}", parsing_timeout=None)
+    marked = re.findall(r"^\s*####\s*(-?\$?[\d.,/]*\d)\.?\s*$", completion, re.MULTILINE)
+    given = parse(marked[-1] if marked else completion, parsing_timeout=None)
+    # It rounds to six places unless told otherwise, which would make 0.0000001 equal to 0.
+    places = max([6, *map(len, re.findall(r"\.(0{3,}\d+)", label))])
+    return float(verify(gold, given, float_rounding=places, timeout_seconds=None))
+
+
+def _final_answer(answer: Any) -> str:
+    label = label_text(answer).rpartition("####")[2].strip()
+    if re.fullmatch(r"-?[\d.]*\d[eE][-+]?\d{1,3}", label) and label.count(".") < 2:
+        return format(Decimal(label), "f")
+    return label.replace(",", "") if _NUMBER.fullmatch(label) else label
+
+
+def model_answer(builtin: str, answer: Any) -> str | None:
+    """A reply that the grader must accept if the label is sound, or None if there is nothing to try."""
+    if builtin != "math" or _NUMBER.fullmatch(label := _final_answer(answer)):
+        return None
+    return label if "\\boxed" in label or label.count("$") > 1 else f"\\boxed{{{label}}}"

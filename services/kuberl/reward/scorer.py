@@ -1,0 +1,93 @@
+"""An episode's verdict: each of its task's rewards, weighted and summed."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from kuberl.reward import graders
+from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
+from kuberl.spec.job import JobSpec
+from kuberl.spec.tasks import Reward, Task
+from kuberl.v1.reward_pb2 import Verdict
+
+# An error may be passing, as when a reward calls out over a network.
+ATTEMPTS = 2
+
+
+class Scorer:
+    def __init__(self, spec: JobSpec, workers: int, columns: Mapping[str, Collection[str]] | None = None) -> None:
+        """`columns`, by task's place in the manifest, lets batched functions be checked against their rows."""
+        self._tasks = {(task.name, evaluation): (place, task) for place, task, evaluation in spec.all_tasks()}
+        rewards = {
+            f"{place}.rewards.{index}": (
+                reward.model_dump(),
+                sorted(columns[place]) if columns and place in columns else None,
+            )
+            for place, task in self._tasks.values()
+            for index, reward in enumerate(task.rewards)
+        }
+        self._pool = Pool(rewards, workers)
+
+    async def __aenter__(self) -> "Scorer":
+        try:
+            await self._pool.start()
+        except BaseException:
+            await self._pool.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._pool.close()
+
+    async def score(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> Verdict:
+        place, task = self._tasks[task_name, evaluation]
+        results = [await self._grade(place, task, index, episode) for index in range(len(task.rewards))]
+        return combine(task.rewards, results)
+
+    async def rejects_label(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> str | None:
+        """The name of a built-in grader that would not accept this row's own label, if there is one."""
+        place, task = self._tasks[task_name, evaluation]
+        for index, reward in enumerate(task.rewards):
+            reply = graders.model_answer(reward.builtin or "", episode["answer"])
+            if reply is not None:
+                result = await self._grade(place, task, index, {**episode, "completion": reply})
+                if result.get("score") != 1:
+                    return reward.builtin
+        return None
+
+    async def _grade(self, place: str, task: Task, index: int, episode: Mapping[str, Any]) -> dict[str, Any]:
+        request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode}
+        for _ in range(ATTEMPTS):
+            try:
+                result = await self._pool.grade(request, task.rewards[index].timeout_seconds)
+            except OverLimitError:
+                return {"score": 0.0, "numbers": {}, "details": {}, "timeout": True}
+            except WorkerLostError as error:
+                result = {"error": f"failed: {error}"}
+            if "error" not in result:
+                break
+        return result
+
+
+def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
+    verdict, details, applied = Verdict(status=Verdict.OK), dict[str, Any](), False
+    for reward, result in zip(rewards, results, strict=True):
+        name = reward.score_name
+        if "error" in result:
+            error = f"reward {name} {result['error']}".encode(errors="replace").decode()
+            return Verdict(status=Verdict.ERROR, error=error)
+        if result.get("timeout"):
+            verdict.status = Verdict.TIMEOUT
+        if result["score"] is not None:
+            applied = True
+            verdict.scores[name] = result["score"]
+            verdict.reward += reward.weight * result["score"]
+        verdict.scores.update({f"{name}/{key}": number for key, number in result["numbers"].items()})
+        details |= {f"{name}/{key}": value for key, value in result["details"].items()}
+    if not applied:
+        return Verdict(status=Verdict.ERROR, error="no reward applied: every one returned None")
+    if not math.isfinite(verdict.reward):
+        return Verdict(status=Verdict.ERROR, error="the weighted sum of the rewards is not finite")
+    verdict.details_json = json.dumps(details)
+    return verdict

@@ -1,0 +1,66 @@
+"""The embedded engine's keys and values: a row for each request, written in place."""
+
+import torch
+from torch import Tensor
+
+from kuberl.models.attention import Layer, masked, visible
+
+# By layer: keys and values of one sequence, each [heads, tokens, width].
+KeysValues = dict[int, tuple[Tensor, Tensor]]
+
+
+class Cache:
+    """The rows in use are always the first ones, so a decoding step reads them through a view."""
+
+    def __init__(self) -> None:
+        self._layers: KeysValues = {}  # each [rows, heads, tokens, width]
+        self._rows = self._tokens = 0
+        self._positions = torch.empty(0)
+        self._length = 0
+
+    def put(self, row: int, prompt: KeysValues) -> None:
+        if not self._layers:
+            self._layers = {index: (k[None, :, :0], v[None, :, :0]) for index, (k, v) in prompt.items()}
+        length = next(iter(prompt.values()))[0].shape[1]
+        self._reserve(row + 1, length)
+        for index, pair in prompt.items():
+            for stored, new in zip(self._layers[index], pair, strict=True):
+                stored[row, :, :length] = new
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for pair in self._layers.values():
+            for stored in pair:
+                stored[target, :, :length] = stored[source, :, :length]
+
+    def begin_step(self, positions: Tensor) -> None:
+        """Each of the first rows is about to get one token, at these positions."""
+        self._positions, self._length = positions, int(positions.max()) + 1
+        self._reserve(len(positions), self._length)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rows = len(self._positions)
+        every = torch.arange(rows, device=query.device)
+        seen = []
+        for stored, new in zip(self._layers[layer.index], (key, value), strict=True):
+            stored[every, :, self._positions] = new[0].transpose(0, 1)
+            seen.append(stored[:rows, :, : self._length])
+        # Query heads that share a key head go in as that head's tokens, so the keys are not repeated.
+        grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, query.shape[-1])
+        mask = visible(layer, self._positions, self._length)[:, None, None]
+        return masked(layer, grouped, seen[0], seen[1], mask).reshape(rows, query.shape[1], -1).transpose(0, 1)[None]
+
+    def _reserve(self, rows: int, tokens: int) -> None:
+        if rows <= self._rows and tokens <= self._tokens:
+            return
+        if rows > self._rows:
+            self._rows = max(rows, self._rows * 3 // 2, 8)
+        if tokens > self._tokens:
+            self._tokens = tokens + max(tokens // 4, 32)
+        for index, (keys, values) in self._layers.items():
+            self._layers[index] = (self._grown(keys), self._grown(values))
+
+    def _grown(self, old: Tensor) -> Tensor:
+        # Zeros, since a masked NaN would still reach the output.
+        new = old.new_zeros(self._rows, old.shape[1], self._tokens, old.shape[3])
+        new[: len(old), :, : old.shape[2]] = old
+        return new

@@ -1,0 +1,169 @@
+"""The embedded engine: a transformers model under a small scheduler with continuous batching.
+
+Between any two steps finished requests leave and waiting ones join. Each distinct prompt is computed once.
+"""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kuberl.models.attention import Bundle, Layer, Packed
+from kuberl.models.forward import hidden_states, logits
+from kuberl.rollout.cache import Cache, KeysValues
+from kuberl.rollout.sampling import sample
+from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.weights.layout import Layout
+
+MAX_ROWS = 128
+# Rows times the longest of them, which is what the cache comes to.
+MAX_CACHE_TOKENS = 65_536
+MAX_PREFILL_TOKENS = 2048
+# A group's requests do not arrive at the same instant, so recent prompts are kept.
+MAX_PROMPT_TOKENS_KEPT = 4096
+
+
+@dataclass(eq=False)
+class _Request:
+    asked: GenerateRequest
+    prompt: tuple[int, ...]
+    random: random.Random
+    sampled: list[int] = field(default_factory=list)
+    # A token and its log-probability, or None at the end.
+    output: asyncio.Queue[tuple[int, float] | None] = field(default_factory=asyncio.Queue)
+    done: bool = False
+
+    @property
+    def cached(self) -> int:
+        """The tokens in its cache row: all but the newest."""
+        return len(self.prompt) + len(self.sampled) - 1
+
+
+class EmbeddedEngine:
+    def __init__(self, model: PreTrainedModel, layout: Layout) -> None:
+        self.staging = torch.empty(layout.size, dtype=torch.uint8)
+        self._model, self._layout = model.requires_grad_(False), layout
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._waiting: deque[_Request] = deque()
+        self._work = asyncio.Event()
+        # Only the engine's thread changes these.
+        self._rows: list[_Request] = []
+        self._cache = Cache()
+        self._prompts: dict[tuple[int, ...], tuple[KeysValues, Tensor]] = {}
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
+        waiting = _Request(request, tuple(request.token_ids), random.Random(request.seed))
+        self._waiting.append(waiting)
+        self._work.set()
+        try:
+            while piece := await waiting.output.get():
+                yield [piece[0]], [piece[1]]
+        finally:
+            waiting.done = True
+
+    async def load(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._load))
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            joining = self._admit()
+            if not joining and all(request.done for request in self._rows):
+                self._work.clear()
+                continue
+            for request, token, logprob in await asyncio.wrap_future(self._thread.submit(self._step, joining)):
+                request.output.put_nowait((token, logprob))
+                if token in request.asked.stop_token_ids or len(request.sampled) == request.asked.max_new_tokens:
+                    request.done = True
+                    request.output.put_nowait(None)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _admit(self) -> list[_Request]:
+        staying = [request for request in self._rows if not request.done]
+        longest = max((len(request.prompt) + request.asked.max_new_tokens for request in staying), default=0)
+        joining: list[_Request] = []
+        prompts: set[tuple[int, ...]] = set()
+        while self._waiting:
+            request = self._waiting[0]
+            if not request.done:
+                rows = len(staying) + len(joining) + 1
+                longest = max(longest, len(request.prompt) + request.asked.max_new_tokens)
+                prompts.add(request.prompt)
+                full = rows > MAX_ROWS or rows * longest > MAX_CACHE_TOKENS
+                if (rows > 1 and full) or (len(prompts) > 1 and sum(map(len, prompts)) > MAX_PREFILL_TOKENS):
+                    break
+                joining.append(request)
+            self._waiting.popleft()
+        return joining
+
+    @torch.inference_mode()
+    def _step(self, joining: list[_Request]) -> list[tuple[_Request, int, float]]:
+        """A first token for those that join; or, if there are none, the next token for all."""
+        self._drop_finished()
+        requests = joining or list(self._rows)
+        if not requests:
+            return []
+        scores = self._prefill(joining) if joining else self._decode()
+        settings = [(r.asked.temperature, r.asked.top_p, r.random.random()) for r in requests]
+        temperatures, top_ps, uniforms = torch.tensor(settings, dtype=torch.float64, device=scores.device).unbind(1)
+        tokens, logprobs = sample(scores, temperatures.float(), top_ps.float(), uniforms)
+        results = list(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))
+        for request, token, _ in results:
+            request.sampled.append(token)
+        return results
+
+    def _drop_finished(self) -> None:
+        for row in reversed(range(len(self._rows))):
+            if self._rows[row].done:
+                last = self._rows.pop()
+                if row < len(self._rows):
+                    self._cache.move(len(self._rows), row, last.cached)
+                    self._rows[row] = last
+        if not self._rows:
+            self._cache = Cache()
+
+    def _prefill(self, joining: list[_Request]) -> Tensor:
+        if new := list(dict.fromkeys(request.prompt for request in joining if request.prompt not in self._prompts)):
+            self._compute_prompts(new)
+        for request in joining:
+            self._cache.put(len(self._rows), self._prompts[request.prompt][0])
+            self._rows.append(request)
+        scores = torch.stack([self._prompts[request.prompt][1] for request in joining])
+        while len(self._prompts) > 1 and sum(map(len, self._prompts)) > MAX_PROMPT_TOKENS_KEPT:
+            del self._prompts[next(iter(self._prompts))]
+        return scores
+
+    def _compute_prompts(self, prompts: list[tuple[int, ...]]) -> None:
+        device, lengths = self._model.device, [len(prompt) for prompt in prompts]
+        packed = Packed([Bundle(length) for length in lengths], device)
+        kept: list[KeysValues] = [{} for _ in prompts]
+
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            for one, k, v in zip(kept, key[0].split(lengths, 1), value[0].split(lengths, 1), strict=True):
+                one[layer.index] = (k.clone(), v.clone())
+            return packed(layer, query, key, value)
+
+        token_ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
+        hidden = hidden_states(self._model, token_ids, packed.positions, attend)
+        scores = logits(self._model, hidden[torch.tensor(lengths, device=device).cumsum(0) - 1])
+        self._prompts.update(zip(prompts, zip(kept, scores, strict=True), strict=True))
+
+    def _decode(self) -> Tensor:
+        newest = [(request.sampled[-1], request.cached) for request in self._rows]
+        token_ids, positions = torch.tensor(newest, device=self._model.device).unbind(1)
+        self._cache.begin_step(positions)
+        return logits(self._model, hidden_states(self._model, token_ids, positions, self._cache))
+
+    def _load(self) -> None:
+        parameters = dict(self._model.named_parameters())
+        for name, tensor in self._layout.views(self.staging):
+            parameters[name].copy_(tensor)
+        self._prompts.clear()

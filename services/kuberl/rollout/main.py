@@ -1,0 +1,54 @@
+"""A rollout replica."""
+
+import asyncio
+import logging
+import os
+
+import torch
+
+from kuberl.mesh.node import Node
+from kuberl.mesh.waiting import first_of
+from kuberl.models import loading, source
+from kuberl.rollout.choice import choose_engine
+from kuberl.rollout.embedded import EmbeddedEngine
+from kuberl.rollout.engine import Engine
+from kuberl.rollout.replica import RolloutService
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec
+from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
+from kuberl.weights.layout import Layout
+
+log = logging.getLogger(__name__)
+
+
+def build_engine(spec: JobSpec, layout: Layout, host: str, *, pretrained: bool) -> Engine:
+    """Unless `pretrained`, the engine has no weights until it is sent some, like any replica that joins later."""
+    name = choose_engine(spec)
+    log.info("engine %s, %s", name, layout.dtype)
+    if name == "vllm":
+        # Left to itself, vLLM reaches for outside addresses. And a process that has used gRPC must not fork.
+        os.environ.update(
+            VLLM_HOST_IP=host, VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
+        )
+        from kuberl.rollout.vllm_engine import VllmEngine
+
+        return VllmEngine(spec, layout, pretrained=pretrained)
+    model = (loading.pretrained if pretrained else loading.uninitialised)(spec.model, layout.torch_dtype)
+    torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
+    return EmbeddedEngine(model, layout)
+
+
+async def main(node: Node, spec: JobSpec, *, evaluate_only: bool = False) -> None:
+    skeleton = await asyncio.to_thread(source.skeleton, spec.model)
+    layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
+    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=evaluate_only)
+    try:
+        if evaluate_only:
+            node.member.weights.SetInParent()  # the model as published is version 0
+        service = RolloutService(node, engine, layout, skeleton.config.vocab_size)
+        add_RolloutServicer_to_server(service, node.server)
+        await node.serve("kuberl.v1.Rollout")
+        await first_of(engine.run(), service.watch(), node.heartbeats())
+        await service.interrupt()
+    finally:
+        engine.close()

@@ -1,0 +1,94 @@
+"""vLLM as the engine. New weights reach its workers through shared memory and its own weight-update life cycle."""
+
+import asyncio
+import dataclasses
+import mmap
+import os
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from kuberl.errors import InputError, suggest
+from kuberl.rollout import vllm_worker
+from kuberl.spec.job import JobSpec
+from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.weights.layout import Layout
+
+
+class VllmEngine:
+    def __init__(self, spec: JobSpec, layout: Layout, *, pretrained: bool) -> None:
+        self._llm = AsyncLLM.from_engine_args(_arguments(spec, layout.dtype, pretrained))
+        # A memfd needs no room in /dev/shm, and a crash leaves nothing behind.
+        descriptor = os.memfd_create("kuberl-weights")
+        os.ftruncate(descriptor, layout.size)
+        self.staging = torch.frombuffer(mmap.mmap(descriptor, layout.size), dtype=torch.uint8)
+        self._source: dict[str, Any] | None = {
+            "path": f"/proc/{os.getpid()}/fd/{descriptor}",
+            "manifest": layout.manifest().SerializeToString().hex(),
+        }
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            top_p=request.top_p,
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            stop_token_ids=list(request.stop_token_ids),
+            ignore_eos=True,  # only the request's stop tokens count
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
+        async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
+            async for output in outputs:
+                new = output.outputs[0]
+                pairs = zip(new.token_ids, new.logprobs or (), strict=True)
+                yield list(new.token_ids), [found[token].logprob for token, found in pairs]
+
+    async def load(self) -> None:
+        if self._source is not None:
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(self._source))
+            self._source = None
+        # An update by itself leaves the prefix cache full of the old weights' keys and values.
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        await self._llm.start_weight_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest({}))
+        await self._llm.finish_weight_update()
+        await self._llm.resume_generation()
+
+    async def run(self) -> None:
+        while True:
+            await self._llm.check_health()
+            await asyncio.sleep(1)
+
+    def close(self) -> None:
+        self._llm.shutdown(timeout=2)
+
+
+def _arguments(spec: JobSpec, dtype: str, pretrained: bool) -> Any:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for key in spec.rollout.engine_args.keys() - known:
+        raise InputError(f"spec.rollout.engineArgs.{key}: vLLM has no such argument; {suggest(key, known)}")
+    return AsyncEngineArgs(
+        **{"disable_log_stats": True, "enable_prefix_caching": True, **spec.rollout.engine_args},
+        model=spec.model.name,
+        revision=spec.model.revision,
+        trust_remote_code=spec.model.trust_remote_code,
+        dtype=dtype,
+        tensor_parallel_size=max(spec.rollout.gpus, 1),
+        load_format="auto" if pretrained else "dummy",
+        skip_tokenizer_init=True,
+        # The defaults would report log-probabilities before temperature, and apply the model's own top-k and the like.
+        logprobs_mode="processed_logprobs",
+        generation_config="vllm",
+        weight_transfer_config={"backend": vllm_worker.BACKEND},
+        worker_extension_cls=f"{vllm_worker.__name__}.{vllm_worker.Extension.__name__}",
+    )

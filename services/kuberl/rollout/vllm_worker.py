@@ -1,0 +1,56 @@
+"""The part that runs inside each vLLM worker: a weight-transfer back end that reads the replica's staging memory."""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from kuberl.v1.weights_pb2 import Manifest
+from kuberl.weights.layout import Layout
+
+BACKEND = "kuberl"
+
+
+class Extension:
+    """Named as `worker_extension_cls`, which is how a worker comes to import this module."""
+
+
+@dataclass
+class Source(WeightTransferInitInfo):  # type: ignore[misc]
+    path: str
+    manifest: str
+
+
+class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls = Source
+    update_info_cls = WeightTransferUpdateInfo
+
+    def init_transfer_engine(self, init_info: Source) -> None:
+        self._layout = Layout.from_manifest(Manifest.FromString(bytes.fromhex(init_info.manifest)))
+        self._staging = torch.from_file(init_info.path, shared=True, size=self._layout.size, dtype=torch.uint8)
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, object]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        # The base class synchronises an accelerator whether or not there is one.
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: object) -> None:
+        wanted = {name for name, _ in self.model.named_parameters()}
+        loaded = self.model.load_weights(self._layout.views(self._staging))
+        if loaded is not None and (missing := sorted(wanted - loaded)):
+            raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}")
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        self._staging = torch.empty(0)
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, StagedWeights)

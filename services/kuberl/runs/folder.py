@@ -1,0 +1,121 @@
+"""The run folder: what is where, the run's state, and who may write to it."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from kuberl import __version__
+from kuberl.errors import InputError
+from kuberl.runs import files
+from kuberl.spec import continuation, manifest
+from kuberl.spec.job import RLJob
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunState:
+    """run.json."""
+
+    format: int = FORMAT
+    kuberl_version: str = __version__
+    state: Literal["running", "stopped", "complete", "failed"] = "running"
+    error: str | None = None
+    manifest_folder: str = ""
+    data_digests: dict[str, str] = field(default_factory=dict)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.evaluations = path / "evaluations.jsonl"
+        self.journal = path / "journal"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self._state = path / "run.json"
+        self._job = path / "job.yaml"
+
+    def exists(self) -> bool:
+        return self._state.exists()
+
+    def state(self) -> RunState:
+        try:
+            content = json.loads(self._state.read_bytes())
+            if content["format"] > FORMAT:
+                raise InputError(f"{self._state}: written by KubeRL {content['kuberl_version']}; upgrade to open it")
+            return RunState(**{item.name: content[item.name] for item in dataclasses.fields(RunState)})
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{self.path}: not a run folder: it has no run.json") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._state}: damaged: {error!r}") from None
+
+    def update(self, **changes: Any) -> None:
+        self._write_state(dataclasses.replace(self.state(), **changes))
+
+    def job(self) -> RLJob:
+        self.state()
+        return manifest.read(self._job)
+
+    def journalled_steps(self) -> list[int]:
+        return sorted(int(path.stem.removeprefix("step-")) for path in self.journal.glob("step-*.parquet"))
+
+    def last_step(self) -> int:
+        return max(self.journalled_steps(), default=0)
+
+    def check_continuation(self, job: RLJob, manifest_folder: Path) -> None:
+        """Raises unless `job` may go on from what is here. A run that has journalled nothing binds nobody."""
+        if not self.exists():
+            if self.path.is_file() or any(path.name not in (".lock", "lost+found") for path in self.path.glob("*")):
+                raise InputError(f"{self.path}: holds something other than a run; choose another folder")
+            return
+        state, last = self.state(), self.last_step()
+        if not last:
+            return
+        moved = (state.manifest_folder, str(manifest_folder))
+        if changes := continuation.forbidden_changes(self.job().spec, job.spec, moved):
+            raise InputError(
+                "\n  ".join(
+                    [f"{self.path} holds a run with other settings; undo these changes, or start a new run:", *changes]
+                )
+            )
+        if (steps := job.spec.training.steps) and steps < last:
+            raise InputError(f"spec.training.steps: {steps}, but {self.path} has already reached step {last}")
+
+    def open(self, job: RLJob, manifest_folder: Path, data_digests: Mapping[str, str]) -> None:
+        """Starts the run, or goes on with it."""
+        self.check_continuation(job, manifest_folder)
+        if self.last_step():
+            for task, digest in self.state().data_digests.items():
+                if data_digests[task] != digest:
+                    raise InputError(
+                        f"task {task}: its rows have changed since {self.path} began; restore them, or start a new run"
+                    )
+        elif self._job.exists() and self.job() != job:
+            self.evaluations.unlink(missing_ok=True)
+        self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
+        files.replace(self._job, manifest.dump(job).encode())
+
+    def claim(self, role: str) -> int:
+        """An incarnation number higher than any that this role has had."""
+        for number in itertools.count(len(list(self._claims.glob(f"{role}-*"))) + 1):
+            try:
+                files.create(self._claims / f"{role}-{number:06d}", b"")
+            except FileExistsError:
+                continue
+            break
+        return number
+
+    def is_newest(self, role: str, incarnation: int) -> bool:
+        return not (self._claims / f"{role}-{incarnation + 1:06d}").exists()
+
+    @property
+    def _claims(self) -> Path:
+        return self.path / "incarnations"
+
+    def _write_state(self, state: RunState) -> None:
+        files.replace(self._state, json.dumps(dataclasses.asdict(state), indent=2).encode() + b"\n")

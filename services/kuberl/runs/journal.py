@@ -1,0 +1,128 @@
+"""The journal: every episode that a step settled, written before the step is taken."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kuberl.episodes import Episode, GroupId, TokenSequence
+from kuberl.runs import files
+from kuberl.runs.folder import RunFolder
+
+SCHEMA = pa.schema(
+    {
+        "episode_id": pa.string(),
+        "group_id": pa.string(),
+        "task": pa.string(),
+        "row": pa.int64(),
+        "epoch": pa.int64(),
+        "outcome": pa.string(),
+        "ending": pa.string(),
+        "reward": pa.float64(),
+        "scores": pa.map_(pa.string(), pa.float64()),
+        "details": pa.string(),
+        "error": pa.string(),
+        "advantage": pa.float64(),
+        "messages": pa.large_string(),
+        "token_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+    }
+)
+_ARRAYS = [field.name for field in dataclasses.fields(TokenSequence)]
+_SETTINGS = b"kuberl.settings"
+# The groups of steps that were pruned. Parquet readers pass over names that begin with an underscore.
+_PRUNED = "_pruned.parquet"
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    episodes: Sequence[Episode]
+    settings: dict[str, float]
+
+
+def write(run: RunFolder, batch: Batch) -> None:
+    """Raises FileExistsError if the step is taken: history cannot fork."""
+    rows = [
+        {
+            "episode_id": episode.id,
+            "group_id": str(episode.group),
+            **episode.group._asdict(),
+            "outcome": "failed" if episode.failed else "trained",
+            "ending": episode.ending,
+            "reward": episode.reward,
+            "scores": list(episode.scores.items()),
+            "details": episode.details_json,
+            "error": episode.error,
+            "advantage": episode.advantage,
+            "messages": json.dumps(episode.messages, ensure_ascii=False),
+            **vars(sequence),
+        }
+        for episode in batch.episodes
+        for sequence in episode.sequences
+    ]
+    table = pa.Table.from_pylist(rows, SCHEMA.with_metadata({_SETTINGS: json.dumps(batch.settings)}))
+    files.create(_path(run, batch.step), _encode(table))
+
+
+def read(run: RunFolder, step: int) -> Batch:
+    table = pq.read_table(_path(run, step))
+    rows = table.drop_columns(_ARRAYS).to_pylist()
+    for name in _ARRAYS:
+        for row, cell in zip(rows, table[name], strict=True):
+            row[name] = np.array(cell.values)
+    episodes = []
+    for episode_id, same in itertools.groupby(rows, lambda row: row["episode_id"]):
+        parts = list(same)
+        row = parts[0]
+        episodes.append(
+            Episode(
+                group=GroupId(row["task"], row["epoch"], row["row"]),
+                sample=int(episode_id.rpartition("/")[2]),
+                sequences=[TokenSequence(*(part[name] for name in _ARRAYS)) for part in parts],
+                messages=json.loads(row["messages"]),
+                ending=row["ending"],
+                reward=row["reward"],
+                scores=dict(row["scores"]),
+                details_json=row["details"],
+                error=row["error"],
+                advantage=row["advantage"],
+            )
+        )
+    return Batch(step, episodes, json.loads(table.schema.metadata[_SETTINGS]))
+
+
+def settled(run: RunFolder) -> set[GroupId]:
+    return _groups([run.journal / _PRUNED, *(_path(run, step) for step in run.journalled_steps())])
+
+
+def prune(run: RunFolder, through: int) -> None:
+    """Drops the steps up to `through`, and remembers which groups they settled."""
+    if paths := [_path(run, step) for step in run.journalled_steps() if step <= through]:
+        groups = sorted(_groups([run.journal / _PRUNED, *paths]))
+        files.replace(run.journal / _PRUNED, _encode(pa.Table.from_pylist([group._asdict() for group in groups])))
+        for path in paths:
+            path.unlink()
+
+
+def _groups(paths: Sequence[Path]) -> set[GroupId]:
+    tables = (pq.read_table(path, columns=list(GroupId._fields)) for path in paths if path.exists())
+    return {GroupId(**row) for table in tables for row in table.to_pylist()}
+
+
+def _path(run: RunFolder, step: int) -> Path:
+    return run.journal / f"step-{step:06d}.parquet"
+
+
+def _encode(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return bytes(sink.getvalue())

@@ -1,0 +1,1 @@
+"""The RLJob schema, and the roles that it implies."""

@@ -1,0 +1,177 @@
+"""From a manifest file and `--set` flags to a valid RLJob, or to an error that names line and field."""
+
+import json
+import os
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from kuberl.errors import InputError, excerpt, suggest
+from kuberl.spec import document
+from kuberl.spec.document import Location
+from kuberl.spec.job import JobSpec, RLJob
+from kuberl.spec.section import FieldError, Section
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> RLJob:
+    """The job, with its paths made absolute."""
+    return with_absolute_paths(read(path, overrides), path.parent.resolve())
+
+
+def read(path: Path, overrides: Sequence[str] = ()) -> RLJob:
+    """The job, with its paths as they were written."""
+    try:
+        manifest, lines = document.parse(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not YAML text: {str(error).splitlines()[0]}") from None
+    if not isinstance(manifest, dict):
+        raise InputError(f"{path}: not an RLJob; a manifest has apiVersion, kind, metadata and spec")
+    # Unshares what YAML aliases share, so that --set changes one place.
+    manifest = json.loads(json.dumps(manifest, default=str))
+    places = {location: f"{path}:{line}" for location, line in lines.items()}
+    for override in overrides:
+        changed = _override(manifest, override)
+        places = {location: place for location, place in places.items() if location[: len(changed)] != changed}
+        places |= {changed[:end]: f"--set {override}" for end in range(1, len(changed)) if changed[:end] not in places}
+        places[changed] = f"--set {override}"
+    return validate(manifest, places | {(): str(path)})
+
+
+def validate(manifest: dict[str, Any], places: dict[Location, str]) -> RLJob:
+    """`places` says where each part came from; an error is blamed on the nearest."""
+    try:
+        return RLJob.model_validate(manifest)
+    except ValidationError as invalid:
+        problems = []
+        for error in invalid.errors():
+            location, message = _explain(error)
+            place = next(places[location[:end]] for end in range(len(location), -1, -1) if location[:end] in places)
+            problems.append(f"{place}: {'.'.join(map(str, location))}: {message}")
+        raise InputError("\n".join(problems)) from None
+
+
+def dump(job: RLJob) -> str:
+    return document.dump(job.model_dump(exclude_none=True))
+
+
+def _explain(error: ErrorDetails) -> tuple[Location, str]:
+    location, value = error["loc"], error["input"]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        return (*location, *cause.path), str(cause)
+    if cause is not None:
+        return location, str(cause)
+    match error["type"]:
+        case "extra_forbidden":
+            return location, f"unknown key; {_cure_for_key(location)}"
+        case "missing":
+            return location, "is required"
+        case "model_type":
+            return location, f"should be a mapping of settings, not {excerpt(value)}"
+        case "string_type" if isinstance(value, int | float):
+            return location, f"should be text; put {value} in quotes"
+    return location, f"{error['msg'].removeprefix('Input ')}, not {excerpt(value)}"
+
+
+def _cure_for_key(location: Location) -> str:
+    key, parent = str(location[-1]), tuple(part for part in location[:-1] if isinstance(part, str))
+    paths = list(_paths(RLJob))
+    cure = suggest(key, [path[-1] for path in paths if path[:-1] == parent])
+    elsewhere = [".".join(path[:-1]) for path in paths if path[-1] == key and len(path) > 1]
+    return f"it belongs under {' or '.join(elsewhere[:3])}" if elsewhere and not cure.endswith("?") else cure
+
+
+def _paths(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for field in section.model_fields.values():
+        path = (*prefix, str(field.alias))
+        yield path
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _paths(kind, path)
+
+
+def _override(manifest: dict[str, Any], override: str) -> Location:
+    """Applies `path=value`, where null removes a key, and returns the place that it changed."""
+    path, equals, text = override.partition("=")
+    keys = path.split(".")
+    if not equals or not all(keys):
+        raise InputError(f"--set {override}: write path=value, as in training.steps=5")
+    if keys[0] not in ("spec", "metadata"):
+        keys.insert(0, "spec")
+    location: list[str | int] = []
+    node: Any = manifest
+    for depth, key in enumerate(keys):
+        where = ".".join(keys[:depth])
+        if isinstance(node, list):
+            if not key.isdecimal() or int(key) > len(node):
+                raise InputError(f"--set {override}: {where} is a list of {len(node)}; give an index from 0")
+            location.append(int(key))
+            if int(key) == len(node):
+                node.append(None)
+        elif isinstance(node, dict):
+            location.append(key)
+            node.setdefault(key, None)
+        else:
+            raise InputError(f"--set {override}: {where} is a single value, and has no {key}")
+        if depth + 1 < len(keys):
+            if node[location[-1]] is None:
+                node[location[-1]] = [] if keys[depth + 1] == "0" else {}
+            node = node[location[-1]]
+    value = _override_value(text)
+    known = tuple(part for part in location if isinstance(part, str)) in set(_paths(RLJob))
+    if value is None and (known or node[location[-1]] is not None):
+        del node[location[-1]]
+    else:
+        node[location[-1]] = value
+    return tuple(location)
+
+
+def _override_value(text: str) -> Any:
+    """YAML, except that a sentence is taken as it stands, even with a colon or a # in it."""
+    try:
+        value, _ = document.parse(text)
+    except yaml.YAMLError:
+        return text
+    if text[:1] in ("{", "[", '"', "'") or isinstance(value, int | float) or text in ("", "null", "~"):
+        return value
+    return text
+
+
+def with_absolute_paths(job: RLJob, folder: Path) -> RLJob:
+    manifest = job.model_dump()
+    for holder, key, path, suffix in local_paths(manifest["spec"], folder):
+        holder[key] = os.path.normpath(folder / Path(path).expanduser()) + suffix
+    return job.model_copy(update={"spec": JobSpec.model_validate(manifest["spec"])})
+
+
+def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, Any], str, str, str]]:
+    """Each setting that names a file or folder: its section, its key, the path, and what follows the path."""
+
+    def is_folder(name: str) -> bool:
+        return name.startswith((".", "/", "~")) or (folder / name).is_dir()
+
+    model = spec["model"]
+    if is_folder(model["name"]):
+        yield model, "name", model["name"], ""
+    if model["chatTemplate"] and "{" not in model["chatTemplate"]:
+        yield model, "chatTemplate", model["chatTemplate"], ""
+    for task in spec["tasks"] + (spec["evaluation"]["tasks"] if spec["evaluation"] else []):
+        data = task["data"]
+        if data["path"] and "://" not in data["path"]:
+            yield data, "path", data["path"], ""
+        if data["hub"] and is_folder(data["hub"]):
+            yield data, "hub", data["hub"], ""
+        for holder in (data, *task["rewards"]):
+            source, _, name = (holder["python"] or "").rpartition(":")
+            if source.endswith(".py"):
+                yield holder, "python", source, f":{name}"

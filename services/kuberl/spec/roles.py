@@ -1,0 +1,50 @@
+"""The roles that a job implies. Whoever starts a job starts from this description."""
+
+from dataclasses import dataclass
+
+from kuberl.spec.job import JobSpec
+from kuberl.spec.services import Role
+
+ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward")
+
+
+@dataclass(frozen=True)
+class Workload:
+    role: str
+    settings: Role
+    replicas: int = 1
+    gpus: int = 0  # per replica
+    processes: int = 1  # per replica
+
+
+def workloads(spec: JobSpec, *, evaluate_only: bool = False) -> list[Workload]:
+    training = [
+        Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
+        Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus),
+    ]
+    return [
+        Workload("coordinator", spec.coordinator),
+        *([] if evaluate_only else training),
+        Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus),
+        Workload("reward", spec.reward, spec.reward.replicas),
+    ]
+
+
+def transport(spec: JobSpec) -> str:
+    if spec.broadcast.transport != "auto":
+        return spec.broadcast.transport
+    return "nccl" if spec.broadcast.gpus and spec.rollout.gpus else "gloo"
+
+
+def serving_dtype(spec: JobSpec) -> str:
+    return _dtype(spec, spec.rollout.gpus)
+
+
+def compute_dtype(spec: JobSpec) -> str:
+    return _dtype(spec, spec.trainer.gpus)
+
+
+def _dtype(spec: JobSpec, gpus: int) -> str:
+    if spec.model.dtype != "auto":
+        return spec.model.dtype
+    return "bfloat16" if gpus else "float32"

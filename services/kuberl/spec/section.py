@@ -1,0 +1,35 @@
+"""What all sections of the manifest have in common."""
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        alias_generator=to_camel,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+    def one_of(self, *fields: str) -> None:
+        given = [to_camel(field) for field in fields if getattr(self, field) is not None]
+        if len(given) != 1:
+            found = f"found {' and '.join(given)}" if given else "found none"
+            raise ValueError(f"set exactly one of {', '.join(map(to_camel, fields))}; {found}")
+
+    def refuse(self, field: str, reason: str) -> None:
+        """Refuses a setting that can have no effect. Its default passes, so that a filled-in manifest loads again."""
+        if getattr(self, field) != type(self).model_fields[field].get_default(call_default_factory=True):
+            raise FieldError((to_camel(field),), f"has no effect {reason}; remove it")
+
+
+class FieldError(ValueError):
+    """A rule across fields that blames one of them. `path` starts at the section that holds the rule."""
+
+    def __init__(self, path: tuple[str | int, ...], message: str) -> None:
+        super().__init__(message)
+        self.path = path

@@ -1,0 +1,96 @@
+"""The manifest's sections for the roles: how many processes, on what."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from kuberl.spec.section import FieldError, Section
+
+# vLLM arguments on which the trainer's agreement with the sampler depends, and what to set instead.
+RESERVED_ENGINE_ARGS = {
+    "model": "model.name",
+    "revision": "model.revision",
+    "dtype": "model.dtype",
+    "trust_remote_code": "model.trustRemoteCode",
+    "tensor_parallel_size": "rollout.gpus",
+    "data_parallel_size": "rollout.replicas",
+    "generation_config": "sampling",
+    "override_generation_config": "sampling",
+    "logprobs_mode": None,
+    "logits_processors": None,
+    "load_format": None,
+    "skip_tokenizer_init": None,
+    "weight_transfer_config": None,
+    "worker_extension_cls": None,
+}
+
+
+class EnvVar(Section):
+    name: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The variable's name."""
+    value: str = ""
+    """Its value."""
+
+
+class Role(Section):
+    env: list[EnvVar] = Field(default_factory=list)
+    """Environment variables for this role."""
+
+
+class ReplicatedRole(Role):
+    replicas: int = Field(1, ge=1)
+    """How many there are."""
+
+
+class Trainer(ReplicatedRole):
+    gpus: int = Field(0, ge=0)
+    """GPUs per replica."""
+    processes: int | None = Field(None, ge=1)
+    """Ranks per replica. Unset: `gpus`, or 1."""
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.processes or self.gpus or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.ranks_per_replica
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.gpus and self.ranks_per_replica != self.gpus:
+            raise FieldError(("processes",), f"each rank takes one GPU; set gpus to {self.processes}, or to 0")
+        return self
+
+
+class Rollout(ReplicatedRole):
+    gpus: int = Field(0, ge=0)
+    """GPUs per replica: vLLM's tensor-parallel size."""
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is `vllm` where it is installed and has a GPU, else `transformers`."""
+    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """vLLM's own engine arguments, such as `gpu_memory_utilization`."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.engine == "transformers":
+            self.refuse("engine_args", "with engine transformers")
+            if self.gpus > 1:
+                raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
+        for key in self.engine_args.keys() & RESERVED_ENGINE_ARGS.keys():
+            cure = f"use {RESERVED_ENGINE_ARGS[key]}" if RESERVED_ENGINE_ARGS[key] else "remove it"
+            raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {cure}")
+        return self
+
+
+class Broadcast(Role):
+    gpus: int = Field(0, ge=0, le=1)
+    """1 gives it the GPU that NCCL needs."""
+    transport: Literal["auto", "nccl", "gloo", "stream"] = "auto"
+    """How weights reach the replicas. `auto` is `nccl` if this role and the replicas have GPUs, else `gloo`."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.transport in ("gloo", "stream"):
+            self.refuse("gpus", f"with transport {self.transport}")
+        return self

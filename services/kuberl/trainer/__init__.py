@@ -1,0 +1,1 @@
+"""The trainer: batch in, optimiser step, shards out."""

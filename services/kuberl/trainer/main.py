@@ -1,0 +1,151 @@
+"""A trainer rank. Rank 0 asks the coordinator for an order, and all ranks carry it out."""
+
+import asyncio
+import logging
+import time
+import uuid
+from dataclasses import dataclass
+
+import numpy as np
+
+from kuberl.errors import JobError
+from kuberl.mesh.client import PeerError, SupersededError, calling
+from kuberl.mesh.node import Node
+from kuberl.mesh.waiting import first_of
+from kuberl.runs import checkpoints
+from kuberl.runs.export import export
+from kuberl.runs.folder import RunFolder
+from kuberl.spec.job import JobSpec
+from kuberl.trainer.gang import Gang, Rank
+from kuberl.trainer.learner import Learner
+from kuberl.trainer.packing import Sample, Share, divide
+from kuberl.trainer.publisher import Publisher
+from kuberl.v1.coordinator_pb2 import Order, StepReport, TrainerState, TrainingSequence
+from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
+
+log = logging.getLogger(__name__)
+
+ORDER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """An order as one rank gets it."""
+
+    id: str
+    order: Order
+    share: Share | None = None
+
+
+class Trainer:
+    def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
+        self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
+        self._publisher = Publisher(node, learner.layout, gang.rank.index, gang.rank.size)
+        self._state = TrainerState()
+
+    async def run(self) -> None:
+        await self._restore()
+        self._node.ready = True
+        while True:
+            instruction = await self._gang.scatter(await self._next_instructions() if self._gang.leads else None)
+            match instruction.order.action:
+                case Order.TRAIN:
+                    await self._train(instruction)
+                case Order.PUBLISH:
+                    await self._publish(instruction)
+                case Order.CHECKPOINT:
+                    await self._checkpoint()
+                case Order.EXPORT if self._gang.leads:
+                    await self._export()
+
+    async def _restore(self) -> None:
+        newest = None
+        if self._gang.leads:
+            checkpoints.tidy(self._run)
+            newest = next(reversed(checkpoints.whole(self._run)), None)
+        if saved := await self._gang.scatter([newest] * self._gang.rank.size if self._gang.leads else None):
+            await self._gang.call(self._learner.load, saved.path, saved.updates)
+            self._state.version = self._state.saved = saved.step
+            log.info("going on from %s", saved.path)
+
+    async def _next_instructions(self) -> list[Instruction]:
+        state, link, ranks = self._state, self._node.coordinator, self._gang.rank.size
+        state.published_to = self._publisher.sent_to(state.version)
+        try:
+            with calling():
+                call = CoordinatorStub(link.channel).NextOrder(state, metadata=link.metadata, timeout=ORDER_SECONDS)
+                first, *rest = [part async for part in call]
+        except PeerError as error:
+            if not error.lost:
+                raise JobError(f"the coordinator has no order for a trainer at step {state.version}: {error}") from None
+            await asyncio.sleep(0.5)
+            return [Instruction("", Order(action=Order.WAIT))] * ranks
+        order = first.order
+        del state.reports[: sum(report.step <= order.recorded for report in state.reports)]
+        if order.action != Order.TRAIN:
+            return [Instruction(uuid.uuid4().hex, order)] * ranks
+        samples = [_sample(part.sequence) for part in rest]
+        shares = await self._gang.call(divide, samples, ranks, self._spec.training.max_tokens_per_micro_batch)
+        return [Instruction("", order, share) for share in shares]
+
+    async def _train(self, instruction: Instruction) -> None:
+        started = time.monotonic()
+        metrics = await self._gang.call(self._learner.step, instruction.share, instruction.order.settings)
+        metrics["train_seconds"] = time.monotonic() - started
+        self._state.version += 1
+        self._state.exported = False
+        if self._gang.leads:
+            self._state.reports.append(StepReport(step=self._state.version, metrics=metrics))
+        replayed = self._state.version <= instruction.order.recorded
+        log.info(
+            "%s step %d in %.2f s", "replayed" if replayed else "trained", self._state.version, metrics["train_seconds"]
+        )
+
+    async def _publish(self, instruction: Instruction) -> None:
+        await self._publisher.wait()
+        shards = await self._gang.call(self._learner.snapshot)
+        self._publisher.start(instruction.order.broadcast, self._state.version, instruction.id, shards)
+
+    async def _checkpoint(self) -> None:
+        step = self._state.version
+        staged = checkpoints.staging(self._run, step, self._gang.incarnation)
+        await self._gang.call(self._learner.save, staged)
+        if self._gang.leads:
+            self._check_newest()
+            await self._gang.call(
+                checkpoints.commit, self._run, staged, step, self._learner.updates, self._learner.layout.dtype
+            )
+            if self._spec.checkpoint.keep:
+                await self._gang.call(checkpoints.prune, self._run, self._spec.checkpoint.keep)
+            log.info("saved step %d", step)
+        self._state.saved = step
+
+    async def _export(self) -> None:
+        self._check_newest()
+        await self._gang.call(export, self._spec.model, checkpoints.whole(self._run)[-1], self._run.model)
+        self._state.exported = True
+
+    def _check_newest(self) -> None:
+        if not self._run.is_newest("trainer", self._gang.incarnation):
+            raise SupersededError("a newer trainer has taken over this run")
+
+
+def _sample(sequence: TrainingSequence) -> Sample:
+    return Sample(
+        np.frombuffer(sequence.token_ids, np.int32),
+        np.frombuffer(sequence.loss_mask, np.bool_),
+        np.frombuffer(sequence.logprobs, np.float32),
+        sequence.advantage,
+    )
+
+
+async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank) -> None:
+    async def train() -> None:
+        gang = Gang(rank)
+        await gang.form(node, run)
+        learner = await gang.call(Learner, spec, rank.device)
+        await Trainer(node, spec, run, gang, learner).run()
+
+    await node.serve()
+    node.ready = False  # until the model is loaded
+    await first_of(train(), node.heartbeats())

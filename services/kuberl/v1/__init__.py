@@ -1,0 +1,1 @@
+"""Stubs generated from proto/kuberl/v1 by `make generate`."""
