@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# The exit status of a service that ended in a way that says nothing against the job.
+CRASHED = 3
+
 
 class JobError(Exception):
     """The job cannot go on, and starting the process again would not help."""

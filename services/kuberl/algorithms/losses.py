@@ -19,10 +19,14 @@ class TrainedTokens:
     advantages: Tensor
 
 
-def clipped_surrogate(tokens: TrainedTokens, clip_low: float = 0.2, clip_high: float = 0.2) -> Tensor:
+def clipped_surrogate(
+    tokens: TrainedTokens, clip_low: float = 0.2, clip_high: float = 0.2, dual_clip: float = 3.0
+) -> Tensor:
     """PPO's objective (Schulman et al., 2017), with the ratio taken against the proximal policy."""
     ratio = _ratio(tokens.logprobs, tokens.proximal_logprobs)
-    return torch.maximum(-tokens.advantages * ratio, -tokens.advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    losses = torch.maximum(-tokens.advantages * ratio, -tokens.advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    # Where the advantage is negative the clip gives no bound, so a second one does (Ye et al., 2020).
+    return torch.where(tokens.advantages < 0, losses.minimum(-tokens.advantages * dual_clip), losses)
 
 
 def behavior_weights(tokens: TrainedTokens, cap: float) -> Tensor:

@@ -121,7 +121,7 @@ class LocalJob:
             identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
             arguments = [*common, f"--port={port if workload.role == 'coordinator' else 0}"]
             for replica in range(workload.replicas):
-                env = _environment(workload, list(itertools.islice(next_gpus, workload.gpus)))
+                env = _environment(workload, list(itertools.islice(next_gpus, workload.gpus)) if gpus else None)
                 for index in range(replica * workload.processes, (replica + 1) * workload.processes):
                     self.processes.append(self._process(workload.role, index, arguments, env))
 
@@ -163,7 +163,7 @@ class LocalJob:
         return port
 
 
-def _environment(workload: roles.Workload, gpus: list[str]) -> dict[str, str]:
+def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, str]:
     # Generation and training mostly take turns, so each role may use every core. Idle threads must not spin.
     threads = cores() // (workload.replicas * workload.processes) if workload.role in ("trainer", "rollout") else 1
     defaults = {
@@ -172,9 +172,11 @@ def _environment(workload: roles.Workload, gpus: list[str]) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     required = {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "PYTHONUNBUFFERED": "1",
     }
+    # Left unset on a machine with no GPU, where vLLM takes an empty list to mean that one is to come.
+    if gpus is not None:
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return {**defaults, **os.environ, **required, **{each.name: each.value for each in workload.settings.env}}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.cli.machine import reward_workers
-from kuberl.errors import InputError, JobError
+from kuberl.errors import CRASHED, InputError, JobError
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import RLJob
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The exit status of a process that went wrong in a way that a restart may cure.
-CRASHED = 3
 # How long the coordinator waits for a checkpoint once it is told to stop.
 STOP_SECONDS = 25
 
@@ -51,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def serve(args: argparse.Namespace) -> NoReturn:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kuberl").setLevel(logging.INFO)
+    # Huge pages for large tensors: a step allocates the model's size several times, and page faults add up.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     status, message = 0, ""

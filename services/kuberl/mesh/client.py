@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from kuberl.errors import JobError
+from kuberl.errors import CRASHED, JobError
 from kuberl.mesh.identity import Identity, server_name
 
 INCARNATION_HEADER = "kuberl-incarnation"
@@ -40,6 +40,8 @@ class PeerError(Exception):
 
 class SupersededError(JobError):
     """A newer start has taken this process's place, and this one must not touch the run again."""
+
+    exit_status = CRASHED
 
 
 @dataclass(frozen=True)

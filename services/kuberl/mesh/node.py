@@ -57,6 +57,7 @@ class Node:
         self._health = health.aio.HealthServicer()
         self._http: web.AppRunner | None = None
         self._incarnation = 0
+        self._served: Identity | None = None
         self.coordinator = self.connect("coordinator", placement.coordinator)
         self._announcing = asyncio.Lock()
 
@@ -104,8 +105,11 @@ class Node:
         self.ready = True
         log.info("serving on %s", self.member.address)
 
-    def _certificate(self) -> grpc.ServerCertificateConfiguration:
-        identity = Identity.read(self.placement.identity)
+    def _certificate(self) -> grpc.ServerCertificateConfiguration | None:
+        """None if unchanged. gRPC can crash when the certificate is swapped under handshakes in flight."""
+        if (identity := Identity.read(self.placement.identity)) == self._served:
+            return None
+        self._served = identity
         return grpc.ssl_server_certificate_configuration([(identity.key, identity.certificate)], identity.authority)
 
     async def heartbeats(self) -> None:

@@ -9,13 +9,16 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import grpc
 import torch
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from kuberl.errors import InputError, suggest
+from kuberl.mesh.guard import RefusedError
 from kuberl.rollout import vllm_worker
 from kuberl.spec.job import JobSpec
 from kuberl.v1.rollout_pb2 import GenerateRequest
@@ -47,11 +50,15 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
         )
         prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
-        async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
-            async for output in outputs:
-                new = output.outputs[0]
-                pairs = zip(new.token_ids, new.logprobs or (), strict=True)
-                yield list(new.token_ids), [found[token].logprob for token, found in pairs]
+        try:
+            async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
+                async for output in outputs:
+                    new = output.outputs[0]
+                    pairs = zip(new.token_ids, new.logprobs or (), strict=True)
+                    yield list(new.token_ids), [found[token].logprob for token, found in pairs]
+        except EngineDeadError:
+            # A lost replica, not a bad request: the episode goes on elsewhere.
+            raise RefusedError(grpc.StatusCode.UNAVAILABLE, "vLLM's engine has died") from None
 
     async def load(self) -> None:
         if self._source is not None:

@@ -30,6 +30,8 @@ class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: Source) -> None:
         self._layout = Layout.from_manifest(Manifest.FromString(bytes.fromhex(init_info.manifest)))
         self._staging = torch.from_file(init_info.path, shared=True, size=self._layout.size, dtype=torch.uint8)
+        # Taken now, since during an update a tied head counts as a parameter of its own.
+        self._wanted = {name for name, _ in self.model.named_parameters()}
 
     def start_weight_update(self) -> None:
         initialize_layerwise_reload(self.model)
@@ -41,9 +43,8 @@ class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: object) -> None:
-        wanted = {name for name, _ in self.model.named_parameters()}
         loaded = self.model.load_weights(self._layout.views(self._staging))
-        if loaded is not None and (missing := sorted(wanted - loaded)):
+        if loaded is not None and (missing := sorted(self._wanted - loaded)):
             raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}")
 
     def finish_weight_update(self) -> None:

@@ -88,7 +88,7 @@ def _cure_for_key(location: Location) -> str:
     paths = list(_paths(RLJob))
     cure = suggest(key, [path[-1] for path in paths if path[:-1] == parent])
     elsewhere = [".".join(path[:-1]) for path in paths if path[-1] == key and len(path) > 1]
-    return f"it belongs under {' or '.join(elsewhere[:3])}" if elsewhere and not cure.endswith("?") else cure
+    return f"it belongs under {' or '.join(elsewhere[:3])}" if elsewhere else cure
 
 
 def _paths(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

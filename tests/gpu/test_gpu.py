@@ -1,0 +1,84 @@
+import asyncio
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from tests.support import audit, ranks
+from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
+
+GPUS = torch.cuda.device_count()
+
+
+def needs(count):
+    return pytest.mark.skipif(count > GPUS, reason=f"needs {count} CUDA GPU(s), and there are {GPUS}")
+
+
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+pytestmark = needs(1)
+
+
+@pytest.fixture(scope="class", params=["transformers", pytest.param("vllm", marks=needs_vllm)])
+def replica(request, tmp_path_factory):
+    arguments = {"gpu_memory_utilization": 0.2} if request.param == "vllm" else {}
+    rollout = {"engine": request.param, "gpus": 1, "engineArgs": arguments}
+    # TF32 would round away the agreement that these tests ask for.
+    env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+    with serve_replica(tmp_path_factory.mktemp("replica"), env, rollout=rollout) as served:
+        yield served
+
+
+class TestEngines(EngineContract):
+    pass
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=needs(2))])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_the_gradient_is_that_of_plain_transformers(project, count, dtype, tolerance):
+    project.manifest(model={"name": str(project.model), "dtype": dtype}, trainer={"gpus": count})
+    report = ranks.run(project.path, project.folder / "ranks", count)[0]
+    _, expected = ranks.reference_gradient(project.model, ranks.samples())
+    for size in ranks.MICRO_BATCHES:
+        for name, gradient in report[size][1].items():
+            assert (gradient - expected[name]).norm() < tolerance * expected[name].norm(), name
+
+
+def test_a_job_trains_exactly_in_float32(project):
+    project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": "transformers"}, checkpoint={"everySteps": 1})
+    project.train("model.dtype=float32")
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
+
+
+def test_a_job_trains_in_bfloat16(project):
+    project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1}, training={"steps": 3, "gradientCheckpointing": True})
+    project.train()
+    assert [line["logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in project.lines()] == [True] * 3
+
+
+@needs(4)
+def test_weights_go_over_nccl(project):
+    rollout = {"replicas": 2, "gpus": 1, "engine": "transformers"}
+    project.manifest(trainer={"gpus": 1}, broadcast={"gpus": 1}, rollout=rollout, checkpoint={"everySteps": 1})
+    project.train("model.dtype=float32")
+    assert "version 3 went to 2 replicas by nccl" in project.log("broadcast-0")
+    audit.assert_sampler_is_exact(project)
+
+
+def test_nccl_between_two_processes_on_one_gpu(tmp_path):
+    """NCCL refuses two ranks on one GPU unless it takes them for different hosts."""
+    env = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    rollout = {"engine": "transformers", "gpus": 1}
+    with (
+        serve_replica(tmp_path, env | {"NCCL_HOSTID": "replica"}, rollout=rollout) as served,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in (env | {"NCCL_HOSTID": "broadcast"}).items():
+            patch.setenv(name, value)
+
+        async def check():
+            await served.load_by_collective(served.models[1], "nccl")
+            assert_sampled_from(served.models[1], await served.generate())
+
+        asyncio.run(check())

@@ -1,0 +1,134 @@
+"""A user's folder with a small job in it, and the command line run on it."""
+
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import pyarrow.parquet as pq
+import yaml
+
+from kuberl.spec import manifest
+
+REWARDS = '''
+import pathlib, time
+
+def letters(completion):
+    """The share of lower-case letters. It waits while the run has as many steps as the file `hold` says."""
+    here = pathlib.Path(__file__).parent
+    while True:
+        try:
+            if len((here / "run/metrics.jsonl").read_text().splitlines()) < int((here / "hold").read_text()):
+                break
+        except FileNotFoundError:
+            break
+        time.sleep(0.05)
+    return {"score": sum("a" <= char <= "z" for char in completion) / max(len(completion), 1), "chars": len(completion)}
+'''
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Project:
+    def __init__(self, folder, model):
+        self.folder, self.run, self.path, self.model = folder, folder / "run", folder / "job.yaml", model
+        self.command = [sys.executable, "-m", "kuberl"]
+        self._started = []
+        self.write("rewards.py", REWARDS)
+        self.rows("train.jsonl", [{"prompt": f"question number {n}" + "?" * (n % 5), "answer": n} for n in range(12)])
+        self.manifest()
+
+    def task(self, name="letters", **settings):
+        rewards = [{"python": "rewards.py:letters", "timeoutSeconds": 600}]
+        return {"name": name, "data": {"path": "train.jsonl"}, "rewards": rewards} | settings
+
+    def manifest(self, **sections):
+        spec = {
+            "model": {"name": str(self.model)},
+            "tasks": [self.task()],
+            "algorithm": {"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 0},
+            "sampling": {"temperature": 0.7, "maxNewTokens": 8},
+            "training": {"steps": 3, "learningRate": 1e-3},
+        } | sections
+        job = {"apiVersion": "kuberl.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": "test"}, "spec": spec}
+        return self.write("job.yaml", yaml.safe_dump(job, sort_keys=False))
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / f"{name}.new").write_text(text)
+        return (self.folder / f"{name}.new").replace(self.folder / name)
+
+    def rows(self, name, rows):
+        return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def job(self, *overrides):
+        return manifest.load(self.path, overrides)
+
+    def hold_at(self, step):
+        """Rewards wait once this many steps are done, which holds the run still. None lets it go."""
+        self.write("hold", str(10**9 if step is None else step))
+
+    def kuberl(self, *args, status=0):
+        result = subprocess.run([*self.command, *map(str, args)], cwd=self.folder, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr + self.logs()
+        return result
+
+    def train(self, *overrides, status=0):
+        return self.kuberl(*self._run_args(overrides), status=status)
+
+    def start(self, *overrides, stderr=None):
+        with (self.folder / "launcher.log").open("w") as log:
+            command = [*self.command, *self._run_args(overrides)]
+            self._started.append(subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=stderr or log))
+        return self._started[-1]
+
+    def wait_for(self, condition):
+        def check():
+            assert self._started[-1].poll() is None, self.logs()
+            return condition()
+
+        return until(check)
+
+    def finish(self, status=0):
+        assert self._started[-1].wait(300) == status, self.logs()
+
+    def _run_args(self, overrides):
+        return ["run", "job.yaml", "--dir", "run", *(f"--set={override}" for override in overrides)]
+
+    def lines(self, name="metrics.jsonl"):
+        text = (self.run / name).read_text() if (self.run / name).exists() else ""
+        return [json.loads(line) for line in text[: text.rfind("\n") + 1].splitlines()]
+
+    def journal(self):
+        paths = sorted(self.run.glob("journal/step-*.parquet"))
+        return {int(path.stem[5:]): pq.read_table(path).to_pylist() for path in paths}
+
+    def pids(self):
+        listed = json.loads((self.run / "processes.json").read_text())
+        return {f"{entry['role']}-{entry['index']}": entry["pid"] for entry in listed}
+
+    def log(self, name):
+        return (self.run / "logs" / f"{name}.log").read_text()
+
+    def logs(self):
+        paths = [*self.folder.glob("launcher.log"), *sorted(self.run.glob("logs/*"))]
+        return "".join(f"\n--- {path.name}\n{path.read_text()[-3000:]}" for path in paths)
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()

@@ -1,0 +1,64 @@
+"""Single services, in this process or in one of their own."""
+
+import contextlib
+import datetime
+import socket
+import subprocess
+import sys
+import urllib.request
+
+from kuberl.mesh import identity
+from kuberl.mesh.client import connect
+from kuberl.mesh.node import Node, Placement
+from kuberl.spec.roles import ROLES
+from tests.support.jobs import until
+
+
+class Mesh:
+    def __init__(self, folder):
+        now = datetime.datetime.now(datetime.UTC)
+        self.folder, self.authority, self._held = folder, identity.new_authority(now), []
+        for role in (*ROLES, identity.OBSERVER):
+            identity.issue(self.authority, role, now, datetime.timedelta(days=1)).write(folder / role)
+        self.coordinator_port = self.port()
+
+    def port(self):
+        """Kept bound, as the launcher does, so that nothing else is given it."""
+        self._held.append(held := socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        return held.getsockname()[1]
+
+    def node(self, role, index=0):
+        port = self.coordinator_port if role == "coordinator" else 0
+        coordinator = f"127.0.0.1:{self.coordinator_port}"
+        return Node(Placement(role, f"{role}-{index}", "127.0.0.1", port, self.port(), coordinator, self.folder / role))
+
+    def link(self, caller, role, address, incarnation=0):
+        return connect(identity.Identity.read(self.folder / caller), role, address, incarnation)
+
+    @contextlib.contextmanager
+    def process(self, role, job, env=None):
+        """`kuberl serve`, with no coordinator to talk to. Yields its address."""
+        port, http_port, log = self.port(), self.port(), self.folder / f"{role}.log"
+        command = [sys.executable, "-m", "kuberl", "serve", role, f"--job={job}", f"--identity={self.folder / role}"]
+        command += [f"--coordinator=127.0.0.1:{self.coordinator_port}", f"--port={port}", f"--http-port={http_port}"]
+
+        def ready():
+            assert child.poll() is None, log.read_text()
+            with contextlib.suppress(OSError):
+                return urllib.request.urlopen(f"http://127.0.0.1:{http_port}/readyz", timeout=5)
+
+        with (
+            log.open("w") as output,
+            subprocess.Popen(
+                [*command, "--exit-with-stdin"],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            ) as child,
+        ):
+            until(ready)
+            yield f"127.0.0.1:{port}"

@@ -1,0 +1,137 @@
+"""The real broadcast and rollout services over gRPC and gloo. Only the engine is a fake, to inject faults."""
+
+import asyncio
+
+import pytest
+import torch
+
+from kuberl.broadcast import main as broadcast
+from kuberl.mesh.client import PeerError, calling
+from kuberl.rollout.replica import RolloutService
+from kuberl.trainer.publisher import Publisher
+from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader
+from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
+from kuberl.v1.coordinator_pb2 import Peers
+from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
+from kuberl.weights import collective
+from kuberl.weights.layout import Layout, checksum, frames
+from tests.support.services import Mesh
+
+# One tensor is larger than a bucket, and the last bucket is short.
+LAYOUT = Layout("bfloat16", (("a", (3, 5)), ("b", (1000, 777)), ("c", (9,))))
+
+
+class Engine:
+    def __init__(self):
+        self.staging, self.weights = torch.zeros(LAYOUT.size, dtype=torch.uint8), None
+
+    async def load(self):
+        self.weights = self.staging.clone()
+
+
+class Job:
+    def __init__(self, mesh):
+        self.mesh, self.nodes, self.replicas = mesh, [], []
+
+    async def Heartbeat(self, request, context):
+        return Peers(members=[node.member for node, _, _ in self.replicas])
+
+    NextOrder = Status = None
+
+    def node(self, role):
+        self.nodes.append(self.mesh.node(role, len(self.nodes)))
+        return self.nodes[-1]
+
+    async def start(self, transport):
+        add_CoordinatorServicer_to_server(self, self.node("coordinator").server)
+        await self.nodes[0].serve()
+        self.broadcast = self.node("broadcast")
+        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport))
+        await until(lambda: self.broadcast.ready)
+
+    async def add_replica(self):
+        node, engine = self.node("rollout"), Engine()
+        add_RolloutServicer_to_server(service := RolloutService(node, engine, LAYOUT, 1), node.server)
+        await node.serve()
+        self.replicas.append((node, engine, service))
+
+    async def publish(self, version):
+        data = torch.randint(256, (LAYOUT.size,), dtype=torch.uint8)
+        ranks = [Publisher(self.node("trainer"), LAYOUT, rank, 2) for rank in range(2)]
+        ranks[0].start(self.broadcast.member, version, str(version), [(0, data[:10]), (5000, data[5000:])])
+        ranks[1].start(self.broadcast.member, version, str(version), [(10, data[10:5000])])
+        await asyncio.gather(*(rank.wait() for rank in ranks))
+        await until(lambda: version in [sync.version for sync in self.broadcast.member.syncs])
+        return data, self.broadcast.member.syncs[-1].transport
+
+    def all_hold(self, data):
+        return all(engine.weights is not None and torch.equal(engine.weights, data) for _, engine, _ in self.replicas)
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+async def job(tmp_path, monkeypatch):
+    monkeypatch.setattr(collective, "BUCKET_BYTES", 400_000)
+    made = Job(Mesh(tmp_path))
+    yield made
+    made.broadcast.stop()
+    await made.serving
+    await asyncio.gather(*(node.close() for node in made.nodes))
+
+
+@pytest.mark.parametrize("transport", ["gloo", "stream"])
+async def test_replicas_get_every_version_and_a_late_one_catches_up(job, transport, caplog):
+    caplog.set_level("INFO")
+    await job.start(transport)
+    for _ in range(3):
+        await job.add_replica()
+    for version in (0, 1):
+        data, used = await job.publish(version)
+        assert used == transport and job.all_hold(data)
+    await job.add_replica()
+    await until(lambda: job.all_hold(data) and "caught up to version 1" in caplog.text)
+    data, used = await job.publish(2)
+    assert used == transport and job.all_hold(data)
+    assert caplog.text.count("built a gloo collective") == (2 if transport == "gloo" else 0)
+
+
+async def test_a_replica_lost_in_mid_transfer_does_not_hold_up_the_rest(job):
+    await job.start("gloo")
+    for _ in range(3):
+        await job.add_replica()
+    await job.publish(0)
+    victim = job.replicas[1]
+    seat = victim[2]._collective
+    whole = seat.transfer
+
+    async def die_on_the_second_bucket(data):
+        await whole(data[: collective.BUCKET_BYTES])
+        job.replicas.remove(victim)
+        raise RuntimeError("out of memory")
+
+    seat.transfer = die_on_the_second_bucket
+    data, used = await job.publish(1)
+    assert used == "stream"
+    await until(lambda: job.all_hold(data))
+    data, used = await job.publish(2)
+    assert used == "gloo" and job.all_hold(data)
+
+
+@pytest.mark.parametrize("fault", ["every byte", "checksum"])
+async def test_shards_that_are_not_whole_never_become_a_version(job, fault):
+    await job.start("gloo")
+    data = torch.ones(LAYOUT.size - (fault == "every byte"), dtype=torch.uint8)
+    header = ShardHeader(manifest=LAYOUT.manifest(), ranks=1, checksum=checksum([data]) ^ (fault == "checksum"))
+    async with job.mesh.link("trainer", "broadcast", job.broadcast.member.address).channel as channel:
+        with pytest.raises(PeerError, match=fault), calling():
+            await BroadcastStub(channel).Publish(
+                [PublishPart(header=header), *(PublishPart(frame=f) for f in frames(data))]
+            )
+    await job.publish(7)
+    assert [sync.version for sync in job.broadcast.member.syncs] == [7]

@@ -1,0 +1,81 @@
+import asyncio
+import math
+
+import pytest
+import torch
+
+from kuberl.errors import InputError
+from kuberl.models import loading, source
+from kuberl.rollout import embedded
+from kuberl.rollout.sampling import sample
+from kuberl.spec.job import Model
+from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.weights.layout import Layout
+from tests.support import tiny
+from tests.support.contract import PROMPT, EngineContract, Reply, assert_sampled_from, serve_replica
+
+
+@pytest.fixture(scope="module")
+def replica(tmp_path_factory):
+    with serve_replica(tmp_path_factory.mktemp("replica"), rollout={"engine": "transformers"}) as served:
+        yield served
+
+
+class TestEmbeddedEngine(EngineContract):
+    pass
+
+
+def test_the_log_probability_includes_the_temperature_once():
+    token, logprob = sample(torch.tensor([[2.0, 0.0]]), torch.tensor([0.5]), torch.ones(1), torch.zeros(1).double())
+    assert token == 0
+    assert logprob.item() == pytest.approx(-math.log1p(math.exp(-4)), abs=1e-6)
+
+
+async def generate_all(folder, prompts):
+    model = loading.pretrained(Model(name=str(folder)), torch.float32)
+    engine = embedded.EmbeddedEngine(model, Layout.of(model.named_parameters(), "float32"))
+    computed = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+
+    async def one(seed, prompt):
+        request = GenerateRequest(token_ids=prompt, max_new_tokens=6, temperature=0.7, top_p=1, seed=seed)
+        pieces = [piece async for piece in engine.generate(request)]
+        return Reply([ids[0] for ids, _ in pieces], [logprobs[0] for _, logprobs in pieces], set(), 0)
+
+    running = asyncio.create_task(engine.run())
+    replies = await asyncio.gather(*(one(seed, prompt) for seed, prompt in enumerate(prompts)))
+    running.cancel()
+    return replies, computed
+
+
+async def test_a_prompt_is_computed_once_even_when_its_group_must_queue(tiny_model, monkeypatch):
+    monkeypatch.setattr(embedded, "MAX_ROWS", 3)
+    _, computed = await generate_all(tiny_model, [PROMPT] * 8)
+    assert sum(computed) == len(PROMPT) + 8 * 5
+    assert sorted(computed)[-2] == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2", {"tie_word_embeddings": False}),
+        ("qwen3", {}),
+        ("mistral", {"sliding_window": 5}),
+        ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+        ("gpt2", {}),
+    ],
+)
+async def test_other_architectures(tmp_path, kind, settings):
+    prompts = [PROMPT[:3], PROMPT[:20]]
+    replies, _ = await generate_all(tiny.save(tmp_path, kind, **settings), prompts)
+    for reply, prompt in zip(replies, prompts, strict=True):
+        assert_sampled_from(tiny.plain(tmp_path), reply, prompt)
+
+
+def test_a_model_that_packing_would_get_wrong_is_refused(tmp_path):
+    with pytest.raises(InputError, match="conv layers would mix packed sequences"):
+        source.skeleton(Model(name=str(tiny.save(tmp_path / "a", "lfm2", layer_types=["conv", "full_attention"]))))
+    # Attention sinks are not reproduced, and only the comparison at load time can tell.
+    sinks = tiny.save(tmp_path / "b", "gpt_oss", num_local_experts=2, num_experts_per_tok=1)
+    with pytest.raises(InputError, match="log-probabilities are off"):
+        loading.pretrained(Model(name=str(sinks)), torch.float32)

@@ -1,0 +1,173 @@
+from pathlib import Path
+
+import pytest
+
+from kuberl.errors import InputError
+from kuberl.spec import manifest
+from kuberl.spec.continuation import forbidden_changes
+
+JOB = """\
+apiVersion: kuberl.dev/v1alpha1
+kind: RLJob
+metadata:
+  name: gsm8k
+spec:
+  model: {name: Qwen/Qwen2.5-1.5B-Instruct}
+  tasks:
+    - name: gsm8k
+      data: {path: train.jsonl, promptField: question, answerField: answer}
+      rewards: [{builtin: math}]
+  training:
+    steps: 300
+    learningRate: 1e-6
+  trainer: {gpus: 3}
+  broadcast: {gpus: 1}
+  rollout: {replicas: 4, gpus: 1}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=JOB):
+        (tmp_path / "job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return manifest.load(tmp_path / "job.yaml", overrides)
+
+    return load
+
+
+def test_a_short_manifest_is_a_complete_job(load, tmp_path):
+    spec = load().spec
+    assert (spec.training.learning_rate, spec.trainer.ranks, spec.algorithm.group_size) == (1e-6, 3, 8)
+    assert (spec.tasks[0].data.path, spec.model.name) == (str(tmp_path / "train.jsonl"), "Qwen/Qwen2.5-1.5B-Instruct")
+
+
+def test_the_filled_in_manifest_loads_as_the_same_job(load):
+    job = load(
+        'sampling.stop=["1e3", "no", "010", "null", "\\n"]', "tasks.0.prefill=é: #1", "model.templateArgs={a: null}"
+    )
+    assert job.spec.tasks[0].prefill == "é: #1"
+    assert load(text=manifest.dump(job)) == job
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        JOB.replace("\n", "\r\n"),
+        "\ufeff" + JOB,
+        JOB.encode("utf-16"),
+        f"---\n{JOB}---\n",
+        JOB.replace("1e-6", "1.0E-06"),
+    ],
+)
+def test_manifests_as_editors_save_them(load, text):
+    assert load(text=text) == load()
+
+
+def test_set(load):
+    spec = load(
+        "training.steps=null",
+        "spec.training.epochs=2",
+        "tasks.0.data.limit=8",
+        "sampling.maxNewTokens=4",
+        "tasks.0.rewards.1={builtin: exact, weight: 1e-1}",
+        "sampling.stop.0=no",
+    ).spec
+    assert (spec.training.steps, spec.training.epochs, spec.tasks[0].data.limit) == (None, 2, 8)
+    assert (spec.tasks[0].rewards[1].weight, spec.sampling.stop) == (0.1, ["no"])
+
+
+def test_set_changes_only_one_user_of_an_alias(load):
+    text = (
+        JOB.replace("data: {", "data: &d {")
+        + "  evaluation: {tasks: [{name: e, data: *d, rewards: [{builtin: math}]}]}\n"
+    )
+    assert load("tasks.0.data.limit=8", text=text).spec.evaluation.tasks[0].data.limit is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "learningRate",
+            "learning_rte",
+            "job.yaml:13: spec.training.learning_rte: unknown key; did you mean 'learningRate'?",
+        ),
+        (
+            "learningRate: 1e-6",
+            "groupSize: 4",
+            "job.yaml:13: spec.training.groupSize: unknown key; it belongs under spec.algorithm",
+        ),
+        ("learningRate: 1e-6", "steps: 5", "job.yaml:13: spec.training.steps: given twice, first on line 12"),
+        ("1e-6", "-1e-6", "job.yaml:13: spec.training.learningRate: should be greater than 0, not -1e-06"),
+        ("1e-6", ".nan", "spec.training.learningRate: should be a finite number"),
+        ("300", "true", "job.yaml:12: spec.training.steps: should be a valid integer, not True"),
+        ("steps: 300", "seed: 1", "job.yaml:11: spec.training: set exactly one of steps, epochs; found none"),
+        (
+            "builtin: math",
+            "builtin: maths",
+            "job.yaml:10: spec.tasks.0.rewards.0.builtin: should be 'math', 'exact' or 'regex'",
+        ),
+        (
+            "answerField: answer",
+            "split: test",
+            "job.yaml:9: spec.tasks.0.data.split: has no effect without hub; remove it",
+        ),
+        ("  model: {name: Qwen/Qwen2.5-1.5B-Instruct}\n", "", "job.yaml:5: spec.model: is required"),
+        ("    steps", "\tsteps", "job.yaml:12: "),
+        (JOB, JOB + "---\n" + JOB, "job.yaml:18: a second document"),
+        (JOB, "", "not an RLJob"),
+        (JOB, "a: &a [*a]", "too deeply nested"),
+    ],
+)
+def test_a_bad_manifest_names_the_place_and_the_cure(load, old, new, message):
+    with pytest.raises(InputError) as caught:
+        load(text=JOB.replace(old, new))
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.step=5", "--set training.step=5: spec.training.step: unknown key; did you mean 'steps'?"),
+        ("trainng.steps=5", "--set trainng.steps=5: spec.trainng: unknown key; did you mean 'training'?"),
+        ("training.stepz=null", "did you mean 'steps'?"),
+        ("training.steps", "write path=value"),
+        ("tasks.3.name=x", "spec.tasks is a list of 1"),
+        ("training.steps.x=1", "is a single value"),
+        ("training.epochs=1", "found steps and epochs"),
+        ("algorithm.groupSize=1", "greater than or equal to 2"),
+        ("sampling.temperature=0", "greater than 0"),
+        ("sampling.topP=0.7", "it belongs under spec.evaluation"),
+        ("tasks.0.weight=2", "spec.tasks.0.weight: has no effect with one task"),
+        ("tasks.0.rewards.0.weight=0", "nothing to learn"),
+        ("tasks.0.rewards.0.args={a: 1}", "has no effect with builtin math"),
+        ("tasks.0.rewards.1={builtin: math}", "'math' is used twice"),
+        ("tasks.0.rewards.0={python: rewards.py}", "write file.py:name"),
+        ("tasks.0.rewards.0={builtin: regex}", "regex needs a pattern"),
+        ("tasks.0.rewards.0={builtin: regex, args: {pattern: '('}}", "not a regular expression"),
+        ("tasks.0.rewards.0={builtin: regex, args: {pattern: '(a)'}}", "write (?P<answer>...)"),
+        ("trainer.processes=2", "each rank takes one GPU"),
+        ("broadcast.transport=gloo", "spec.broadcast.gpus: has no effect with transport gloo"),
+        ("rollout.gpus=0", "has no effect unless the replicas have GPUs"),
+        ("rollout.engineArgs.dtype=half", "use model.dtype"),
+        ("rollout={engine: transformers, gpus: 1, engineArgs: {a: 1}}", "has no effect with engine transformers"),
+        (
+            "evaluation={samples: 4, tasks: [{name: e, data: {path: x}, rewards: [{builtin: math}]}]}",
+            "at temperature 0",
+        ),
+    ],
+)
+def test_a_bad_setting_is_refused(load, override, message):
+    with pytest.raises(InputError) as caught:
+        load(override)
+    assert message in str(caught.value)
+
+
+def test_what_a_run_may_be_continued_with(load, tmp_path):
+    before, here = load().spec, (str(tmp_path), str(tmp_path))
+    free = ["training.steps=400", "training.learningRate=1e-5", "training.maxTokensPerMicroBatch=9", "trainer.gpus=1"]
+    assert forbidden_changes(before, load(*free, "checkpoint.keep=1").spec, here) == []
+    assert forbidden_changes(before, load("algorithm.groupSize=4").spec, here) == ["spec.algorithm.groupSize: 8 -> 4"]
+    moved = manifest.with_absolute_paths(manifest.read(tmp_path / "job.yaml"), Path("/elsewhere")).spec
+    assert forbidden_changes(before, moved, (str(tmp_path), "/elsewhere")) == []
+    assert len(forbidden_changes(before, moved, here)) == 1

@@ -1,0 +1,150 @@
+import asyncio
+import json
+
+import psutil
+import pytest
+
+from kuberl.data.rows import read_rows
+from kuberl.errors import InputError
+from kuberl.reward import graders, pool
+from kuberl.reward.scorer import Scorer
+from kuberl.v1.reward_pb2 import Verdict
+from tests.support.jobs import alive, until
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        (
+            "So 3 + 4 = 7.\n#### 2,125",
+            ["2125", "It costs $2,125.", "\\boxed{2125}", "7 then\n#### 2125"],
+            ["125", "7", ""],
+        ),
+        ("6", ["6", "The answer is 6.", "6.0"], ["5", "66", "-6"]),
+        (-3, ["-3", "$-3$"], ["3"]),
+        (0, ["0"], ["", "none"]),
+        (0.5, ["1/2", "$\\frac{1}{2}$"], ["5"]),
+        (1e-7, ["0.0000001"], ["0", "0.0000002"]),
+        ("1e3", ["1000"], ["1", "3"]),
+        (10**20 + 1, [str(10**20 + 1)], [str(10**20)]),
+        ("\\frac{\\sqrt{2}}{2}", ["\\boxed{\\frac{1}{\\sqrt{2}}}"], ["\\boxed{\\sqrt{2}}", "2"]),
+        ("$x^2 + 1$", ["so $1 + x^2$"], ["$x^2$"]),
+        ("Thus it is $\\boxed{12}$ in 3 days.", ["12"], ["3"]),
+    ],
+)
+def test_math(label, right, wrong):
+    assert [graders.math(reply, label) for reply in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_every_gsm8k_test_solution_passes_and_one_off_fails(gsm8k):
+    for line in (gsm8k / "test.jsonl").read_text().splitlines():
+        solution = json.loads(line)["answer"]
+        wrong = int(solution.rpartition("####")[2].replace(",", "")) + 1
+        assert (graders.math(solution, solution), graders.math(f"It is {wrong}.", solution)) == (1, 0), solution
+
+
+def test_exact_and_regex():
+    assert [graders.exact(*case) for case in [(" 4\n", 4), ("4", 4.0), ("4.", 4), ("Yes", "yes")]] == [1, 1, 0, 0]
+    assert [graders.regex(reply, None, "^<a>.*</a>$") for reply in ("<a>x</a>", "x")] == [1, 0]
+    assert [graders.regex(reply, 4, r"A: (?P<answer>\d+)") for reply in ("A: 3, A: 4", "A: 4, A: 3", "4")] == [1, 0, 0]
+
+
+FUNCTIONS = """
+import asyncio, os, pathlib, subprocess, sys, time
+import numpy
+
+def act(completion):
+    print("noise")
+    return eval(completion)
+
+async def own(row, prompt, messages, answer, completion, ending, scale):
+    await asyncio.sleep(0)
+    return {"score": scale, "turns": len(messages), "seen": [row["answer"], prompt, answer, completion, ending]}
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": 1, "seen": [data_source, solution_str, ground_truth, extra_info]}
+
+def trl(completions, answer, **kwargs):
+    assert (answer, kwargs["prompts"], kwargs["completion_ids"]) == ([0], ["question number 0"], [[7]])
+    return [len(completion) for completion in completions]
+
+def unknown(complation):
+    return 0
+
+def hang_with_child(path):
+    pathlib.Path(path).write_text(str(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid))
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def scoring(project):
+    project.write("f.py", FUNCTIONS)
+
+    def scoring(rewards):
+        spec = project.job(f"tasks.0.rewards={rewards}", "tasks.0.prefill=So").spec
+        task, scorer = spec.tasks[0], Scorer(spec, 2)
+        row = next(read_rows(task, "", False, 0))
+        return scorer, lambda reply: scorer.score(task.name, False, row.for_rewards(task, reply, [7], "stop"))
+
+    return scoring
+
+
+async def test_functions_get_the_names_that_they_declare(scoring):
+    scorer, score = scoring(
+        "[{python: 'f.py:own', args: {scale: 2}, weight: 0.5},"
+        " {python: 'f.py:compute_score', name: verl}, {python: 'f.py:trl', weight: 0}]"
+    )
+    async with scorer:
+        verdict = await score(" hi")
+    assert (verdict.status, verdict.reward) == (Verdict.OK, 2), verdict.error
+    assert verdict.scores == {"own": 2, "own/turns": 2, "verl": 1, "trl": 3}
+    assert json.loads(verdict.details_json) == {
+        "own/seen": [0, "question number 0", 0, " hi", "stop"],
+        "verl/seen": ["letters", "So hi", 0, {}],
+    }
+
+
+async def test_what_is_not_the_models_doing_is_an_error_and_never_a_score(scoring):
+    scorer, score = scoring("[{python: 'f.py:act', timeoutSeconds: 60}]")
+    errors = {
+        "1 / 0": "ZeroDivisionError",
+        "float('nan')": "returned nan",
+        "'1'": "returned '1'",
+        "None": "no reward applied",
+        "{'a': 1}": "without 'score'",
+        "sys.exit(0)": "SystemExit",
+        "os._exit(7)": "ended with status 7",
+    }
+    async with scorer:
+        for code, message in errors.items():
+            verdict = await score(code)
+            assert verdict.status == Verdict.ERROR and message in verdict.error
+            assert "usercode.py" not in verdict.error
+        assert [(await score(code)).reward for code in ("True", "numpy.float32(0.5)", "numpy.bool_(1)")] == [1, 0.5, 1]
+
+
+async def test_endless_gradings_score_zero_and_leave_the_pool_whole(scoring):
+    scorer, score = scoring("[{builtin: math, timeoutSeconds: 2}]")
+    before = set(psutil.Process().children())
+    async with scorer:
+        verdicts = await asyncio.gather(*(score("$9^{9^{9^{9}}}$") for _ in range(3)))
+        assert [(verdict.status, verdict.reward) for verdict in verdicts] == [(Verdict.TIMEOUT, 0)] * 3
+        assert [verdict.reward for verdict in await asyncio.gather(score("0"), score("0"))] == [1, 1]
+    assert set(psutil.Process().children()) <= before
+
+
+async def test_limits_on_memory_and_on_what_a_grading_starts(scoring, project, monkeypatch):
+    monkeypatch.setattr(pool, "MEMORY_BYTES", 50 << 20)
+    scorer, score = scoring("[{python: 'f.py:act', timeoutSeconds: 600}]")
+    async with scorer:
+        assert (await score("(b'x' * (200 << 20), time.sleep(600))")).status == Verdict.TIMEOUT
+    scorer, score = scoring("[{python: 'f.py:act', timeoutSeconds: 2}]")
+    async with scorer:
+        assert (await score(f"hang_with_child({str(project.folder / 'pid')!r})")).status == Verdict.TIMEOUT
+    until(lambda: not alive(int((project.folder / "pid").read_text())), 30)
+
+
+async def test_a_parameter_that_nothing_supplies_is_refused_at_the_start(scoring):
+    with pytest.raises(InputError, match=r"rewards.0: nothing supplies the parameter 'complation'.*'completion'"):
+        await scoring("[{python: 'f.py:unknown'}]")[0].__aenter__()
