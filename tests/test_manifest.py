@@ -76,6 +76,19 @@ def test_set(load):
     assert (spec.tasks[0].rewards[1].weight, spec.sampling.stop) == (0.1, ["no"])
 
 
+def test_set_takes_the_place_of_the_manifests_own_choice(load):
+    text = JOB.replace("path: train.jsonl", "hub: openai/gsm8k, subset: main")
+    spec = load("tasks.0.data.path=/rows.jsonl", "training.epochs=2", text=text).spec
+    assert spec.tasks[0].data.model_dump(exclude_defaults=True) == {
+        "path": "/rows.jsonl",
+        "promptField": "question",
+        "answerField": "answer",
+    }
+    assert (spec.training.steps, spec.training.epochs) == (None, 2)
+    with pytest.raises(InputError, match="found steps and epochs"):
+        load("training.epochs=2", "training.steps=5", "training.epochs=3", text=JOB.replace("steps: 300", "epochs: 1"))
+
+
 def test_set_changes_only_one_user_of_an_alias(load):
     text = (
         JOB.replace("data: {", "data: &d {")
@@ -134,7 +147,7 @@ def test_a_bad_manifest_names_the_place_and_the_cure(load, old, new, message):
         ("training.steps", "write path=value"),
         ("tasks.3.name=x", "spec.tasks is a list of 1"),
         ("training.steps.x=1", "is a single value"),
-        ("training.epochs=1", "found steps and epochs"),
+        ("training={steps: 1, epochs: 1}", "found steps and epochs"),
         ("algorithm.groupSize=1", "greater than or equal to 2"),
         ("sampling.temperature=0", "greater than 0"),
         ("sampling.topP=0.7", "it belongs under spec.evaluation"),

@@ -55,7 +55,7 @@ def _type(kind: Schema) -> str:
     if kind["type"] == "array":
         return f"list of {_type(kind['items'])}"
     bounds = [f"{sign} {_plain(kind[bound])}" for bound, sign in _BOUNDS.items() if bound in kind]
-    return " ".join([{"object": "mapping"}.get(kind["type"], kind["type"]), ", ".join(bounds)]).strip()
+    return f"{'mapping' if kind['type'] == 'object' else kind['type']} {', '.join(bounds)}".strip()
 
 
 def _plain(value: Any) -> str:

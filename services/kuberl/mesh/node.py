@@ -96,7 +96,7 @@ class Node:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         # Read again at each handshake, so that a renewed certificate needs no restart.
-        credentials = grpc.dynamic_ssl_server_credentials(self._certificate(), self._certificate, True)
+        credentials = grpc.dynamic_ssl_server_credentials(self._certificate(), self._certificate, True)  # type: ignore[arg-type]
         port = self.server.add_secure_port(join_address(self.placement.host, self.placement.port), credentials)
         self.member.address = join_address(self.placement.host, port)
         await self.server.start()

@@ -17,6 +17,13 @@ from kuberl.spec.document import Location
 from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.section import FieldError, Section
 
+_SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args")
+# Where a section takes one of several settings, `--set` of another puts it in the place of the one that is there.
+_DISPLACES = {
+    **{("data", source): _SOURCES for source in _SOURCES[:4]},
+    **{("training", length): ("steps", "epochs") for length in ("steps", "epochs")},
+}
+
 
 def load(path: Path, overrides: Sequence[str] = ()) -> RLJob:
     """The job, with its paths made absolute."""
@@ -40,7 +47,7 @@ def read(path: Path, overrides: Sequence[str] = ()) -> RLJob:
     manifest = json.loads(json.dumps(manifest, default=str))
     places = {location: f"{path}:{line}" for location, line in lines.items()}
     for override in overrides:
-        changed = _override(manifest, override)
+        changed = _override(manifest, override, places)
         places = {location: place for location, place in places.items() if location[: len(changed)] != changed}
         places |= {changed[:end]: f"--set {override}" for end in range(1, len(changed)) if changed[:end] not in places}
         places[changed] = f"--set {override}"
@@ -100,7 +107,7 @@ def _paths(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tup
                 yield from _paths(kind, path)
 
 
-def _override(manifest: dict[str, Any], override: str) -> Location:
+def _override(manifest: dict[str, Any], override: str, places: dict[Location, str]) -> Location:
     """Applies `path=value`, where null removes a key, and returns the place that it changed."""
     path, equals, text = override.partition("=")
     keys = path.split(".")
@@ -132,6 +139,10 @@ def _override(manifest: dict[str, Any], override: str) -> Location:
     if value is None and (known or node[location[-1]] is not None):
         del node[location[-1]]
     else:
+        if known and node[location[-1]] is None:
+            for rival in _DISPLACES.get((keys[-2], keys[-1]), ()) if len(keys) > 1 else ():
+                if not places.get((*location[:-1], rival), "").startswith("--set"):
+                    node.pop(rival, None)
         node[location[-1]] = value
     return tuple(location)
 
