@@ -1,10 +1,15 @@
-# Each target sets up what it needs, in .venv or .venv-vllm. None needs root or a GPU.
+# Each target sets up what it needs, in .venv or .venv-vllm. None needs a GPU.
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-vllm test-gpu lint format generate check-generated constraints
+BUILDER ?= docker
+REGISTRY ?= localhost
+TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
+IMAGES ?= operator cpu cuda
+
+.PHONY: help install demo test test-cluster test-images bench-operator images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -29,10 +34,30 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install ## Unit and end-to-end tests
-	$(BIN)/pytest --ignore tests/vllm --ignore tests/gpu
+	$(BIN)/pytest --ignore tests/vllm --ignore tests/gpu --ignore tests/cluster
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest tests/vllm
+
+test-cluster: install ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
+	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
+
+test-images: install ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
+	tests/cluster/node/images.sh
+
+bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
+	tests/cluster/node/run.sh $(BIN)/python -m benchmarks.operator_scale
+
+images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
+
+image-operator image-cpu image-cuda: image-%:
+	$(BUILDER) build $(BUILD_OPTIONS) --tag $(REGISTRY)/kuberl-$*:$(TAG) $(RECIPE_$*) .
+RECIPE_operator := --file images/services.Dockerfile --build-arg EXTRA=operator
+RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train
+RECIPE_cuda := --file images/cuda.Dockerfile
+
+push: ## Push the images
+	for image in $(IMAGES); do $(BUILDER) push $(REGISTRY)/kuberl-$$image:$(TAG) || exit; done
 
 test-gpu: install ## CUDA and NCCL tests, which skip where there are too few GPUs
 	$(BIN)/pytest tests/gpu
@@ -47,7 +72,7 @@ format: install ## Apply ruff's fixes and format
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-generate: install ## Write the gRPC stubs and the RLJob reference
+generate: install ## Write the gRPC stubs, the CRD and the RLJob reference
 	$(BIN)/python tools/generate.py
 
 check-generated: install

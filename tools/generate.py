@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import crd
 import reference
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,7 +34,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    wanted = stubs() | {ROOT / "docs/reference.md": reference.page()}
+    wanted = stubs() | {ROOT / "docs/reference.md": reference.page(), ROOT / "charts/kuberl/files/crd.yaml": crd.text()}
     orphans = [path for path in ROOT.glob("services/kuberl/v1/*_pb2*") if path not in wanted]
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text() != text]
     for path in stale + orphans:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 # The exit status of a service that ended in a way that says nothing against the job.
 CRASHED = 3
+# And of one that was told to stop. 0 means that the job is over.
+STOPPED = 143
 
 
 class JobError(Exception):

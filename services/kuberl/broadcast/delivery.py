@@ -55,23 +55,24 @@ class Fanout:
     async def push(self, version: Version, replicas: Sequence[Replica]) -> bool:
         """Returns whether every replica now serves the version. The first failure ends the push for all."""
         collective = self._collective_of(replicas)
+        tasks = [asyncio.create_task(collective.transfer(version.data))]
+        for rank, replica in enumerate(replicas, 1):
+            seat = Seat()
+            seat.CopyFrom(collective.seat)
+            seat.rank = rank
+            tasks.append(asyncio.create_task(replica.load(version, seat)))
+        # Not a TaskGroup: before Python 3.13 one that fails can leave its parent marked as cancelled.
         try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(collective.transfer(version.data))
-                for rank, replica in enumerate(replicas, 1):
-                    seat = Seat()
-                    seat.CopyFrom(collective.seat)
-                    seat.rank = rank
-                    group.create_task(replica.load(version, seat))
-        except ExceptionGroup as failures:
-            if fatal := failures.split((PeerError, RuntimeError))[1]:
-                raise fatal.exceptions[0] from None
-            log.warning(
-                "the %s collective failed, so replicas catch up by stream: %s", self._backend, failures.exceptions[0]
-            )
+            await asyncio.gather(*tasks)
+        except (PeerError, RuntimeError) as error:
+            log.warning("the %s collective failed, so replicas catch up by stream: %s", self._backend, error)
             collective.close()
             self._collective = None
             return False
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         return True
 
     def _collective_of(self, replicas: Sequence[Replica]) -> Collective:

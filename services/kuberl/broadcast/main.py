@@ -53,8 +53,10 @@ class Broadcaster:
         for gone in self._replicas.keys() - members.keys():
             await self._replicas.pop(gone).link.close()
         for member in members.values():
-            if member.id not in self._replicas:
+            if (known := self._replicas.get(member.id)) is None:
                 self._replicas[member.id] = Replica(member, self._node.connect("rollout", member.address))
+            elif known.suspect and self._node.is_outdated(known.link):
+                known.link = self._node.connect("rollout", member.address)
 
     async def _push(self, version: Version) -> None:
         """Gives a new version to every replica that is ready for it, and then tells the coordinator."""

@@ -10,7 +10,7 @@ from kuberl.cli.machine import reward_workers
 from kuberl.data.rows import answer_field
 from kuberl.data.tasks import TaskRows, load_tasks
 from kuberl.errors import InputError, excerpt
-from kuberl.models.source import renamed_parameters, skeleton
+from kuberl.models.source import check_vllm_takes, skeleton
 from kuberl.reward.scorer import Scorer
 from kuberl.spec.job import JobSpec
 
@@ -29,11 +29,8 @@ def check(spec: JobSpec, *, show_rows: bool) -> None:
 
 def preflight(spec: JobSpec, *, uses_vllm: bool, evaluate_only: bool = False) -> list[TaskRows]:
     model = skeleton(spec.model)
-    if uses_vllm and (renamed := renamed_parameters(model)):
-        raise InputError(
-            f"spec.rollout.engine: vLLM cannot take this model's weights yet, as its checkpoints do not hold "
-            f"{renamed[0]} under that name; use engine transformers"
-        )
+    if uses_vllm:
+        check_vllm_takes(model)
     tasks = load_tasks(spec, Chat(spec.model), evaluate_only=evaluate_only)
     asyncio.run(_check_rewards(spec, tasks))
     return tasks
@@ -46,6 +43,13 @@ def summary(tasks: Sequence[TaskRows]) -> list[str]:
         + (f", {each.skipped} longer ones skipped" if each.skipped else "")
         for each in tasks
     ]
+
+
+async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
+    """Loads no user's reward, which may need the reward role's own image and variables."""
+    async with Scorer(spec, 2, builtins_only=True) as scorer:
+        for each in tasks:
+            await _check_labels(scorer, each)
 
 
 async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:

@@ -12,7 +12,21 @@ _SHARED_GPU_FRACTION = 0.3
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A pod sees all of its node's, so the operator passes on its limit.
+    return min(present, int(os.environ.get("KUBERL_CPU_LIMIT") or present))
+
+
+def default_environment(role: str, processes: int) -> dict[str, str]:
+    """For one of a role's `processes` on this machine."""
+    # Generation and training mostly take turns, so each role may use every core. Idle threads must not spin.
+    threads = cores() // processes if role in ("trainer", "rollout") else 1
+    return {
+        "OMP_NUM_THREADS": str(max(1, threads)),
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
 
 
 def reward_workers() -> int:

@@ -44,11 +44,16 @@ def parser() -> argparse.ArgumentParser:
     score = command("score", "Score completions with the first task's rewards.")
     score.add_argument("file", type=Path, metavar="FILE", help='JSON lines of {"row": INDEX, "completion": TEXT}')
     command("eval", "Run a job's evaluation on its model, without training.")
+    submit = command("submit", "Check a job, and apply it with its local files to the current cluster.")
+    submit.add_argument("-n", "--namespace", help="default: the manifest's, or else that of the current context")
+    submit.add_argument("--no-check", action="store_true", help="for rewards or data that load only in the cluster")
     export = command("export", "Write a checkpoint as a Hugging Face model folder.", takes_job=False)
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    serve.add_arguments(command("serve", "Run one service of a job. `kuberl run` starts these.", takes_job=False))
+    serve.add_arguments(
+        command("serve", "Run one service of a job. `kuberl run` and the operator start these.", takes_job=False)
+    )
     return root
 
 
@@ -76,6 +81,10 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
         from kuberl.cli.check import check
 
         check(job.spec, show_rows=args.rows)
+    elif args.command == "submit":
+        from kuberl.cli.submit import submit
+
+        submit(manifest.read(args.job, args.set), args.job.parent.resolve(), args.namespace, check=not args.no_check)
     elif args.command == "eval":
         from kuberl.cli.run import evaluate
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kuberl.cli.machine import cores
+from kuberl.cli.machine import default_environment
+from kuberl.errors import STOPPED
 from kuberl.mesh import identity
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -29,7 +30,7 @@ class Process:
     env: dict[str, str]
     http_port: int
     log: Path
-    error_file: Path
+    exit_file: Path
     child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
 
     @property
@@ -41,7 +42,7 @@ class Process:
 
     def start(self, gang: str, inherit: Sequence[int]) -> None:
         """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
-        self.error_file.unlink(missing_ok=True)
+        self.exit_file.unlink(missing_ok=True)
         with self.log.open("ab") as log:
             self.child = subprocess.Popen(
                 [*self.command, f"--gang={gang}"],
@@ -72,8 +73,10 @@ class Process:
 
     def error(self) -> str:
         """Why it ended, in its own words if it had time for any."""
+        if self.status() == STOPPED:
+            return "it was told to stop"
         with contextlib.suppress(FileNotFoundError):
-            return self.error_file.read_text()
+            return self.exit_file.read_text()
         if (status := self.status() or 0) < 0:
             hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
             return f"it was ended by {signal.Signals(-status).name}{hint}"
@@ -133,7 +136,7 @@ class LocalJob:
 
     def _process(self, role: str, index: int, arguments: list[str], env: dict[str, str]) -> Process:
         name, http_port = f"{role}-{index}", self._reserve_port()
-        error_file = self._private / f"{name}.error"
+        exit_file = self._private / f"{name}.exit"
         command = [
             sys.executable,
             "-P",
@@ -146,9 +149,9 @@ class LocalJob:
             f"--name={name}",
             f"--rank={index}",
             f"--http-port={http_port}",
-            f"--error-file={error_file}",
+            f"--exit-file={exit_file}",
         ]
-        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", error_file)
+        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", exit_file)
 
     def _reserve_port(self) -> int:
         """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""
@@ -164,19 +167,13 @@ class LocalJob:
 
 
 def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, str]:
-    # Generation and training mostly take turns, so each role may use every core. Idle threads must not spin.
-    threads = cores() // (workload.replicas * workload.processes) if workload.role in ("trainer", "rollout") else 1
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, threads)),
-        "OMP_WAIT_POLICY": "PASSIVE",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
+    defaults = default_environment(workload.role, workload.replicas * workload.processes)
     required = {
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
-        "PYTHONUNBUFFERED": "1",
     }
     # Left unset on a machine with no GPU, where vLLM takes an empty list to mean that one is to come.
     if gpus is not None:
         required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    return {**defaults, **os.environ, **required, **{each.name: each.value for each in workload.settings.env}}
+    own = {each.name: each.value for each in workload.settings.env if each.value_from is None}
+    return {**defaults, **os.environ, **required, **own}

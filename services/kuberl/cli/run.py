@@ -25,7 +25,7 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
         with _locked(path):
             pass  # a live folder is refused before the slow checks
     folder.check_continuation(job, manifest_folder)
-    if folder.exists() and folder.state().state == "complete" and folder.job() == job and folder.model.is_dir():
+    if folder.has_completed(job):
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
     else:
         fitted, digests = _prepare(job.spec, evaluate_only=False)

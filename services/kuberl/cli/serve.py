@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -11,10 +12,11 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from kuberl.cli.machine import reward_workers
-from kuberl.errors import CRASHED, InputError, JobError
+from kuberl.cli import pod
+from kuberl.cli.machine import reward_workers, visible_gpus
+from kuberl.errors import CRASHED, STOPPED, InputError, JobError
 from kuberl.spec import manifest, roles
-from kuberl.spec.job import RLJob
+from kuberl.spec.job import JobSpec, RLJob
 
 if TYPE_CHECKING:
     from kuberl.mesh.node import Node
@@ -38,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--http-port", type=int, default=0, help="the port of /healthz, /readyz and /metrics (default: any)")
     add("--rank", type=int, default=0, help="the trainer's rank")
     add("--gang", default="0", help="the same for trainer ranks that start together, and new at each start")
-    add("--error-file", type=Path, help="where to write the error that ends this process")
-    # Between `kuberl run` and the processes that it starts.
+    add("--exit-file", type=Path, help="where to write the error that ends it, or the coordinator's last status")
+    # Between `kuberl run` or the operator and the processes that they start.
+    add("--pod", action="store_true", help=argparse.SUPPRESS)
     add("--fitted", type=Path, help=argparse.SUPPRESS)
     add("--manifest-folder", type=Path, help=argparse.SUPPRESS)
     add("--evaluate-only", action="store_true", help=argparse.SUPPRESS)
@@ -53,22 +56,30 @@ def serve(args: argparse.Namespace) -> NoReturn:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
-    status, message = 0, ""
+    # A container's first process ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(STOPPED))
     try:
-        asyncio.new_event_loop().run_until_complete(_serve(args))
+        if args.pod:
+            pod.start(args)
+        status, message = asyncio.new_event_loop().run_until_complete(_serve(args))
     except JobError as error:
         log.error("%s", error)
         status, message = error.exit_status, str(error)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
         log.exception("%s crashed", args.role)
         status, message = CRASHED, f"{type(error).__name__}: {error}"
-    if message and args.error_file:
+    if message and args.exit_file:
         with contextlib.suppress(OSError):
-            args.error_file.write_text(message, errors="replace")
+            args.exit_file.write_bytes(_shortened(message.encode(errors="replace")))
     sys.stdout.flush()
     sys.stderr.flush()
     # A thread may be blocked in a collective, and the interpreter would wait for it.
     os._exit(status)
+
+
+def _shortened(message: bytes) -> bytes:
+    """The kubelet would keep only the last 4 KiB, and the place of an error comes first."""
+    return message if len(message) <= 4000 else message[:1500] + b"\n...\n" + message[-2400:]
 
 
 def _exit_with_stdin() -> None:
@@ -77,40 +88,64 @@ def _exit_with_stdin() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-async def _serve(args: argparse.Namespace) -> None:
+async def _serve(args: argparse.Namespace) -> tuple[int, str]:
+    """Returns the exit status, and what goes in the exit file."""
     from kuberl.mesh.node import Node, Placement
 
-    job = manifest.load(args.job)
+    folder = args.manifest_folder or args.job.parent.resolve()
+    job = manifest.with_absolute_paths(manifest.read(args.job), folder)
     if args.role in ("coordinator", "trainer") and args.dir is None:
         raise InputError(f"the {args.role} needs --dir")
     name = args.name or f"{args.role}-{args.rank}"
     node = Node(Placement(args.role, name, args.host, args.port, args.http_port, args.coordinator, args.identity))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, node.stop)
+    # Until it serves, it has nothing to wind down.
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGTERM, lambda: node.stop() if node.member.address else os._exit(STOPPED)
+    )
     await node.open_probes()
     try:
-        await _run_role(node, job, args)
+        last_words = await _run_role(node, job, folder, args)
     finally:
         await node.close()
+    return 0 if node.finished else STOPPED, last_words
 
 
-async def _run_role(node: "Node", job: RLJob, args: argparse.Namespace) -> None:
+def _check_gpus(role: str, spec: JobSpec) -> None:
+    if wanted := next(workload.gpus for workload in roles.workloads(spec) if workload.role == role):
+        found = len(visible_gpus())
+        # Not bad input: another node may do better.
+        if found < wanted:
+            raise RuntimeError(
+                f"{role}.gpus is {wanted}, but torch finds {found}; check the image and the node's driver"
+            )
+
+
+async def _run_role(node: "Node", job: RLJob, folder: Path, args: argparse.Namespace) -> str:
     from kuberl.runs.folder import RunFolder
 
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
+    _check_gpus(args.role, spec)
     match args.role:
         case "coordinator":
+            from google.protobuf.json_format import MessageToJson
+
+            from kuberl.cli.check import check_labels
             from kuberl.coordinator import main as coordinator
 
-            folder = args.manifest_folder or args.job.parent.resolve()
-            await coordinator.main(
+            # `kuberl run` has checked the labels, and sets the time to stop in. For a pod its grace period does.
+            launched = args.fitted is not None
+            status = await coordinator.main(
                 node,
                 job,
                 spec,
                 RunFolder(args.dir),
                 folder,
                 evaluate_only=args.evaluate_only,
-                stop_seconds=STOP_SECONDS,
+                stop_seconds=STOP_SECONDS if launched else 3600,
+                check_labels=None if launched else functools.partial(check_labels, spec),
             )
+            status.ClearField("members")
+            return MessageToJson(status, indent=None)
         case "trainer":
             import torch
 
@@ -132,3 +167,4 @@ async def _run_role(node: "Node", job: RLJob, args: argparse.Namespace) -> None:
             from kuberl.reward import main as reward
 
             await reward.main(node, spec, reward_workers())
+    return ""

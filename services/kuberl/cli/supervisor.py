@@ -64,6 +64,8 @@ class Supervisor:
                 if status == 0 and process is self._coordinator and self._run.state().state == "complete":
                     self._complete = True
                     return
+                if status == 0 and process is not self._coordinator:
+                    continue  # the coordinator has told it that the job is over
                 if status is not None:
                     self._restart(process, process.error())
                 elif time.monotonic() > self._last_answer.get(process.name, math.inf) + FROZEN_SECONDS:
@@ -72,9 +74,9 @@ class Supervisor:
 
     def _restart(self, process: Process, reason: str) -> None:
         status = process.status()
-        if process.error_file.exists() and status == InputError.exit_status:
+        if process.exit_file.exists() and status == InputError.exit_status:
             raise InputError(reason)
-        if process.error_file.exists() and status == JobError.exit_status:
+        if process.exit_file.exists() and status == JobError.exit_status:
             raise JobError(reason)
         if process.name not in self._ever_ready and (status or 0) > 0:
             raise JobError(f"{process.name} failed to start: {reason}\nIts log is {process.log}")

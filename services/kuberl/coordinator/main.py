@@ -6,7 +6,7 @@ rows --> supply (rollout, reward) --> journal --> trainer --> broadcast --> a ne
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from kuberl.chat.template import Chat
@@ -22,6 +22,7 @@ from kuberl.errors import JobError
 from kuberl.mesh.client import SupersededError
 from kuberl.mesh.node import Node
 from kuberl.runs import journal
+from kuberl.runs.files import LineLog
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # Replicas start at about the same time. Without this wait the first would be given the whole first step.
 GATHER_SECONDS = 30.0
+DISMISS_SECONDS = 3.0
 
 
 class Coordinator:
@@ -44,9 +46,9 @@ class Coordinator:
         tasks: Sequence[TaskRows],
         fence: Callable[[], None],
     ) -> None:
-        self._node, self._spec = node, spec
+        self._node, self._spec, self._fence = node, spec, fence
         self._history = History(run, fence)
-        self.service = CoordinatorService(node, self._history, spec.checkpoint, self._standing, self._status)
+        self.service = CoordinatorService(node, self._history, spec.checkpoint, self._standing, self.status)
         runner = GroupRunner(chat, self.service.routers["rollout"], self.service.routers["reward"], spec.training.seed)
         training = [source for source in tasks if not source.evaluation]
         self._trains = bool(training)
@@ -83,12 +85,19 @@ class Coordinator:
     async def wind_down(self, seconds: float) -> None:
         """Gives the trainer time to finish its step and save. What it does not save, it will replay."""
         deadline = time.monotonic() + seconds
-        while (trainer := self.service.trainer) and time.monotonic() < deadline:
+        while (trainer := self.service.trainer) and self.service.members.of("trainer") and time.monotonic() < deadline:
             self.service.news = False
+            self._fence()
+            await self._follow_members()
             await self._record()
             if self.service.trainer_idle and trainer.saved == trainer.version:
                 return
             await self._wait_for_news()
+
+    async def dismiss(self) -> None:
+        """Tells the others to exit, which frees their GPUs whether or not an operator is watching."""
+        self.service.finished = True
+        await self._node.changes.until(lambda: not self.service.members.of(*roles.ROLES), DISMISS_SECONDS)
 
     async def _wait_for_news(self) -> None:
         stopping = self._node.stopping
@@ -164,7 +173,7 @@ class Coordinator:
             stopping=self._node.stopping,
         )
 
-    def _status(self) -> JobStatus:
+    def status(self) -> JobStatus:
         syncs = self.service.broadcast.syncs
         return JobStatus(
             activity=self._activity(),
@@ -202,10 +211,16 @@ async def main(
     *,
     evaluate_only: bool,
     stop_seconds: float,
-) -> None:
+    check_labels: Callable[[Sequence[TaskRows]], Awaitable[None]] | None,
+) -> JobStatus:
     """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs."""
+    if run.has_completed(job):
+        node.finished, last = True, LineLog(run.metrics).read_new()[-1]
+        return JobStatus(step=last["step"], steps=last["step"], reward_mean=last["reward_mean"])
     chat = await asyncio.to_thread(Chat, spec.model)
     tasks = await asyncio.to_thread(load_tasks, spec, chat, evaluate_only=evaluate_only)
+    if check_labels and not run.last_step():
+        await check_labels(tasks)
     run.open(job, manifest_folder, {source.task.name: source.digest() for source in tasks if not source.evaluation})
     incarnation = run.claim("coordinator")
     node.claim(incarnation)
@@ -225,6 +240,11 @@ async def main(
     except JobError as error:
         fence()
         run.update(state="failed", error=str(error))
+        await coordinator.dismiss()
         raise
     fence()
     run.update(state="complete" if complete else "stopped")
+    if complete:
+        node.finished = True
+        await coordinator.dismiss()
+    return coordinator.status()

@@ -43,6 +43,8 @@ class Router:
         if member.id not in self._replicas:
             self._replicas[member.id] = _Replica(member, self._node.connect(self._role, member.address))
         replica = self._replicas[member.id]
+        if not replica.sound and self._node.is_outdated(replica.link):
+            replica.link = self._node.connect(self._role, member.address)
         replica.member, replica.sound = member, True
         self._dispatch()
 

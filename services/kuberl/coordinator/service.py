@@ -41,6 +41,7 @@ class CoordinatorService(CoordinatorServicer):
         self.last_checkpoint = time.monotonic()
         # Set whenever there is news for the main loop.
         self.news = False
+        self.finished = False
 
     @property
     def broadcast(self) -> pb.Member:
@@ -58,6 +59,10 @@ class CoordinatorService(CoordinatorServicer):
             )
         if not self.members.renew(request, time.monotonic()):
             raise RefusedError(grpc.StatusCode.ABORTED, f"a newer process has registered as {request.name}")
+        if request.leaving:
+            self.tell_main_loop()
+        if request.leaving or self.finished:
+            return pb.Peers(finished=self.finished)
         if request.role in self.routers:
             self.routers[request.role].heard_from(request)
         if request.role == "broadcast":

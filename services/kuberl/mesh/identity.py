@@ -23,10 +23,15 @@ class Identity:
 
     @classmethod
     def read(cls, folder: Path) -> "Identity":
+        # The kubelet renews all three by swapping one link, so that link is followed once.
+        folder = (folder / "tls.crt").resolve().parent
         return cls(*((folder / name).read_bytes() for name in ("ca.crt", "tls.crt", "tls.key")))
 
     def files(self) -> dict[str, bytes]:
         return {"ca.crt": self.authority, "tls.crt": self.certificate, "tls.key": self.key}
+
+    def expiry(self) -> datetime.datetime:
+        return x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc
 
     def write(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True)

@@ -22,6 +22,8 @@ class Members:
             if known is not None:
                 self._replaced.append(known[0].id)
         self._by_name[member.name] = (member, now)
+        if member.leaving:
+            del self._by_name[member.name]
         return True
 
     def expire(self, now: float) -> list[Member]:

@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, calling, connect
+from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, SupersededError, calling, connect
 from kuberl.mesh.guard import Guard
 from kuberl.mesh.identity import Identity
 from kuberl.mesh.waiting import Changes
@@ -52,6 +52,7 @@ class Node:
         self.peers: Sequence[Member] = ()
         self.changes = Changes()
         self.stopping = False
+        self.finished = False  # whether it stops because the job is over
         self.ready = False
         self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
         self._health = health.aio.HealthServicer()
@@ -73,6 +74,10 @@ class Node:
 
     def connect(self, role: str, address: str) -> Link:
         return connect(Identity.read(self.placement.identity), role, address, self._incarnation)
+
+    def is_outdated(self, link: Link) -> bool:
+        """Whether the link was made with a certificate that has since been renewed, and so may fail to reconnect."""
+        return Identity.read(self.placement.identity) != link.identity
 
     async def open_probes(self) -> None:
         """Plain HTTP, since a kubelet has no certificate. The event loop answers, so a frozen loop fails the probe."""
@@ -129,17 +134,23 @@ class Node:
                     )
             except PeerError as error:
                 log.log(logging.DEBUG if error.lost else logging.WARNING, "heartbeat failed: %s", error)
-                if Identity.read(self.placement.identity) != link.identity:
+                if self.is_outdated(link):
                     self.coordinator = self.connect("coordinator", self.placement.coordinator)
                     await link.close()
                 return False
         self.peers = list(peers.members)
+        if peers.finished:
+            self.finished = self.stopping = True
         self.changes.notify()
         return True
 
     async def close(self) -> None:
         """Turns new calls away, and gives those in flight a moment to end."""
         self.ready = False
+        if self.member.address and self.placement.role != "coordinator":
+            self.member.leaving = True
+            with contextlib.suppress(SupersededError, TimeoutError):
+                await asyncio.wait_for(self.announce(), 1)
         with contextlib.suppress(grpc.aio.UsageError):
             await self._health.enter_graceful_shutdown()
             await self.server.stop(grace=1)

@@ -56,7 +56,11 @@ def skeleton(model: Model) -> PreTrainedModel:
     return built
 
 
-def renamed_parameters(built: PreTrainedModel) -> list[str]:
-    """Parameters that checkpoints hold under another name or split, as with fused experts."""
+def check_vllm_takes(built: PreTrainedModel) -> None:
+    """vLLM loads by the checkpoint's names, which may be other than the parameters', as with fused experts."""
     parameters: dict[str, torch.Tensor] = dict(built.named_parameters())
-    return sorted(parameters.keys() - revert_weight_conversion(built, dict(parameters)).keys())
+    if renamed := sorted(parameters.keys() - revert_weight_conversion(built, dict(parameters)).keys()):
+        raise InputError(
+            f"spec.rollout.engine: vLLM cannot take this model's weights yet, as its checkpoints do not hold "
+            f"{renamed[0]} under that name; use engine transformers"
+        )

@@ -16,7 +16,14 @@ ATTEMPTS = 2
 
 
 class Scorer:
-    def __init__(self, spec: JobSpec, workers: int, columns: Mapping[str, Collection[str]] | None = None) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        workers: int,
+        columns: Mapping[str, Collection[str]] | None = None,
+        *,
+        builtins_only: bool = False,
+    ) -> None:
         """`columns`, by task's place in the manifest, lets batched functions be checked against their rows."""
         self._tasks = {(task.name, evaluation): (place, task) for place, task, evaluation in spec.all_tasks()}
         rewards = {
@@ -26,6 +33,7 @@ class Scorer:
             )
             for place, task in self._tasks.values()
             for index, reward in enumerate(task.rewards)
+            if reward.builtin or not builtins_only
         }
         self._pool = Pool(rewards, workers)
 

@@ -40,6 +40,8 @@ def build_engine(spec: JobSpec, layout: Layout, host: str, *, pretrained: bool) 
 
 async def main(node: Node, spec: JobSpec, *, evaluate_only: bool = False) -> None:
     skeleton = await asyncio.to_thread(source.skeleton, spec.model)
+    if choose_engine(spec) == "vllm":
+        source.check_vllm_takes(skeleton)
     layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
     engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=evaluate_only)
     try:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +62,9 @@ class RunFolder:
         self.state()
         return manifest.read(self._job)
 
+    def has_completed(self, job: RLJob) -> bool:
+        return self.exists() and self.state().state == "complete" and self.job() == job and self.model.is_dir()
+
     def journalled_steps(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.journal.glob("step-*.parquet"))
 
@@ -97,7 +101,10 @@ class RunFolder:
                     )
         elif self._job.exists() and self.job() != job:
             self.evaluations.unlink(missing_ok=True)
-        self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
+        try:
+            self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
+        except OSError as error:
+            raise InputError(f"{self.path}: user {os.getuid()} cannot write the run here: {error.strerror}") from None
         files.replace(self._job, manifest.dump(job).encode())
 
     def claim(self, role: str) -> int:

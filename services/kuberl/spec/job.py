@@ -1,12 +1,13 @@
 """The RLJob schema. Each field's docstring is its entry in the reference."""
 
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from kuberl.spec.cluster import Code, Mount, ObjectName, Storage
 from kuberl.spec.section import FieldError, Section
-from kuberl.spec.services import Broadcast, ReplicatedRole, Role, Rollout, Trainer
+from kuberl.spec.services import Broadcast, EnvVar, ReplicatedRole, Role, Rollout, Trainer
 from kuberl.spec.tasks import Task, Text, check_distinct
 
 
@@ -38,6 +39,12 @@ class Model(Section):
 
 
 class Evaluation(Section):
+    CEL: ClassVar = {
+        "self.temperature > 0.0 || (self.samples == 1 && self.topP == 1.0)": (
+            "samples and topP have no effect at temperature 0"
+        )
+    }
+
     tasks: list[Task] = Field(min_length=1)
     """Held-out tasks. They are evaluated at step 0 and after the last step."""
     every_steps: int | None = Field(None, ge=1)
@@ -88,6 +95,8 @@ class Sampling(Section):
 
 
 class Training(Section):
+    ONE_OF = ("steps", "epochs")
+
     steps: int | None = Field(None, ge=1)
     """How many optimiser steps to take."""
     epochs: int | None = Field(None, ge=1)
@@ -111,11 +120,6 @@ class Training(Section):
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds the order of rows and the sampling."""
 
-    @model_validator(mode="after")
-    def _rules(self) -> Self:
-        self.one_of("steps", "epochs")
-        return self
-
 
 class Checkpoint(Section):
     every_steps: int | None = Field(None, ge=1)
@@ -129,6 +133,14 @@ class Checkpoint(Section):
 
 
 class JobSpec(Section):
+    CEL: ClassVar = {
+        "self.broadcast.transport != 'nccl' || self.broadcast.gpus > 0": "broadcast.transport: nccl needs its gpus",
+        "self.broadcast.gpus == 0 || self.rollout.gpus > 0": "broadcast.gpus has no effect without rollout.gpus",
+        "(size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task, task.weight == 1.0)": (
+            "a task's weight has no effect with one task, or with training.epochs"
+        ),
+    }
+
     model: Model
     """The model to train."""
     tasks: list[Task] = Field(min_length=1)
@@ -153,6 +165,26 @@ class JobSpec(Section):
     """The replicas that generate."""
     reward: ReplicatedRole = ReplicatedRole()
     """The service that scores episodes."""
+    image: Text | None = None
+    """Cluster only. The image of every role. Unset: the chart's CUDA image for roles with GPUs, else its CPU image."""
+    env: list[EnvVar] = Field(default_factory=list)
+    """Cluster only. Environment variables for every role."""
+    mounts: list[Mount] = Field(default_factory=list)
+    """Cluster only. Volumes for every role, such as data or a model."""
+    code: Code = Code()
+    """Cluster only. Your own files and packages."""
+    storage: Storage = Storage()
+    """Cluster only. The volume that holds the run folder, at `NAMESPACE/NAME`."""
+    suspend: bool = False
+    """Cluster only. True saves a checkpoint and frees every pod; false goes on from there."""
+    backoff_limit: int = Field(6, ge=0)
+    """Cluster only. How many crashes the job survives. A pod that is deleted, evicted or pre-empted does not count."""
+    active_deadline_seconds: int | None = Field(None, ge=1)
+    """Cluster only. The job fails this long after it started, or was last resumed."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0)
+    """Cluster only. The RLJob is deleted this long after it completes or fails. Its storage stays."""
+    queue_name: Annotated[ObjectName, Field(max_length=63)] | None = None
+    """Cluster only. The Kueue LocalQueue that admits the job's pods."""
 
     @property
     def evaluation_tasks(self) -> list[Task]:
@@ -173,6 +205,7 @@ class JobSpec(Section):
         for index, task in enumerate(self.tasks):
             if not any(reward.weight for reward in task.rewards):
                 raise FieldError(("tasks", index, "rewards"), "every weight is 0, so there is nothing to learn")
+        check_distinct("mounts", [mount.path for mount in self.mounts], "path")
         if self.broadcast.transport == "nccl" and not (self.broadcast.gpus and self.rollout.gpus):
             raise FieldError(("broadcast", "transport"), "nccl needs broadcast.gpus and rollout.gpus")
         if self.broadcast.gpus and not self.rollout.gpus:

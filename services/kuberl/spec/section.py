@@ -1,6 +1,8 @@
 """What all sections of the manifest have in common."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
 
@@ -15,11 +17,18 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    def one_of(self, *fields: str) -> None:
-        given = [to_camel(field) for field in fields if getattr(self, field) is not None]
-        if len(given) != 1:
+    # Fields of which exactly one must be set.
+    ONE_OF: ClassVar[tuple[str, ...]] = ()
+    # The section's other rules as the API server checks them, each with its message. Defaults are filled in by then.
+    CEL: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="after")
+    def _one_of(self) -> Self:
+        given = [to_camel(field) for field in self.ONE_OF if getattr(self, field) is not None]
+        if self.ONE_OF and len(given) != 1:
             found = f"found {' and '.join(given)}" if given else "found none"
-            raise ValueError(f"set exactly one of {', '.join(map(to_camel, fields))}; {found}")
+            raise ValueError(f"set exactly one of {', '.join(map(to_camel, self.ONE_OF))}; {found}")
+        return self
 
     def refuse(self, field: str, reason: str) -> None:
         """Refuses a setting that can have no effect. Its default passes, so that a filled-in manifest loads again."""

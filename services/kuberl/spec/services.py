@@ -1,10 +1,13 @@
 """The manifest's sections for the roles: how many processes, on what."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
+from pydantic.alias_generators import to_camel
 
+from kuberl.errors import suggest
 from kuberl.spec.section import FieldError, Section
+from kuberl.spec.tasks import Text
 
 # vLLM arguments on which the trainer's agreement with the sampler depends, and what to set instead.
 RESERVED_ENGINE_ARGS = {
@@ -26,15 +29,38 @@ RESERVED_ENGINE_ARGS = {
 
 
 class EnvVar(Section):
+    CEL: ClassVar = {"self.value == '' || !has(self.valueFrom)": "value has no effect with valueFrom"}
+
     name: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The variable's name."""
     value: str = ""
     """Its value."""
+    value_from: dict[str, JsonValue] | None = None
+    """Cluster only. As in a pod, such as `{secretKeyRef: {name: hub, key: token}}`."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.value_from is not None:
+            self.refuse("value", "with valueFrom")
+        return self
 
 
 class Role(Section):
     env: list[EnvVar] = Field(default_factory=list)
     """Environment variables for this role."""
+    image: Text | None = None
+    """Cluster only. This role's image, in place of the job's."""
+    resources: dict[str, JsonValue] | None = None
+    """Cluster only. A container's `requests` and `limits`; `gpus` is added. Unset: requests of 100m and 512Mi."""
+    pod_template: dict[str, JsonValue] | None = None
+    """Cluster only. A pod's `metadata` and `spec`, merged last. KubeRL's container is `main`."""
+
+    @model_validator(mode="after")
+    def _pod_rules(self) -> Self:
+        for field, keys in (("resources", ("requests", "limits", "claims")), ("pod_template", ("metadata", "spec"))):
+            for key in (getattr(self, field) or {}).keys() - set(keys):
+                raise FieldError((to_camel(field), key), f"unknown key; {suggest(key, keys)}")
+        return self
 
 
 class ReplicatedRole(Role):
@@ -43,6 +69,10 @@ class ReplicatedRole(Role):
 
 
 class Trainer(ReplicatedRole):
+    CEL: ClassVar = {
+        "self.gpus == 0 || !has(self.processes) || self.processes == self.gpus": "processes must equal gpus"
+    }
+
     gpus: int = Field(0, ge=0)
     """GPUs per replica."""
     processes: int | None = Field(None, ge=1)
@@ -64,6 +94,8 @@ class Trainer(ReplicatedRole):
 
 
 class Rollout(ReplicatedRole):
+    CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
+
     gpus: int = Field(0, ge=0)
     """GPUs per replica: vLLM's tensor-parallel size."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"
@@ -84,6 +116,8 @@ class Rollout(ReplicatedRole):
 
 
 class Broadcast(Role):
+    CEL: ClassVar = {"self.gpus == 0 || self.transport in ['auto', 'nccl']": "gpus has no effect with this transport"}
+
     gpus: int = Field(0, ge=0, le=1)
     """1 gives it the GPU that NCCL needs."""
     transport: Literal["auto", "nccl", "gloo", "stream"] = "auto"

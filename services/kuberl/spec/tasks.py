@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
@@ -23,6 +23,11 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class Data(Section):
+    ONE_OF = ("path", "hub", "python", "reasoning_gym")
+    CEL: ClassVar = {
+        "has(self.hub) || (!has(self.subset) && self.split == 'train')": "subset and split have no effect without hub"
+    }
+
     path: Text | None = None
     """JSONL or parquet: a file, a folder, a glob or a URI."""
     hub: Text | None = None
@@ -50,7 +55,6 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
-        self.one_of("path", "hub", "python", "reasoning_gym")
         if self.hub is None:
             self.refuse("subset", "without hub")
             self.refuse("split", "without hub")
@@ -60,6 +64,8 @@ class Data(Section):
 
 
 class Reward(Section):
+    ONE_OF = ("builtin", "python")
+
     builtin: Literal["math", "exact", "regex"] | None = None
     """A built-in grader."""
     python: PythonReference | None = None
@@ -85,7 +91,6 @@ class Reward(Section):
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
-        self.one_of("builtin", "python")
         if self.builtin == "regex":
             _check_pattern(self.args)
         elif self.builtin is not None:
@@ -128,7 +133,7 @@ class Task(Section):
         return self
 
 
-def check_distinct(field: str, names: Sequence[str]) -> None:
+def check_distinct(field: str, names: Sequence[str], key: str = "name") -> None:
     for index, name in enumerate(names):
         if name in names[:index]:
-            raise FieldError((field, index, "name"), f"{name!r} is used twice; give each its own name")
+            raise FieldError((field, index, key), f"{name!r} is used twice; give each its own {key}")

@@ -51,6 +51,9 @@ class Gang:
             return [peer.rendezvous for peer in node.peers if peer.gang == self.rank.gang and peer.rendezvous]
 
         node.member.gang = self.rank.gang
+        # The coordinator opens the run folder before it answers, and takes any other for someone else's.
+        while not await node.announce():
+            await asyncio.sleep(0.2)
         if self.leads:
             store, node.member.rendezvous = host_rendezvous(node.placement.host, TIMEOUT)
             store.set("incarnation", str(run.claim("trainer")))

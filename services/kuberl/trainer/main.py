@@ -148,4 +148,10 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank) -> None:
 
     await node.serve()
     node.ready = False  # until the model is loaded
-    await first_of(train(), node.heartbeats())
+    try:
+        await first_of(train(), node.heartbeats())
+    except RuntimeError:
+        # A rank that hears first of the job's end breaks the others' collective.
+        await node.announce()
+        if not node.finished:
+            raise

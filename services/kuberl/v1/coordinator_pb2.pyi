@@ -31,6 +31,7 @@ class Member(_message.Message):
     SYNCS_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique to one start of one process."""
     role: _builtins.str
@@ -40,6 +41,8 @@ class Member(_message.Message):
     gang: _builtins.str
     """Trainer: the start of the gang that it belongs to and, on rank 0, where the gang meets."""
     rendezvous: _builtins.str
+    leaving: _builtins.bool
+    """Set on the last heartbeat of a process that is about to exit."""
     @_builtins.property
     def weights(self) -> Global___WeightsId:
         """Rollout: the weights that it serves."""
@@ -59,10 +62,11 @@ class Member(_message.Message):
         syncs: _abc.Iterable[Global___Sync] | None = ...,
         gang: _builtins.str = ...,
         rendezvous: _builtins.str = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gang", b"gang", "id", b"id", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "syncs", b"syncs", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "syncs", b"syncs", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -73,16 +77,20 @@ class Peers(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MEMBERS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    finished: _builtins.bool
+    """The job is complete or has failed, and the caller should exit."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(
         self,
         *,
         members: _abc.Iterable[Global___Member] | None = ...,
+        finished: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "members", b"members"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

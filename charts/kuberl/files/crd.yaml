@@ -1,0 +1,1299 @@
+# Written by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rljobs.kuberl.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: kuberl.dev
+  scope: Namespaced
+  names:
+    kind: RLJob
+    plural: rljobs
+    singular: rljob
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.rollout.replicas
+        statusReplicasPath: .status.rollouts
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: integer
+      jsonPath: .status.step
+    - name: Reward
+      type: number
+      jsonPath: .status.reward
+    - name: Rollouts
+      type: integer
+      jsonPath: .status.rollouts
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A reinforcement-learning run of a language model.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z]([a-z0-9-]*[a-z0-9])?$
+                maxLength: 40
+          spec:
+            description: What to train, and on what.
+            type: object
+            properties:
+              model:
+                description: The model to train.
+                type: object
+                properties:
+                  name:
+                    description: A Hugging Face model id, or a folder.
+                    type: string
+                    minLength: 1
+                  revision:
+                    description: A branch, tag or commit of a hub model.
+                    type: string
+                    minLength: 1
+                  dtype:
+                    description: Of compute and serving. `auto` is bfloat16 on GPU
+                      and float32 on CPU. Master weights are always float32.
+                    type: string
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    default: auto
+                  chatTemplate:
+                    description: A Jinja chat template, or a file that holds one,
+                      in place of the model's own.
+                    type: string
+                    minLength: 1
+                  templateArgs:
+                    description: Variables for the chat template, such as `enable_thinking`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                  trustRemoteCode:
+                    description: Whether to run Python code that comes with the model.
+                    type: boolean
+                    default: false
+                required:
+                - name
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot change once the job exists
+              tasks:
+                description: What to train on.
+                type: array
+                minItems: 1
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The task's name in metrics and the journal.
+                      type: string
+                      pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                      maxLength: 63
+                    weight:
+                      description: Its share of the groups drawn, relative to the
+                        other tasks.
+                      type: number
+                      minimum: 0
+                      exclusiveMinimum: true
+                      default: 1.0
+                    data:
+                      description: Where its rows come from.
+                      type: object
+                      properties:
+                        path:
+                          description: 'JSONL or parquet: a file, a folder, a glob
+                            or a URI.'
+                          type: string
+                          minLength: 1
+                        hub:
+                          description: A Hugging Face data set.
+                          type: string
+                          minLength: 1
+                        python:
+                          description: A function that yields rows. It must yield
+                            the same rows every time.
+                          type: string
+                        reasoningGym:
+                          description: A reasoning-gym task, such as `chain_sum`.
+                          type: string
+                          minLength: 1
+                        args:
+                          description: Keyword arguments for the `python` function,
+                            or the configuration of the `reasoningGym` task.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          default: {}
+                        subset:
+                          description: The configuration of a `hub` data set.
+                          type: string
+                          minLength: 1
+                        split:
+                          description: The split of a `hub` data set.
+                          type: string
+                          minLength: 1
+                          default: train
+                        promptField:
+                          description: 'The column that holds the prompt: a string
+                            or a list of chat messages. Dots reach inside.'
+                          type: string
+                          minLength: 1
+                          default: prompt
+                        answerField:
+                          description: 'The column that holds the label. Dots reach
+                            inside. Unset: `answer`, else `reward_model.ground_truth`.'
+                          type: string
+                          minLength: 1
+                        limit:
+                          description: Read only this many rows.
+                          type: integer
+                          minimum: 1
+                        maxPromptTokens:
+                          description: 'The longest prompt, after templating. Unset:
+                            the model''s context less `sampling.maxNewTokens`.'
+                          type: integer
+                          minimum: 1
+                        overlong:
+                          description: What to do about a longer prompt.
+                          type: string
+                          enum: &id001
+                          - error
+                          - skip
+                          default: error
+                      x-kubernetes-validations:
+                      - rule: has(self.hub) || (!has(self.subset) && self.split ==
+                          'train')
+                        message: subset and split have no effect without hub
+                      - rule: '(has(self.path) ? 1 : 0) + (has(self.hub) ? 1 : 0)
+                          + (has(self.python) ? 1 : 0) + (has(self.reasoningGym) ?
+                          1 : 0) == 1'
+                        message: set exactly one of path, hub, python, reasoningGym
+                    systemPrompt:
+                      description: A system message, for rows that have none of their
+                        own.
+                      type: string
+                      minLength: 1
+                    prefill:
+                      description: Text that opens the reply. It is not trained.
+                      type: string
+                      minLength: 1
+                    rewards:
+                      description: An episode's reward is the weighted sum of these.
+                      type: array
+                      minItems: 1
+                      items:
+                        type: object
+                        properties:
+                          builtin:
+                            description: A built-in grader.
+                            type: string
+                            enum: &id002
+                            - math
+                            - exact
+                            - regex
+                          python:
+                            description: A function of your own.
+                            type: string
+                          name:
+                            description: 'The name of its score in metrics and the
+                              journal. Unset: that of the grader or function.'
+                            type: string
+                            pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                            maxLength: 63
+                          weight:
+                            description: Its weight in the episode's reward. With
+                              0 it is only measured.
+                            type: number
+                            default: 1.0
+                          args:
+                            description: Keyword arguments for the function. `regex`
+                              takes `pattern`.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            default: {}
+                          timeoutSeconds:
+                            description: A grading that runs longer is killed and
+                              scores 0.
+                            type: number
+                            minimum: 0
+                            exclusiveMinimum: true
+                            default: 10.0
+                        x-kubernetes-validations:
+                        - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python) ?
+                            1 : 0) == 1'
+                          message: set exactly one of builtin, python
+                  required:
+                  - name
+                  - data
+                  - rewards
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot change once the job exists
+              evaluation:
+                description: What to measure.
+                type: object
+                properties:
+                  tasks:
+                    description: Held-out tasks. They are evaluated at step 0 and
+                      after the last step.
+                    type: array
+                    minItems: 1
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The task's name in metrics and the journal.
+                          type: string
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          maxLength: 63
+                        weight:
+                          description: Its share of the groups drawn, relative to
+                            the other tasks.
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 1.0
+                        data:
+                          description: Where its rows come from.
+                          type: object
+                          properties:
+                            path:
+                              description: 'JSONL or parquet: a file, a folder, a
+                                glob or a URI.'
+                              type: string
+                              minLength: 1
+                            hub:
+                              description: A Hugging Face data set.
+                              type: string
+                              minLength: 1
+                            python:
+                              description: A function that yields rows. It must yield
+                                the same rows every time.
+                              type: string
+                            reasoningGym:
+                              description: A reasoning-gym task, such as `chain_sum`.
+                              type: string
+                              minLength: 1
+                            args:
+                              description: Keyword arguments for the `python` function,
+                                or the configuration of the `reasoningGym` task.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              default: {}
+                            subset:
+                              description: The configuration of a `hub` data set.
+                              type: string
+                              minLength: 1
+                            split:
+                              description: The split of a `hub` data set.
+                              type: string
+                              minLength: 1
+                              default: train
+                            promptField:
+                              description: 'The column that holds the prompt: a string
+                                or a list of chat messages. Dots reach inside.'
+                              type: string
+                              minLength: 1
+                              default: prompt
+                            answerField:
+                              description: 'The column that holds the label. Dots
+                                reach inside. Unset: `answer`, else `reward_model.ground_truth`.'
+                              type: string
+                              minLength: 1
+                            limit:
+                              description: Read only this many rows.
+                              type: integer
+                              minimum: 1
+                            maxPromptTokens:
+                              description: 'The longest prompt, after templating.
+                                Unset: the model''s context less `sampling.maxNewTokens`.'
+                              type: integer
+                              minimum: 1
+                            overlong:
+                              description: What to do about a longer prompt.
+                              type: string
+                              enum: *id001
+                              default: error
+                          x-kubernetes-validations:
+                          - rule: has(self.hub) || (!has(self.subset) && self.split
+                              == 'train')
+                            message: subset and split have no effect without hub
+                          - rule: '(has(self.path) ? 1 : 0) + (has(self.hub) ? 1 :
+                              0) + (has(self.python) ? 1 : 0) + (has(self.reasoningGym)
+                              ? 1 : 0) == 1'
+                            message: set exactly one of path, hub, python, reasoningGym
+                        systemPrompt:
+                          description: A system message, for rows that have none of
+                            their own.
+                          type: string
+                          minLength: 1
+                        prefill:
+                          description: Text that opens the reply. It is not trained.
+                          type: string
+                          minLength: 1
+                        rewards:
+                          description: An episode's reward is the weighted sum of
+                            these.
+                          type: array
+                          minItems: 1
+                          items:
+                            type: object
+                            properties:
+                              builtin:
+                                description: A built-in grader.
+                                type: string
+                                enum: *id002
+                              python:
+                                description: A function of your own.
+                                type: string
+                              name:
+                                description: 'The name of its score in metrics and
+                                  the journal. Unset: that of the grader or function.'
+                                type: string
+                                pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                                maxLength: 63
+                              weight:
+                                description: Its weight in the episode's reward. With
+                                  0 it is only measured.
+                                type: number
+                                default: 1.0
+                              args:
+                                description: Keyword arguments for the function. `regex`
+                                  takes `pattern`.
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                default: {}
+                              timeoutSeconds:
+                                description: A grading that runs longer is killed
+                                  and scores 0.
+                                type: number
+                                minimum: 0
+                                exclusiveMinimum: true
+                                default: 10.0
+                            x-kubernetes-validations:
+                            - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python)
+                                ? 1 : 0) == 1'
+                              message: set exactly one of builtin, python
+                      required:
+                      - name
+                      - data
+                      - rewards
+                    x-kubernetes-list-type: map
+                    x-kubernetes-list-map-keys:
+                    - name
+                  everySteps:
+                    description: Also evaluate after every so many steps.
+                    type: integer
+                    minimum: 1
+                  samples:
+                    description: Episodes per row.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  temperature:
+                    description: 0 is greedy.
+                    type: number
+                    minimum: 0
+                    default: 0.0
+                  topP:
+                    description: Sample from the likeliest tokens that make up this
+                      much probability.
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1.0
+                required:
+                - tasks
+                x-kubernetes-validations:
+                - rule: self.temperature > 0.0 || (self.samples == 1 && self.topP
+                    == 1.0)
+                  message: samples and topP have no effect at temperature 0
+              algorithm:
+                description: How episodes become gradients.
+                type: object
+                properties:
+                  name:
+                    description: The algorithm.
+                    type: string
+                    enum:
+                    - grpo
+                    default: grpo
+                  groupSize:
+                    description: Episodes per row. An episode's advantage is relative
+                      to the rest of its group.
+                    type: integer
+                    minimum: 2
+                    default: 8
+                  groupsPerStep:
+                    description: Groups per optimiser step.
+                    type: integer
+                    minimum: 1
+                    default: 32
+                  maxStaleness:
+                    description: How many versions behind the trainer a trained token
+                      may be. 0 is synchronous.
+                    type: integer
+                    minimum: 0
+                    default: 1
+                  behaviorWeightCap:
+                    description: 'The cap on a token''s importance weight: its probability
+                      under the trainer over that under the sampler.'
+                    type: number
+                    minimum: 1
+                    default: 2.0
+                default:
+                  name: grpo
+                  groupSize: 8
+                  groupsPerStep: 32
+                  maxStaleness: 1
+                  behaviorWeightCap: 2.0
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot change once the job exists
+              sampling:
+                description: How replies are sampled. The model's own generation defaults
+                  are never used.
+                type: object
+                properties:
+                  temperature:
+                    description: The temperature of training episodes. The trainer
+                      uses the same.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1.0
+                  maxNewTokens:
+                    description: The longest reply.
+                    type: integer
+                    minimum: 1
+                    default: 512
+                  stop:
+                    description: A reply also ends with the token that completes one
+                      of these strings.
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                    default: []
+                default:
+                  temperature: 1.0
+                  maxNewTokens: 512
+                  stop: []
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot change once the job exists
+              training:
+                description: The optimiser, and how long to run.
+                type: object
+                properties:
+                  steps:
+                    description: How many optimiser steps to take.
+                    type: integer
+                    minimum: 1
+                  epochs:
+                    description: Or how many times to train every row of every task.
+                    type: integer
+                    minimum: 1
+                  learningRate:
+                    description: AdamW's peak learning rate.
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1.0e-06
+                  schedule:
+                    description: How the rate falls after warm-up.
+                    type: string
+                    enum:
+                    - constant
+                    - linear
+                    - cosine
+                    default: constant
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                  warmupSteps:
+                    description: The rate rises linearly over this many steps.
+                    type: integer
+                    minimum: 0
+                    default: 0
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                  weightDecay:
+                    description: AdamW's weight decay.
+                    type: number
+                    minimum: 0
+                    default: 0.0
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                  maxGradNorm:
+                    description: The gradient is clipped to this norm.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1.0
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                  maxTokensPerMicroBatch:
+                    description: Bounds a rank's memory, and does not change the gradient.
+                      A longer sequence goes alone.
+                    type: integer
+                    minimum: 1
+                    default: 4096
+                  gradientCheckpointing:
+                    description: Saves memory by computing each layer's activations
+                      again in the backward pass.
+                    type: boolean
+                    default: false
+                  maxFailedFraction:
+                    description: The job stops when more than this share of recent
+                      episodes could not be scored.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                    default: 0.1
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                  seed:
+                    description: Seeds the order of rows and the sampling.
+                    type: integer
+                    minimum: 0
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                    default: 0
+                    x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot change once the job exists
+                x-kubernetes-validations:
+                - rule: '(has(self.steps) ? 1 : 0) + (has(self.epochs) ? 1 : 0) ==
+                    1'
+                  message: set exactly one of steps, epochs
+              checkpoint:
+                description: When to save, and what to keep.
+                type: object
+                properties:
+                  everySteps:
+                    description: Save after every so many steps. The last step is
+                      always saved.
+                    type: integer
+                    minimum: 1
+                  everyMinutes:
+                    description: Also save when this long has passed since the last
+                      checkpoint.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 15.0
+                  keep:
+                    description: 'Keep only the newest so many checkpoints. Unset:
+                      all.'
+                    type: integer
+                    minimum: 1
+                  journalSteps:
+                    description: 'Keep only the newest so many steps of the journal,
+                      and those after the oldest checkpoint. Unset: all.'
+                    type: integer
+                    minimum: 1
+                default:
+                  everyMinutes: 15.0
+              coordinator:
+                description: The service that runs episodes and keeps the journal.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                default:
+                  env: []
+              trainer:
+                description: The FSDP2 trainer.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  gpus:
+                    description: GPUs per replica.
+                    type: integer
+                    minimum: 0
+                    default: 0
+                  processes:
+                    description: 'Ranks per replica. Unset: `gpus`, or 1.'
+                    type: integer
+                    minimum: 1
+                x-kubernetes-validations:
+                - rule: self.gpus == 0 || !has(self.processes) || self.processes ==
+                    self.gpus
+                  message: processes must equal gpus
+                default:
+                  env: []
+                  replicas: 1
+                  gpus: 0
+              broadcast:
+                description: The service that carries weights from the trainer to
+                  the replicas.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  gpus:
+                    description: 1 gives it the GPU that NCCL needs.
+                    type: integer
+                    minimum: 0
+                    maximum: 1
+                    default: 0
+                  transport:
+                    description: How weights reach the replicas. `auto` is `nccl`
+                      if this role and the replicas have GPUs, else `gloo`.
+                    type: string
+                    enum:
+                    - auto
+                    - nccl
+                    - gloo
+                    - stream
+                    default: auto
+                x-kubernetes-validations:
+                - rule: self.gpus == 0 || self.transport in ['auto', 'nccl']
+                  message: gpus has no effect with this transport
+                default:
+                  env: []
+                  gpus: 0
+                  transport: auto
+              rollout:
+                description: The replicas that generate.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  gpus:
+                    description: 'GPUs per replica: vLLM''s tensor-parallel size.'
+                    type: integer
+                    minimum: 0
+                    default: 0
+                  engine:
+                    description: '`auto` is `vllm` where it is installed and has a
+                      GPU, else `transformers`.'
+                    type: string
+                    enum:
+                    - auto
+                    - vllm
+                    - transformers
+                    default: auto
+                  engineArgs:
+                    description: vLLM's own engine arguments, such as `gpu_memory_utilization`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                x-kubernetes-validations:
+                - rule: self.engine != 'transformers' || self.gpus <= 1
+                  message: engine transformers uses one GPU
+                default:
+                  env: []
+                  replicas: 1
+                  gpus: 0
+                  engine: auto
+                  engineArgs: {}
+              reward:
+                description: The service that scores episodes.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                default:
+                  env: []
+                  replicas: 1
+              image:
+                description: 'Cluster only. The image of every role. Unset: the chart''s
+                  CUDA image for roles with GPUs, else its CPU image.'
+                type: string
+                minLength: 1
+              env:
+                description: Cluster only. Environment variables for every role.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The variable's name.
+                      type: string
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                    value:
+                      description: Its value.
+                      type: string
+                      default: ''
+                    valueFrom:
+                      description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                        {name: hub, key: token}}`.'
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: self.value == '' || !has(self.valueFrom)
+                    message: value has no effect with valueFrom
+                default: []
+              mounts:
+                description: Cluster only. Volumes for every role, such as data or
+                  a model.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    claimName:
+                      description: A PersistentVolumeClaim in the job's namespace.
+                      type: string
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                      maxLength: 253
+                    path:
+                      description: 'Where the pods see it: an absolute path.'
+                      type: string
+                      pattern: ^/[^:]+$
+                      maxLength: 1024
+                  required:
+                  - claimName
+                  - path
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - path
+                default: []
+              code:
+                description: Cluster only. Your own files and packages.
+                type: object
+                properties:
+                  configMap:
+                    description: A ConfigMap whose keys are files. Relative paths
+                      start there. `kuberl submit` makes one.
+                    type: string
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    maxLength: 253
+                  include:
+                    description: Files, folders or globs for `kuberl submit` to send,
+                      besides those that the manifest names and they import.
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                    default: []
+                  requirements:
+                    description: pip requirements, installed over the image's packages
+                      as each pod starts.
+                    type: array
+                    items:
+                      type: string
+                      pattern: ^[^-\s]
+                    default: []
+                x-kubernetes-validations:
+                - rule: '!has(self.include) || size(self.include) == 0'
+                  message: include is read by `kuberl submit` alone
+                default:
+                  include: []
+                  requirements: []
+              storage:
+                description: Cluster only. The volume that holds the run folder, at
+                  `NAMESPACE/NAME`.
+                type: object
+                properties:
+                  claimName:
+                    description: 'A PersistentVolumeClaim of yours. Unset: one is
+                      made, named `JOB-runs`, and it outlives the job.'
+                    type: string
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    maxLength: 253
+                  size:
+                    description: Of the claim that is made.
+                    type: string
+                    pattern: ^[0-9]+(\.[0-9]+)?[MGTP]i?$
+                    maxLength: 16
+                    default: 100Gi
+                  className:
+                    description: 'The StorageClass of the claim that is made. Unset:
+                      the cluster''s default.'
+                    type: string
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    maxLength: 253
+                x-kubernetes-validations:
+                - rule: '!has(self.claimName) || (self.size == ''100Gi'' && !has(self.className))'
+                  message: size and className have no effect with claimName
+                - rule: self == oldSelf
+                  message: cannot change once the job exists
+                default:
+                  size: 100Gi
+              suspend:
+                description: Cluster only. True saves a checkpoint and frees every
+                  pod; false goes on from there.
+                type: boolean
+                default: false
+              backoffLimit:
+                description: Cluster only. How many crashes the job survives. A pod
+                  that is deleted, evicted or pre-empted does not count.
+                type: integer
+                minimum: 0
+                default: 6
+              activeDeadlineSeconds:
+                description: Cluster only. The job fails this long after it started,
+                  or was last resumed.
+                type: integer
+                minimum: 1
+              ttlSecondsAfterFinished:
+                description: Cluster only. The RLJob is deleted this long after it
+                  completes or fails. Its storage stays.
+                type: integer
+                minimum: 0
+              queueName:
+                description: Cluster only. The Kueue LocalQueue that admits the job's
+                  pods.
+                type: string
+                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                maxLength: 63
+            required:
+            - model
+            - tasks
+            - training
+            x-kubernetes-validations:
+            - rule: self.broadcast.transport != 'nccl' || self.broadcast.gpus > 0
+              message: 'broadcast.transport: nccl needs its gpus'
+            - rule: self.broadcast.gpus == 0 || self.rollout.gpus > 0
+              message: broadcast.gpus has no effect without rollout.gpus
+            - rule: (size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task,
+                task.weight == 1.0)
+              message: a task's weight has no effect with one task, or with training.epochs
+          status:
+            description: How the job stands.
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation that this status describes.
+                type: integer
+              phase:
+                description: A summary of the conditions.
+                type: string
+                enum:
+                - Queued
+                - Pending
+                - Running
+                - Restarting
+                - Stopping
+                - Suspended
+                - Complete
+                - Failed
+              message:
+                description: What the job is doing, or why it is not.
+                type: string
+              conditions:
+                description: Ready, Suspended, Complete and Failed.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      description: Ready, Suspended, Complete or Failed.
+                      type: string
+                      enum:
+                      - Ready
+                      - Suspended
+                      - Complete
+                      - Failed
+                    status:
+                      description: Whether it holds.
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, for people.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      description: The generation that this describes.
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              startTime:
+                description: When the job started or was last resumed. Time in a queue
+                  before that does not count.
+                type: string
+                format: date-time
+              completionTime:
+                description: When it completed or failed.
+                type: string
+                format: date-time
+              step:
+                description: The last finished step.
+                type: integer
+              steps:
+                description: How many there will be.
+                type: integer
+              reward:
+                description: The mean reward of the last step, to four figures.
+                type: number
+              transport:
+                description: How the last weights reached the replicas.
+                type: string
+              rollouts:
+                description: Rollout pods that are ready.
+                type: integer
+              selector:
+                description: Selects the rollout pods, for the scale subresource.
+                type: string
+              restarts:
+                description: Lost pods that were replaced. The trainer's pods together
+                  are one.
+                type: integer
+              failures:
+                description: Crashes, which count against `backoffLimit`.
+                type: integer
+              firstFailure:
+                description: The first crash or error.
+                type: object
+                properties:
+                  pod:
+                    description: The pod. One that crashed is kept for its logs while
+                      it is named here.
+                    type: string
+                  reason:
+                    description: Why it was lost, in one word.
+                    type: string
+                  message:
+                    description: Why, for people.
+                    type: string
+                  time:
+                    description: When.
+                    type: string
+                    format: date-time
+                  exitCode:
+                    description: Its exit status, if it had ended.
+                    type: integer
+                  logTail:
+                    description: The end of its log.
+                    type: string
+                required:
+                - pod
+                - reason
+                - message
+                - time
+              lastRestart:
+                description: The cause of the latest restart.
+                type: object
+                properties:
+                  pod:
+                    description: The pod. One that crashed is kept for its logs while
+                      it is named here.
+                    type: string
+                  reason:
+                    description: Why it was lost, in one word.
+                    type: string
+                  message:
+                    description: Why, for people.
+                    type: string
+                  time:
+                    description: When.
+                    type: string
+                    format: date-time
+                  exitCode:
+                    description: Its exit status, if it had ended.
+                    type: integer
+                  logTail:
+                    description: The end of its log.
+                    type: string
+                required:
+                - pod
+                - reason
+                - message
+                - time
+              pods:
+                description: The pods that the job should have. Any other is stopped.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The pod's name.
+                      type: string
+                    role:
+                      description: Its role.
+                      type: string
+                    index:
+                      description: Its number within the role.
+                      type: integer
+                    created:
+                      description: Whether the pod has been seen, so that its absence
+                        is a loss.
+                      type: boolean
+                  required:
+                  - name
+                  - role
+                  - index
+              images:
+                description: The chart's images when the pods started, so that an
+                  upgrade does not change a running job.
+                type: object
+                properties:
+                  cpu:
+                    description: For roles without GPUs.
+                    type: string
+                  cuda:
+                    description: For roles with GPUs.
+                    type: string
+              revision:
+                description: A digest of the settings that a pod reads. When it changes,
+                  all pods start again.
+                type: string
+              attempt:
+                description: Rises whenever pods are named.
+                type: integer
+              start:
+                description: The attempt at which all pods last started together.
+                type: integer

@@ -1,0 +1,18 @@
+# The operator (EXTRA=operator), or the services for CPUs (EXTRA=train). BASE is Debian with Python 3.11+ and venv.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+ARG EXTRA
+# Such as an index of torch's CPU builds, which saves several GB.
+ARG PIP_OPTIONS=""
+RUN if [ "$EXTRA" = train ] && ! command -v cc; then apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev; fi
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY services /src/services
+COPY operator /src/operator
+RUN python3 -m venv /opt/kuberl \
+ && /opt/kuberl/bin/pip install --no-cache-dir --constraint /src/constraints.txt ${PIP_OPTIONS} "/src[${EXTRA}]"
+
+FROM ${BASE}
+COPY --from=build /opt/kuberl /opt/kuberl
+ENV PATH=/opt/kuberl/bin:/usr/local/bin:/usr/bin:/bin
+USER 10001

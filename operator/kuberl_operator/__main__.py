@@ -1,0 +1,3 @@
+from kuberl_operator.main import main
+
+main()

@@ -1,0 +1,131 @@
+"""All that a job's pods need around them: a Service, certificates, NetworkPolicies and disruption budgets."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from kuberl.cluster.api import KINDS, Object, owner_reference
+from kuberl.cluster.layout import GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.mesh import identity
+from kuberl.mesh.identity import OBSERVER, Identity
+from kuberl.spec.job import JobSpec
+from kuberl.spec.roles import ROLES
+
+# By what follows the job's name. No suffix ends in another, so two jobs' children cannot share a name.
+SUFFIXES = {
+    "coordinator": "Service",
+    "authority": "Secret",
+    "identities": "Secret",
+    "mesh": "NetworkPolicy",
+    "gang": "NetworkPolicy",
+    "weights": "NetworkPolicy",
+    "rollout": "PodDisruptionBudget",
+    "reward": "PodDisruptionBudget",
+}
+# Certificates are renewed half-way.
+LIFETIME = timedelta(days=30)
+
+
+def name_of(job: Object, suffix: str) -> str:
+    return f"{job['metadata']['name']}-{suffix}"
+
+
+def metadata(job: Object, name: str) -> Object:
+    return {
+        "name": name,
+        "namespace": job["metadata"]["namespace"],
+        "labels": {JOB_LABEL: job["metadata"]["name"], "app.kubernetes.io/managed-by": "kuberl"},
+        "ownerReferences": [owner_reference(job)],
+    }
+
+
+def selector(job: Object, *roles: str) -> Object:
+    among = [{"key": ROLE_LABEL, "operator": "In", "values": list(roles)}]
+    return {"matchLabels": {JOB_LABEL: job["metadata"]["name"]}} | ({"matchExpressions": among} if roles else {})
+
+
+def wanted(job: Object, spec: JobSpec, operator_namespace: str) -> Iterator[Object]:
+    """All but the Secrets."""
+    yield _child(
+        job,
+        "coordinator",
+        spec={
+            "selector": {JOB_LABEL: job["metadata"]["name"], ROLE_LABEL: "coordinator"},
+            "ports": [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "tls"}],
+        },
+    )
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kuberl-operator"}},
+    }
+    mesh = [
+        {"from": [{"podSelector": selector(job)}, operator], "ports": [{"port": GRPC_PORT}]},
+        {"ports": [{"port": HTTP_PORT, "endPort": HTTP_PORT + spec.trainer.ranks_per_replica - 1}]},
+    ]
+    yield _child(job, "mesh", spec={"podSelector": selector(job), "policyTypes": ["Ingress"], "ingress": mesh})
+    # Collectives use ephemeral ports.
+    for suffix, members in (("gang", selector(job, "trainer")), ("weights", selector(job, "broadcast", "rollout"))):
+        ingress = [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}]
+        yield _child(job, suffix, spec={"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress})
+    # One replica at a time. A role with one pod has no budget, which would block a drain for good.
+    for role, replicas in (("rollout", spec.rollout.replicas), ("reward", spec.reward.replicas)):
+        if replicas > 1:
+            budget = {"minAvailable": replicas - 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+            yield _child(job, role, spec={"selector": selector(job, role), **budget})
+
+
+def satisfies(found: Any, asked: Any) -> bool:
+    """Whether an object has all that was asked for. The API server adds defaults of its own."""
+    if isinstance(asked, dict):
+        return isinstance(found, dict) and all(satisfies(found.get(key), value) for key, value in asked.items())
+    if isinstance(asked, list):
+        return isinstance(found, list) and len(found) == len(asked) and all(map(satisfies, found, asked))
+    return bool(found == asked)
+
+
+def needs_certificates(job: Object, children: Mapping[str, Object], now: datetime) -> bool:
+    authority = read_identity(children.get(name_of(job, "authority")), "authority")
+    issued = [read_identity(children.get(name_of(job, "identities")), role) for role in (*ROLES, OBSERVER)]
+    return authority is None or any(
+        each is None or each.authority != authority.certificate or each.expiry() < now + LIFETIME / 2 for each in issued
+    )
+
+
+def new_certificates(job: Object, children: Mapping[str, Object], now: datetime) -> Iterator[Object]:
+    """The authority's key has a Secret of its own, which no pod mounts and so no node can read."""
+    if (authority := read_identity(children.get(name_of(job, "authority")), "authority")) is None:
+        authority = identity.new_authority(now)
+        yield _secret(job, "authority", {"authority": authority})
+    issued = {role: identity.issue(authority, role, now, LIFETIME) for role in (*ROLES, OBSERVER)}
+    yield _secret(job, "identities", issued)
+
+
+def read_identity(secret: Object | None, role: str) -> Identity | None:
+    """None if it is absent or damaged."""
+    try:
+        data = (secret or {})["data"]
+        found = Identity(*(base64.b64decode(data[key]) for key in secret_keys(role).values()))
+        found.expiry()
+    except (KeyError, ValueError):
+        return None
+    return found
+
+
+def secret_keys(role: str) -> dict[str, str]:
+    """For each of an identity's files, its key in the Secret."""
+    return {"ca.crt": "ca.crt", "tls.crt": f"{role}.crt", "tls.key": f"{role}.key"}
+
+
+def _secret(job: Object, suffix: str, identities: Mapping[str, Identity]) -> Object:
+    data = {
+        secret_keys(role)[name]: base64.b64encode(content).decode()
+        for role, each in identities.items()
+        for name, content in each.files().items()
+    }
+    return _child(job, suffix, data=data)
+
+
+def _child(job: Object, suffix: str, **content: Object) -> Object:
+    kind = SUFFIXES[suffix]
+    return {"apiVersion": KINDS[kind][0], "kind": kind, "metadata": metadata(job, name_of(job, suffix)), **content}

@@ -1,0 +1,42 @@
+"""Kueue admits the least that a job needs as one pod group, and each further replica by itself."""
+
+from collections.abc import Mapping
+
+from kuberl.cluster.api import Object
+from kuberl.spec.job import JobSpec
+from kuberl_operator.observed import condition, is_gated
+from kuberl_operator.status import Slot, Status
+
+_PREFIX = "kueue.x-k8s.io"
+
+
+def is_core(slot: Slot) -> bool:
+    return slot.role == "trainer" or slot.index == 0
+
+
+def marks(job: Object, spec: JobSpec, slot: Slot, status: Status) -> Object:
+    if not spec.queue_name:
+        return {}
+    labels, annotations = {f"{_PREFIX}/queue-name": spec.queue_name}, {}
+    if is_core(slot):
+        # A group that has ended cannot be joined again, so each start has its own.
+        labels[f"{_PREFIX}/pod-group-name"] = f"{job['metadata']['name']}-{job['metadata']['uid'][:5]}-{status.start}"
+        annotations[f"{_PREFIX}/pod-group-total-count"] = str(sum(map(is_core, status.pods)))
+        # Else Kueue holds the quota and the pods of a stopped job, waiting for replacements.
+        annotations[f"{_PREFIX}/retriable-in-group"] = "false"
+    return {"metadata": {"labels": labels, "annotations": annotations}}
+
+
+def is_admitted(status: Status, pods: Mapping[str, Object]) -> bool:
+    return any(slot.name in pods and not is_gated(pods[slot.name]) for slot in status.pods if is_core(slot))
+
+
+def has_lost_its_group(status: Status, pods: Mapping[str, Object], lost: set[str]) -> bool:
+    """Whether Kueue has stopped the group, or will take it for finished."""
+    core = [slot.name for slot in status.pods if is_core(slot)]
+    return set(core) <= lost or any(name in pods and condition(pods[name], "TerminationTarget") for name in core)
+
+
+def is_ignored(pod: Object) -> bool:
+    labels = pod["metadata"].get("labels", {})
+    return f"{_PREFIX}/queue-name" in labels and f"{_PREFIX}/managed" not in labels

@@ -1,0 +1,120 @@
+"""A job's life as a pure function: which pods it should have now, or how it has ended."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+
+from kuberl.cluster.api import Object
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec
+from kuberl_operator import kueue, losses, obstacles
+from kuberl_operator.observed import Observed, holds_resources
+from kuberl_operator.status import Images, Loss, Phase, Reason, Slot, Status, with_conditions
+
+_MESSAGE_LIMIT = 4000
+
+
+def revision(spec: JobSpec) -> str:
+    """Leaves out what can change under running pods, and defaults, to which a later version may add."""
+    settings = spec.model_dump(exclude_defaults=True)
+    for key in ("suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"):
+        settings.pop(key, None)
+    for role in ("rollout", "reward"):
+        settings[role] = {key: value for key, value in settings.get(role, {}).items() if key != "replicas"}
+    return digest(settings)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def revised(status: Status, to: str) -> Status:
+    """Other settings stop every pod, and reopen a job that had finished."""
+    if status.revision == to:
+        return status
+    if status.finished:
+        status = status.but(completion_time=None, start_time=None, failures=0, first_failure=None)
+    return status.but(revision=to, pods=[])
+
+
+def ended(status: Status, reason: Reason, message: str, now: datetime) -> Status:
+    phase: Phase = "Complete" if reason is Reason.COMPLETE else "Failed"
+    return with_conditions(status.but(completion_time=now), phase, reason, message[:_MESSAGE_LIMIT], now)
+
+
+def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: datetime) -> Status:
+    if any(slot.role == "coordinator" and losses.has_completed(seen.pods.get(slot.name)) for slot in status.pods):
+        return ended(status, Reason.COMPLETE, f"trained {status.step} steps", now)
+    lost = list(_losses(status, seen.pods, now))
+    for _, loss in lost:
+        if loss.reason in losses.FATAL:
+            return ended(status.but(first_failure=status.first_failure or loss), Reason(loss.reason), loss.message, now)
+    if spec.suspend:
+        return status.but(pods=[], start_time=None)
+    if (deadline := deadline_of(status, spec)) and now >= deadline:
+        message = f"it has run for its activeDeadlineSeconds ({spec.active_deadline_seconds})"
+        return ended(status, Reason.DEADLINE_EXCEEDED, message, now)
+    for _, loss in lost:
+        if loss.reason in losses.COUNTED:
+            status = status.but(failures=status.failures + 1, first_failure=status.first_failure or loss)
+            if status.failures > spec.backoff_limit:
+                message = (
+                    f"crash {status.failures} is over backoffLimit ({spec.backoff_limit}); {loss.pod}: {loss.message}"
+                )
+                return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, message, now)
+    return _with_slots(_without(status, spec, seen, lost, images), spec, seen, images, now)
+
+
+def deadline_of(status: Status, spec: JobSpec) -> datetime | None:
+    if status.start_time is None or spec.active_deadline_seconds is None:
+        return None
+    return status.start_time + timedelta(seconds=spec.active_deadline_seconds)
+
+
+def _losses(status: Status, pods: Mapping[str, Object], now: datetime) -> Iterator[tuple[list[Slot], Loss]]:
+    """Each loss, with the slots that it takes along."""
+    gang = [slot for slot in status.pods if slot.role == "trainer"]
+    for slots in [gang, *([slot] for slot in status.pods if slot.role != "trainer")]:
+        if loss := losses.loss_of_gang(slots, pods, now):
+            yield slots, loss
+
+
+def _without(
+    status: Status, spec: JobSpec, seen: Observed, lost: list[tuple[list[Slot], Loss]], images: Images
+) -> Status:
+    gone = {slot.name for slots, _ in lost for slot in slots}
+    if lost:
+        status = status.but(last_restart=lost[0][1])
+        if spec.queue_name and kueue.has_lost_its_group(status, seen.pods, gone):
+            return status.but(pods=[], restarts=status.restarts + 1)
+    if status.images != images:
+        # An upgrade of the chart may be the cure for an image that cannot be pulled.
+        waits = [obstacles.of_pod(seen.pods[slot.name], seen) for slot in status.pods if slot.name in seen.pods]
+        if any(each and each.reason is Reason.IMAGE_PULL_FAILED for each in waits):
+            return status.but(pods=[])
+    return status.but(
+        pods=[slot for slot in status.pods if slot.name not in gone], restarts=status.restarts + len(lost)
+    )
+
+
+def _with_slots(status: Status, spec: JobSpec, seen: Observed, images: Images, now: datetime) -> Status:
+    """Names a pod for every place that lacks one, and forgets those past the number of replicas."""
+    attempt = status.attempt + 1
+    if not status.pods:
+        if any(holds_resources(pod, now) for pod in seen.pods.values()):
+            return status
+        status = status.but(images=images, start=attempt)
+    names, known = seen.job["metadata"], {(slot.role, slot.index): slot for slot in status.pods}
+    suffix = digest([names["uid"], attempt])[:5]
+    places = [(each.role, index) for each in roles.workloads(spec) for index in range(each.replicas)]
+    slots = [
+        known.get((role, index)) or Slot(name=f"{names['name']}-{role}-{index}-{suffix}", role=role, index=index)
+        for role, index in places
+    ]
+    status = status.but(
+        pods=[slot.but(created=True) if slot.name in seen.pods else slot for slot in slots],
+        attempt=status.attempt if known.keys() >= set(places) else attempt,
+    )
+    started = not spec.queue_name or kueue.is_admitted(status, seen.pods)
+    return status.but(start_time=now) if started and status.start_time is None else status

@@ -1,0 +1,63 @@
+"""Why a job's pods are not running."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from kuberl.cluster.api import Object
+from kuberl_operator.observed import Observed, Refusal, condition, containers, is_deleted, is_gated, time_of
+from kuberl_operator.status import Reason
+
+_IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+# Only events tell why these wait, and events are costly to read, so they get this long first.
+PATIENCE = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: Reason
+    message: str
+
+
+def of_refusal(refusal: Refusal) -> Obstacle:
+    return Obstacle(Reason.QUOTA_EXCEEDED if " quota" in refusal.message else Reason.FORBIDDEN, refusal.message)
+
+
+def of_pod(pod: Object, seen: Observed) -> Obstacle | None:
+    name = pod["metadata"]["name"]
+    if is_gated(pod):
+        queue = seen.job["spec"].get("queueName")
+        return Obstacle(Reason.QUEUED, f"{name} waits for admission" + (f" by queue {queue}" if queue else ""))
+    for container in containers(pod):
+        waiting = container["state"].get("waiting", {})
+        if waiting.get("reason") in _IMAGE_REASONS:
+            return Obstacle(Reason.IMAGE_PULL_FAILED, f"{name}: {waiting.get('message') or container['image']}")
+        if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
+            return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {waiting.get('message', '')}")
+    if "nodeName" in pod["spec"]:
+        return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {seen.notices[name]}") if name in seen.notices else None
+    refused = (condition(pod, "PodScheduled", "False") or {}).get("message", "").partition(" preemption:")[0]
+    if "nvidia.com/gpu" in refused:
+        return Obstacle(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
+    for claim in _claims_of(pod):
+        unbound = claim in seen.claims and seen.claims[claim].get("status", {}).get("phase") != "Bound"
+        if unbound and ("volume" in refused.lower() or (claim in seen.notices and not refused)):
+            return Obstacle(Reason.VOLUME_UNBOUND, f"claim {claim} is not bound: {seen.notices.get(claim, refused)}")
+    return Obstacle(Reason.UNSCHEDULABLE, f"{name}: {refused}") if refused else None
+
+
+def stuck_in_silence(pods: list[Object], claims: list[Object], now: datetime) -> Iterator[Object]:
+    """The objects whose events are worth reading: one pod that its node has not started, and unbound claims."""
+
+    def is_old(thing: Object) -> bool:
+        return now > time_of(thing["metadata"]["creationTimestamp"]) + PATIENCE and not is_deleted(thing)
+
+    waiting = [pod for pod in pods if pod.get("status", {}).get("phase") == "Pending" and is_old(pod)]
+    yield from [pod for pod in waiting if "nodeName" in pod["spec"]][:1]
+    if waiting:
+        yield from (claim for claim in claims if claim.get("status", {}).get("phase") != "Bound")
+
+
+def _claims_of(pod: Object) -> list[str]:
+    volumes = pod["spec"].get("volumes", ())
+    return [each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each]

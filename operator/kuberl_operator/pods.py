@@ -1,0 +1,158 @@
+"""The pod that fills one slot."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from kuberl.cluster.api import Object
+from kuberl.cluster.layout import CODE_FOLDER, GRPC_PORT, HTTP_PORT, INDEX_LABEL, JOB_LABEL, ROLE_LABEL
+from kuberl.spec import roles
+from kuberl.spec.cluster import POD_ROOT
+from kuberl.spec.job import RLJob
+from kuberl_operator import children, kueue, storage
+from kuberl_operator.observed import MAIN
+from kuberl_operator.status import Slot, Status
+
+GPU = "nvidia.com/gpu"
+USER = 10001
+_MANIFEST = "kuberl.dev/manifest"
+_TIED = "kuberl.dev/tied-to-node"
+# For lists that a pod template merges into, what names an item.
+_MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
+
+
+def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping[str, Object]) -> Object:
+    workload = next(each for each in roles.workloads(job.spec) if each.role == slot.role)
+    volumes, mounts = _volumes(owner, job, slot.role, claims)
+    pod: Object = {
+        "spec": {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # their variables collide with vLLM's
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": USER,
+                "runAsGroup": USER,
+                "fsGroup": USER,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [_container(owner, job, slot, workload, status) | {"volumeMounts": mounts}],
+            "volumes": volumes,
+            "tolerations": [{"key": GPU, "operator": "Exists"}] if workload.gpus else [],
+        }
+    }
+    if storage.ties_to_one_node(job, claims, slot.role):
+        pod = merge(pod, _beside_the_trainer(job, slot.role))
+    pod = merge(pod, workload.settings.pod_template or {})
+    ours = children.metadata(owner, slot.name)
+    ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
+    # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
+    ours["annotations"] = {
+        _MANIFEST: json.dumps(job.model_dump(exclude_defaults=True), ensure_ascii=False),
+        "kubectl.kubernetes.io/default-container": MAIN,
+    }
+    required = {"apiVersion": "v1", "kind": "Pod", "metadata": ours, "spec": {"restartPolicy": "Never"}}
+    return dict(merge(merge(pod, kueue.marks(owner, job.spec, slot, status)), required))
+
+
+def merge(base: Any, patch: Any, key: str = "") -> Any:
+    """Mappings merge and null removes. Listed mappings merge by name, or else are added. All else replaces."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        merged = base | {name: merge(base.get(name), value, name) for name, value in patch.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+    if isinstance(base, list) and isinstance(patch, list) and all(isinstance(item, dict) for item in [*base, *patch]):
+        by = _MERGE_KEYS.get(key, "name")
+        items = {str(item.get(by, index)): item for index, item in enumerate(base)}
+        for index, item in enumerate(patch, len(base)):
+            name = str(item.get(by, index))
+            # A variable has a value or a source, and a volume one source, so these are replaced whole.
+            items[name] = item if key in ("env", "volumes") else merge(items.get(name), item)
+        return list(items.values())
+    return patch
+
+
+def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
+    spec, settings, names = job.spec, workload.settings, job.metadata
+    flags = {
+        "job": f"{POD_ROOT}/job/job.yaml",
+        "manifest-folder": f"{POD_ROOT}/home/files",
+        "identity": f"{POD_ROOT}/identity",
+        "dir": f"{POD_ROOT}/storage/{names.namespace}/{names.name}",
+        "coordinator": f"{children.name_of(owner, 'coordinator')}.{names.namespace}.svc:{GRPC_PORT}",
+        "host": "$(POD_IP)",
+        "port": GRPC_PORT,
+        "http-port": HTTP_PORT,
+        "rank": slot.index,
+        "gang": slot.name.rpartition("-")[2],
+        "exit-file": "/dev/termination-log",
+    }
+    env = [
+        {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "KUBERL_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+        {"name": "HOME", "value": f"{POD_ROOT}/home"},
+        {"name": "USER", "value": "kuberl"},
+    ]
+    # NVIDIA's images ask for every GPU of the node, whatever the pod was given.
+    if not workload.gpus:
+        env.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    resources = settings.resources or {"requests": {"cpu": "100m", "memory": "512Mi"}}
+
+    def probe(path: str, period: int, failures: int) -> Object:
+        timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
+        return {"httpGet": {"path": path, "port": HTTP_PORT}, **timing}
+
+    return {
+        "name": MAIN,
+        "image": settings.image or spec.image or (status.images.cuda if workload.gpus else status.images.cpu),
+        "command": ["kuberl", "serve", slot.role],
+        "args": ["--pod", *(f"--{flag}={value}" for flag, value in flags.items())],
+        "env": merge(env, [each.model_dump(exclude_defaults=True) for each in (*spec.env, *settings.env)], "env"),
+        "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
+        "resources": merge(resources, {"limits": {GPU: workload.gpus}} if workload.gpus else {}),
+        # Two hours to install packages, load a model and meet the other ranks.
+        "startupProbe": probe("/readyz", 2, 3600),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+
+
+def _volumes(owner: Object, job: RLJob, role: str, claims: Mapping[str, Object]) -> tuple[list[Object], list[Object]]:
+    keys = [{"key": key, "path": path} for path, key in children.secret_keys(role).items()]
+    manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{_MANIFEST}']"}}
+    sources: dict[str, tuple[str, Object]] = {
+        "job": (f"{POD_ROOT}/job", {"downwardAPI": {"items": [manifest]}}),
+        "identity": (
+            f"{POD_ROOT}/identity",
+            {"secret": {"secretName": children.name_of(owner, "identities"), "items": keys, "defaultMode": 0o440}},
+        ),
+        "home": (f"{POD_ROOT}/home", {"emptyDir": {}}),
+        "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+    }
+    if job.spec.code.config_map:
+        sources["code"] = (CODE_FOLDER, {"configMap": {"name": job.spec.code.config_map}})
+    volumes = [{"name": name, **source} for name, (_, source) in sources.items()]
+    mounts = [{"name": name, "mountPath": path} for name, (path, _) in sources.items()]
+    paths = {mount.path: mount.claim_name for mount in job.spec.mounts}
+    if role in ("coordinator", "trainer"):
+        paths[f"{POD_ROOT}/storage"] = storage.run_claim(job)
+    # A claim that is mounted twice must still be one volume.
+    for index, claim in enumerate(dict.fromkeys(paths.values())):
+        source = {"claimName": claim, "readOnly": storage.is_read_only(claims[claim])}
+        volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": source})
+        mounts += [{"name": f"claim-{index}", "mountPath": path} for path in paths if paths[path] == claim]
+    return volumes, mounts
+
+
+def _beside_the_trainer(job: RLJob, role: str) -> Object:
+    """The first trainer chooses the node, since it needs the GPUs. A later one follows the volume's other users."""
+    # The scheduler lets a pod go anywhere if it is the first to match its own term.
+    follows = {JOB_LABEL: job.metadata.name} | ({_TIED: "true"} if role == "trainer" else {ROLE_LABEL: "trainer"})
+    term = {"labelSelector": {"matchLabels": follows}, "topologyKey": "kubernetes.io/hostname"}
+    spec: Object = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+    if role != "trainer":
+        template = (job.spec.trainer.pod_template or {}).get("spec")
+        spec["tolerations"] = merge(
+            [{"key": GPU, "operator": "Exists"}],
+            template.get("tolerations") or [] if isinstance(template, dict) else [],
+        )
+    return {"metadata": {"labels": {_TIED: "true"}}, "spec": spec}

@@ -1,0 +1,162 @@
+"""One look at one job: observe, plan, carry out. All of the operator's reads and writes are here."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from kuberl.cluster.api import Api, ApiError, Object
+from kuberl.cluster.layout import GRPC_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.errors import printable
+from kuberl.mesh.identity import OBSERVER
+from kuberl.mesh.node import join_address
+from kuberl.spec.job import RLJob
+from kuberl.v1.coordinator_pb2 import JobStatus
+from kuberl_operator import children, obstacles, storage
+from kuberl_operator.observed import MAIN, Observed, Refusal, condition, is_deleted, owns
+from kuberl_operator.plan import Plan, Settings, parse, plan
+from kuberl_operator.progress import Progress
+from kuberl_operator.report import Event
+from kuberl_operator.status import Loss, Status
+from kuberl_operator.work import Key
+
+log = logging.getLogger(__name__)
+
+_LOG_LINES, _LOG_CHARACTERS = 20, 2000
+
+
+class Reconciler:
+    def __init__(self, api: Api, settings: Settings, progress: Progress) -> None:
+        self._api, self._settings, self._progress = api, settings, progress
+        # With the uid and generation of the job that met it. Lost in a restart, and then simply met again.
+        self._refusals: dict[Key, tuple[tuple[str, int], Refusal]] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        """Returns in how many seconds to look again, if nothing else prompts it."""
+        raw = await self._api.get("RLJob", *key)
+        if raw is None or is_deleted(raw):
+            self._refusals.pop(key, None)
+            await self._progress.forget(key)
+            return None
+        job, now = parse(raw), datetime.now(UTC).replace(microsecond=0)
+        seen = await self._observe(key, raw, job, now)
+        planned = plan(seen, job, self._settings, now)
+        await self._write_status(raw, planned)
+        refusal = await self._carry_out(seen, planned, now)
+        self._refusals.pop(key, None)
+        if refusal:
+            self._refusals[key] = (_version(raw), refusal)
+        if (refusal is None) != (seen.refusal is None):
+            return 0
+        return (planned.again_at - now).total_seconds() if planned.again_at else None
+
+    async def _observe(self, key: Key, raw: Object, job: RLJob | str, now: datetime) -> Observed:
+        namespace, name = key
+
+        async def named(wanted: Iterable[tuple[str, str]]) -> dict[str, Object]:
+            found = await asyncio.gather(*(self._api.get(kind, namespace, each) for kind, each in wanted))
+            return {each["metadata"]["name"]: each for each in found if each}
+
+        listed = self._api.list("Pod", namespace, labelSelector=f"{JOB_LABEL}={name}")
+        pods = {pod["metadata"]["name"]: pod async for pod in listed if owns(raw, pod)}
+        around = await named((kind, children.name_of(raw, suffix)) for suffix, kind in children.SUFFIXES.items())
+        claims = await named(
+            ("PersistentVolumeClaim", each) for each in ([] if isinstance(job, str) else storage.claim_names(job))
+        )
+        stuck = obstacles.stuck_in_silence(list(pods.values()), list(claims.values()), now)
+        notices = {each["metadata"]["name"]: notice for each in stuck if (notice := await self._notice(each))}
+        version, refusal = self._refusals.get(key, (None, None))
+        progress = await self._follow(key, pods.values(), around.get(children.name_of(raw, "identities")))
+        return Observed(raw, pods, around, claims, notices, progress, refusal if version == _version(raw) else None)
+
+    async def _notice(self, thing: Object) -> str | None:
+        names = thing["metadata"]
+        listed = self._api.list("Event", names["namespace"], fieldSelector=f"involvedObject.uid={names['uid']}")
+        events = sorted([event async for event in listed], key=lambda event: event.get("lastTimestamp") or "")
+        warnings = [
+            event for event in events if event.get("type") == "Warning" and event["reason"] != "FailedScheduling"
+        ]
+        # A claim's reasons for waiting are ordinary events.
+        chosen = warnings or (events if thing["kind"] != "Pod" else [])
+        return chosen[-1].get("message") if chosen else None
+
+    async def _follow(self, key: Key, pods: Iterable[Object], identities: Object | None) -> JobStatus | None:
+        serving = [
+            pod
+            for pod in pods
+            if pod["metadata"]["labels"].get(ROLE_LABEL) == "coordinator" and condition(pod, "Ready")
+        ]
+        if serving and (identity := children.read_identity(identities, OBSERVER)):
+            address = join_address(min(serving, key=is_deleted)["status"]["podIP"], GRPC_PORT)
+            return await self._progress.follow(key, address, identity)
+        await self._progress.forget(key)
+        return None
+
+    async def _write_status(self, raw: Object, planned: Plan) -> None:
+        status, before = planned.status, Status.model_validate(raw.get("status", {}))
+        if status == before:
+            return
+        for field in ("first_failure", "last_restart"):
+            if (loss := getattr(status, field)) != getattr(before, field) and loss and loss.exit_code is not None:
+                status = status.but(**{field: await self._with_log(raw["metadata"]["namespace"], loss)})
+        await self._api.replace_status(raw | {"status": status.json_value()})
+        for event in planned.events:
+            log.info(
+                "%s/%s: %s: %s", raw["metadata"]["namespace"], raw["metadata"]["name"], event.reason, event.message
+            )
+            with contextlib.suppress(ApiError):  # the status says the same
+                await self._api.create(_event(raw, event))
+
+    async def _with_log(self, namespace: str, loss: Loss) -> Loss:
+        try:
+            tail = await self._api.log_tail(namespace, loss.pod, MAIN, _LOG_LINES)
+        except (ApiError, TimeoutError) as error:
+            tail = f"(the log could not be read: {error})"
+        return loss.but(log_tail=printable(tail)[-_LOG_CHARACTERS:])
+
+    async def _carry_out(self, seen: Observed, planned: Plan, now: datetime) -> Refusal | None:
+        api = self._api
+        await _all(api.delete(each.target, each.grace_seconds) for each in planned.delete)
+        try:
+            for secret in children.new_certificates(seen.job, seen.children, now) if planned.issue_certificates else ():
+                await api.apply(secret)
+            await _all(map(api.apply, planned.apply))
+            await _all(map(api.create, planned.create))
+        except ApiError as error:
+            if error.code not in (400, 403, 422):
+                raise
+            return Refusal(error.code, str(error)[:2000])
+        return None
+
+
+async def _all(calls: Iterable[Awaitable[Any]]) -> None:
+    """Lets every call end, and raises the error of the first in order, so that it is the same each time."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
+def _version(job: Object) -> tuple[str, int]:
+    return job["metadata"]["uid"], job["metadata"]["generation"]
+
+
+def _event(job: Object, event: Event) -> Object:
+    names, now = job["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    subject = {key: job[key] for key in ("apiVersion", "kind")} | {
+        key: names[key] for key in ("name", "namespace", "uid")
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{names['name']}.", "namespace": names["namespace"]},
+        "involvedObject": subject,
+        "type": "Warning" if event.warns else "Normal",
+        "reason": event.reason,
+        "message": event.message[:1000],
+        "source": {"component": "kuberl-operator"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

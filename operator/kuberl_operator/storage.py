@@ -1,0 +1,67 @@
+"""A job's volumes: the claim that is made for it, and whether its claims can work."""
+
+from collections.abc import Mapping
+
+from kuberl.cluster.api import Object
+from kuberl.cluster.layout import JOB_LABEL
+from kuberl.spec.job import RLJob
+
+
+def run_claim(job: RLJob) -> str:
+    return job.spec.storage.claim_name or f"{job.metadata.name}-runs"
+
+
+def claim_names(job: RLJob) -> list[str]:
+    return list(dict.fromkeys([run_claim(job), *(mount.claim_name for mount in job.spec.mounts)]))
+
+
+def claim_to_make(job: RLJob, claims: Mapping[str, Object]) -> Object | None:
+    """It has no owner, so that the run outlives the job."""
+    storage = job.spec.storage
+    if storage.claim_name or run_claim(job) in claims:
+        return None
+    names = {"name": run_claim(job), "namespace": job.metadata.namespace, "labels": {JOB_LABEL: job.metadata.name}}
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": names,
+        "spec": {
+            "accessModes": ["ReadWriteMany" if job.spec.trainer.replicas > 1 else "ReadWriteOnce"],
+            "resources": {"requests": {"storage": storage.size}},
+            **({"storageClassName": storage.class_name} if storage.class_name else {}),
+        },
+    }
+
+
+def is_one_node(claim: Object) -> bool:
+    return not {"ReadWriteMany", "ReadOnlyMany"} & set(claim["spec"]["accessModes"])
+
+
+def is_read_only(claim: Object) -> bool:
+    return set(claim["spec"]["accessModes"]) == {"ReadOnlyMany"}
+
+
+def problem(job: RLJob, claims: Mapping[str, Object]) -> str | None:
+    for name, claim in claims.items():
+        modes, holds_run = claim["spec"]["accessModes"], name == run_claim(job)
+        place = f"spec.{'storage' if holds_run else 'mounts'}: claim {name}"
+        if claim["spec"].get("volumeMode") == "Block":
+            return f"{place} is a block device; use one with a file system"
+        if "ReadWriteOncePod" in modes:
+            return f"{place} is ReadWriteOncePod, but several pods mount it; use ReadWriteOnce or ReadWriteMany"
+        if holds_run and is_read_only(claim):
+            return f"{place} is ReadOnlyMany, but the run is written there; use ReadWriteOnce or ReadWriteMany"
+        spans_nodes = "ReadWriteMany" in modes if holds_run else not is_one_node(claim)
+        if job.spec.trainer.replicas > 1 and not spans_nodes:
+            return (
+                f"{place} is ReadWriteOnce, which only one node can mount, but trainer.replicas is "
+                f"{job.spec.trainer.replicas}; use a ReadWriteMany claim, or one trainer replica with more gpus"
+            )
+    return None
+
+
+def ties_to_one_node(job: RLJob, claims: Mapping[str, Object], role: str) -> bool:
+    """Whether this role's pods mount a claim that only one node can."""
+    if role in ("coordinator", "trainer") and "ReadWriteMany" not in claims[run_claim(job)]["spec"]["accessModes"]:
+        return True
+    return any(is_one_node(claims[mount.claim_name]) for mount in job.spec.mounts)

@@ -1,0 +1,72 @@
+"""`kuberl submit`."""
+
+import asyncio
+import base64
+import hashlib
+import sys
+from pathlib import Path
+
+import aiohttp
+from kubernetes.aio.config import ConfigException
+
+from kuberl.cli import bundle
+from kuberl.cluster import api
+from kuberl.cluster.api import ApiError, Object
+from kuberl.cluster.layout import ARCHIVE, JOB_LABEL
+from kuberl.errors import InputError, JobError
+from kuberl.spec import manifest
+from kuberl.spec.job import RLJob
+
+
+def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> None:
+    """`job` has its paths as they were written."""
+    if namespace and job.metadata.namespace not in (None, namespace):
+        raise InputError(f"--namespace {namespace}: the manifest says {job.metadata.namespace}; remove one")
+    collected = bundle.collect(job.spec, folder)
+    packed = bundle.pack(collected.files) if collected.files else None
+    if check and collected.remote:
+        print(
+            f"{collected.remote[0]} is not on this machine, so data and rewards are checked in the cluster.",
+            file=sys.stderr,
+        )
+    elif check:
+        from kuberl.cli.check import preflight, summary
+
+        spec = manifest.with_absolute_paths(job, folder).spec
+        print(*summary(preflight(spec, uses_vllm=spec.rollout.engine == "vllm")), sep="\n", file=sys.stderr)
+    wanted = job.model_copy(update={"spec": collected.spec}).model_dump(exclude_defaults=True)
+    try:
+        namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
+        asyncio.run(_apply(wanted, packed))
+    except ConfigException as error:
+        raise InputError(f"no cluster to submit to: {error}") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise JobError(f"cannot reach the cluster: {error or 'timed out'}") from None
+    except ApiError as error:
+        if error.code == 404 and "namespace" not in str(error):
+            raise JobError("this cluster has no RLJob resource; install the Helm chart") from None
+        raise (InputError if error.code in (400, 404, 422) else JobError)(f"the cluster refuses: {error}") from None
+    print(f"rljob/{job.metadata.name}")
+    print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
+
+
+async def _apply(job: Object, packed: bytes | None) -> None:
+    async with api.connect("kuberl") as cluster:
+        if packed is None:
+            await cluster.apply(job)
+            return
+        names = job["metadata"]
+        # Named for its content, so that new code is a change to the job.
+        name = f"{names['name']}-code-{hashlib.sha256(packed).hexdigest()[:8]}"
+        job["spec"].setdefault("code", {})["configMap"] = name
+        files: Object = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": name, "namespace": names["namespace"], "labels": {JOB_LABEL: names["name"]}},
+            "binaryData": {ARCHIVE: base64.b64encode(packed).decode()},
+        }
+        # A job that is refused must leave nothing behind, and one that is taken must find its files.
+        await cluster.apply(job, dry_run=True)
+        await cluster.apply(files)
+        files["metadata"]["ownerReferences"] = [api.owner_reference(await cluster.apply(job))]
+        await cluster.apply(files)

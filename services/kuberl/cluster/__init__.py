@@ -1,0 +1,1 @@
+"""What the command line, the pods and the operator share about Kubernetes."""

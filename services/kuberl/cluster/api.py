@@ -1,0 +1,151 @@
+"""The Kubernetes API, with objects as plain JSON."""
+
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from kubernetes.aio import config
+from kubernetes.aio.client.api_client import ApiClient
+from kubernetes.aio.client.configuration import Configuration
+
+Object = dict[str, Any]
+
+# By kind: its apiVersion, and its plural.
+KINDS = {
+    "RLJob": ("kuberl.dev/v1alpha1", "rljobs"),
+    "Pod": ("v1", "pods"),
+    "Service": ("v1", "services"),
+    "Secret": ("v1", "secrets"),
+    "ConfigMap": ("v1", "configmaps"),
+    "Event": ("v1", "events"),
+    "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+}
+_SECONDS = 30
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+
+
+def current_namespace() -> str:
+    if in_cluster():
+        return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
+    return str(config.list_kube_config_contexts()[1]["context"].get("namespace", "default"))
+
+
+@contextlib.asynccontextmanager
+async def connect(manager: str) -> AsyncIterator["Api"]:
+    """With a pod's service account, or else the current context of the kubeconfig."""
+    settings = Configuration()
+    if in_cluster():
+        config.load_incluster_config(settings)
+    else:
+        await config.load_kube_config(client_configuration=settings)
+    async with ApiClient(settings) as client:
+        yield Api(client, manager)
+
+
+class Api:
+    def __init__(self, client: ApiClient, manager: str) -> None:
+        self._client, self._writing = client, {"fieldManager": manager, "fieldValidation": "Strict"}
+
+    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        try:
+            return await self._json("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return None
+
+    async def list(self, kind: str, namespace: str | None, **query: str) -> AsyncIterator[Object]:
+        """A page at a time. With no namespace, across all."""
+        token = ""
+        while True:
+            page = await self._json("GET", _path(kind, namespace), {**query, "limit": "200", "continue": token})
+            for item in page["items"]:
+                yield item | {"kind": kind}
+            if not (token := page["metadata"].get("continue")):
+                return
+
+    async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
+        query = {"container": container, "tailLines": str(lines), "limitBytes": str(1 << 20)}
+        return (await self._call("GET", f"{_path('Pod', namespace, pod)}/log", query)).decode(errors="replace")
+
+    async def apply(self, wanted: Object, *, dry_run: bool = False) -> Object:
+        """Server-side."""
+        query = self._writing | {"force": "true"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._json("PATCH", _path_of(wanted), query, wanted, "application/apply-patch+yaml")
+
+    async def create(self, wanted: Object) -> Object:
+        return await self._json("POST", _path(wanted["kind"], wanted["metadata"]["namespace"]), self._writing, wanted)
+
+    async def replace_status(self, changed: Object) -> Object:
+        """Fails with 409 if the object has changed since it was read."""
+        return await self._json("PUT", f"{_path_of(changed)}/status", self._writing, changed)
+
+    async def delete(self, seen: Object, grace_seconds: int | None = None) -> None:
+        """That very object, and never a later one of the same name."""
+        options: Object = {"preconditions": {"uid": seen["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
+        try:
+            await self._call("DELETE", _path_of(seen), {}, options)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+
+    async def _json(self, method: str, path: str, *rest: Any) -> Object:
+        return dict(json.loads(await self._call(method, path, *rest)))
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Object | None = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        # Below the generated methods, which would turn every object into model classes and back.
+        _, url, headers, _, _ = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Content-Type": content_type, "Accept": "application/json, */*"},
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(method, url, headers, body, _request_timeout=_SECONDS)
+        content: bytes = await response.read()
+        if response.status >= 400:
+            message = content.decode(errors="replace").strip()
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                message = json.loads(message)["message"]
+            raise ApiError(response.status, message)
+        return content
+
+
+def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
+    version, plural = KINDS[kind]
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    path = f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
+    return f"{path}/{quote(name, safe='')}" if name else path
+
+
+def _path_of(thing: Object) -> str:
+    return _path(thing["kind"], thing["metadata"]["namespace"], thing["metadata"]["name"])
+
+
+def owner_reference(job: Object) -> Object:
+    identity = {"name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+    return {"apiVersion": KINDS["RLJob"][0], "kind": "RLJob", **identity, "controller": True}
