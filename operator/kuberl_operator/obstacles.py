@@ -1,5 +1,6 @@
 """Why a job's pods are not running."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -36,7 +37,9 @@ def of_pod(pod: Object, seen: Observed) -> Obstacle | None:
             return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {waiting.get('message', '')}")
     if "nodeName" in pod["spec"]:
         return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {seen.notices[name]}") if name in seen.notices else None
-    refused = (condition(pod, "PodScheduled", "False") or {}).get("message", "").partition(" preemption:")[0]
+    refused = (condition(pod, "PodScheduled", "False") or {}).get("message", "")
+    # What follows says only that the scheduler's last resorts did not help.
+    refused = re.split(" no new claims to deallocate| preemption:", refused)[0]
     if "nvidia.com/gpu" in refused:
         return Obstacle(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
     for claim in _claims_of(pod):

@@ -1,12 +1,11 @@
 """The pod that fills one slot."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import CODE_FOLDER, GRPC_PORT, HTTP_PORT, INDEX_LABEL, JOB_LABEL, ROLE_LABEL
-from kuberl.spec import roles
+from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.job import RLJob
 from kuberl_operator import children, kueue, storage
@@ -15,7 +14,7 @@ from kuberl_operator.status import Slot, Status
 
 GPU = "nvidia.com/gpu"
 USER = 10001
-_MANIFEST = "kuberl.dev/manifest"
+MANIFEST = "kuberl.dev/manifest"
 _TIED = "kuberl.dev/tied-to-node"
 # For lists that a pod template merges into, what names an item.
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
@@ -48,7 +47,7 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
     ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
     # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
     ours["annotations"] = {
-        _MANIFEST: json.dumps(job.model_dump(exclude_defaults=True), ensure_ascii=False),
+        MANIFEST: document.dump(job.model_dump(exclude_defaults=True)),
         "kubectl.kubernetes.io/default-container": MAIN,
     }
     required = {"apiVersion": "v1", "kind": "Pod", "metadata": ours, "spec": {"restartPolicy": "Never"}}
@@ -118,7 +117,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
 
 def _volumes(owner: Object, job: RLJob, role: str, claims: Mapping[str, Object]) -> tuple[list[Object], list[Object]]:
     keys = [{"key": key, "path": path} for path, key in children.secret_keys(role).items()]
-    manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{_MANIFEST}']"}}
+    manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{MANIFEST}']"}}
     sources: dict[str, tuple[str, Object]] = {
         "job": (f"{POD_ROOT}/job", {"downwardAPI": {"items": [manifest]}}),
         "identity": (

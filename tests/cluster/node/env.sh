@@ -12,4 +12,5 @@ init_pid() {
 }
 kin() { local p; p=$(init_pid); [ -n "$p" ] || { echo "cluster is not up" >&2; return 1; }
   nsenter -t "$p" -n -m -p -u -i -C --wd="$PWD" -- "$@"; }
-bud() { buildah --root "$K/cache/buildah" --runroot "$K/cache/buildah-run" --storage-driver overlay "$@"; }
+BUILDAH="buildah --root $K/cache/buildah --runroot $K/cache/buildah-run --storage-driver overlay"
+bud() { $BUILDAH "$@"; }

@@ -1,0 +1,213 @@
+"""One job with two trainer pods and two rollout pods, to which one thing after another is done while it trains."""
+
+import base64
+import datetime
+import json
+import shutil
+
+import pytest
+import yaml
+
+from kuberl.mesh import identity
+from kuberl_operator.children import read_identity
+from tests.cluster import kube
+from tests.cluster.kube import until
+from tests.support import audit
+from tests.support.jobs import Project
+
+EPOCHS = 8
+
+
+class Job(kube.Space):
+    def __init__(self, disk, project):
+        super().__init__(disk)
+        self.project = project
+        project.manifest(
+            algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
+            training={"epochs": EPOCHS, "learningRate": 1e-3},
+        )
+        project.hold_at(1)
+        files = {name: project.folder / name for name in ("train.jsonl", "rewards.py", "hold")}
+        self.mount(files | {"model": project.model})
+        disk.sh(f"ln -s {self.name}/test /disk/{self.name}/run")
+        self.kubectl("create", "secret", "generic", "hub", "--from-literal=token=s3cret")
+        rewards = [{"python": "/data/rewards.py:letters", "timeoutSeconds": 600}]
+        spec = yaml.safe_load(project.path.read_text())["spec"]
+        self.apply(
+            **{key: spec[key] for key in ("algorithm", "sampling", "training")},
+            tasks=[project.task(data={"path": "/data/train.jsonl"}, rewards=rewards)],
+            env=[{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
+            trainer={"replicas": 2},
+            rollout={"replicas": 2},
+            backoffLimit=0,
+        )
+
+    def steps_on_disk(self):
+        return int(self.disk.sh(f"cat /disk/{self.name}/run/metrics.jsonl | wc -l"))
+
+    def hold_at(self, step):
+        self.disk.sh(f"cd /disk/{self.name}; echo {step} > hold.new; mv hold.new hold")
+
+    def train_on(self):
+        """Further than the groups that are already scored can take it."""
+        self.hold_at(goal := self.steps_on_disk() + 3)
+        return self.wait(phase="Running", step=lambda step: step >= goal)
+
+    def log(self, place):
+        return self.kubectl("logs", self.names()[place])
+
+    def evict(self, pod, **options):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        return kube.kubectl("create", "--raw", path, "-f-", stdin=eviction, **options)
+
+
+@pytest.fixture(scope="module")
+def space(disk, tmp_path_factory, tiny_model):
+    job = Job(disk, Project(tmp_path_factory.mktemp("job"), tiny_model))
+    yield job
+    job.close()
+
+
+def replaced(before, after):
+    return {place for place in before if after.get(place) != before[place]}
+
+
+def test_steps_rise_in_kubectl_get(space):
+    def row():
+        return dict(zip(*map(str.split, space.kubectl("get", "rljob").splitlines()), strict=True))
+
+    space.wait(phase="Running", rollouts=2, step=lambda step: step >= 1)
+    first, status = row(), space.train_on()
+    assert list(first) == ["NAME", "PHASE", "STEP", "REWARD", "ROLLOUTS", "RESTARTS", "AGE"]
+    assert (first["PHASE"], first["ROLLOUTS"], first["RESTARTS"]) == ("Running", "2", "0")
+    assert int(row()["STEP"]) > int(first["STEP"]) and 0 < float(first["REWARD"]) < 1
+    assert (status["steps"], status["transport"]) == (6 * EPOCHS, "gloo")
+    assert "went to 2 replicas by gloo" in space.log("broadcast-0")
+
+
+def test_what_a_pod_is_given(space):
+    script = "echo $HF_TOKEN; ls /kuberl /var/run/secrets 2>/dev/null; grep ' /dev/shm ' /proc/mounts; cat /kuberl/identity/tls.key"
+    seen = space.kubectl("exec", space.names()["reward-0"], "--", "sh", "-c", script)
+    assert seen.split()[:7] == ["s3cret", "/kuberl:", "home", "identity", "job", "tmpfs", "/dev/shm"]
+    assert read_identity(space.get("secret/test-identities"), "reward").key.decode() in seen
+
+
+def test_an_eviction_is_no_failure_and_takes_one_replica_at_a_time(space):
+    before, restarts = space.names(), space.wait(rollouts=2)["restarts"]
+    until(lambda: space.get("pdb/test-rollout")["status"]["disruptionsAllowed"] == 1)
+    space.evict(before["rollout-0"])
+    assert "disruption budget" in space.evict(before["rollout-1"], fails=True)
+    status = space.wait(restarts=restarts + 1)
+    assert (status["lastRestart"]["reason"], status["failures"], status["phase"]) == ("Disrupted", 0, "Running")
+    space.train_on()
+    space.wait(rollouts=2)
+    assert replaced(before, space.names()) == {"rollout-0"}
+
+
+def test_scaling_up_and_down_touches_nothing_else(space):
+    before, restarts = space.names(), space.wait(phase="Running")["restarts"]
+    space.kubectl("scale", "rljob/test", "--replicas=3")
+    space.wait(rollouts=3)
+    space.train_on()
+    assert "went to 3 replicas by gloo" in space.log("broadcast-0")
+    space.kubectl("scale", "rljob/test", "--replicas=1")
+    space.wait(rollouts=1)
+    assert space.train_on()["restarts"] == restarts
+    assert space.names() == {place: name for place, name in before.items() if place != "rollout-1"}
+    assert space.get("pdb")["items"] == [] and "Scaled" in space.events()
+
+
+def test_a_deleted_trainer_pod_restarts_the_gang(space):
+    before, restarts = space.names(), space.wait(phase="Running")["restarts"]
+    space.kubectl("delete", "pod", before["trainer-1"], "--wait=false")
+    space.wait(phase="Restarting")
+    status = space.train_on()
+    assert replaced(before, space.names()) == {"trainer-0", "trainer-1"}
+    assert (status["restarts"], status["failures"]) == (restarts + 1, 0)
+    assert status["lastRestart"]["pod"] == before["trainer-1"] and "replayed step 1" in space.log("trainer-0")
+
+
+def test_training_goes_on_while_the_operator_is_dead(space):
+    before, operator = space.names(), ("-n", kube.SYSTEM)
+    kube.kubectl("scale", *operator, "deploy/kuberl-operator", "--replicas=0")
+    kube.kubectl("delete", *operator, "pods", "--all", "--grace-period=1")
+    reported = space.status()["step"]
+    space.hold_at(goal := space.steps_on_disk() + 3)
+    until(lambda: space.steps_on_disk() >= goal)
+    assert space.status()["step"] == reported
+    kube.kubectl("scale", *operator, "deploy/kuberl-operator", "--replicas=1")
+    space.wait(step=lambda step: step >= goal)
+    assert space.names() == before
+
+
+def test_helm_upgrade_changes_the_crd_and_no_running_pod(space, tmp_path):
+    before, chart = space.names(), shutil.copytree(kube.CHART, tmp_path / "next")
+    for name, old, new in (
+        ("files/crd.yaml", "name: Message", "name: Upgraded"),
+        ("templates/operator.yaml", "kuberl-cpu:", "kuberl-next:"),
+    ):
+        (chart / name).write_text((chart / name).read_text().replace(old, new))
+    try:
+        kube.install(chart=chart)
+        assert "UPGRADED" in space.kubectl("get", "rljob", "-o=wide")
+        space.train_on()
+        assert space.names() == before
+        # A replacement has the image that the rest of the job has.
+        space.kubectl("delete", "pod", before["reward-0"])
+        until(lambda: "reward-0" in space.pods())
+        assert "kuberl-cpu:" in space.pods()["reward-0"]["spec"]["containers"][0]["image"]
+        space.train_on()
+    finally:
+        kube.install()
+
+
+def test_certificates_are_renewed_and_a_deleted_service_comes_back(space):
+    now, authority = datetime.datetime.now(datetime.UTC), read_identity(space.get("secret/test-authority"), "authority")
+    old = identity.issue(authority, "rollout", now, datetime.timedelta(days=14))
+    data = {
+        "rollout.crt": base64.b64encode(old.certificate).decode(),
+        "rollout.key": base64.b64encode(old.key).decode(),
+    }
+    space.kubectl("patch", "secret/test-identities", "-p", json.dumps({"data": data}))
+    until(lambda: (read_identity(space.get("secret/test-identities"), "rollout").expiry() - now).days >= 29)
+    assert read_identity(space.get("secret/test-identities"), "rollout").authority == authority.certificate
+    space.kubectl("delete", "service/test-coordinator")
+    until(lambda: space.get("services")["items"])
+    space.train_on()
+
+
+def test_suspend_saves_and_frees_every_pod_and_resume_goes_on(space):
+    space.patch(suspend=True)
+    space.kubectl("wait", "rljob/test", "--for=condition=Suspended", "--timeout=200s")
+    until(lambda: not space.get("pods")["items"])
+    step = space.steps_on_disk()
+    assert space.disk.sh(f"ls /disk/{space.name}/run/checkpoints").decode().split() == [f"step-{step:06d}"]
+    assert space.status()["step"] == step and "startTime" not in space.status()
+    space.patch(suspend=False)
+    space.train_on()
+    assert f"step-{step:06d}" in space.log("trainer-0") and "replayed" not in space.log("trainer-0")
+    assert {"Suspended", "Resumed"} <= space.events().keys()
+
+
+def test_it_completes_with_the_model_on_the_volume(space):
+    space.hold_at(10**6)
+    space.kubectl("wait", "rljob/test", "--for=condition=Complete", "--timeout=300s")
+    until(lambda: not space.pods())
+    assert (space.status()["step"], space.status()["failures"]) == (6 * EPOCHS, 0)
+    assert "journalled step" in space.kubectl("logs", "-l", "kuberl.dev/role=coordinator")
+    space.disk.fetch(f"{space.name}/run", space.project.run)
+    audit.assert_each_row_once(space.project, rows=12, epochs=EPOCHS, group_size=4)
+    audit.assert_trained_as_journalled(space.project)
+
+
+def test_deleting_it_leaves_nothing_but_storage(space):
+    def left():
+        kinds = "rljobs,pods,services,secrets,configmaps,networkpolicies,pdb,pvc"
+        return set(space.kubectl("get", kinds, "-o=name").split())
+
+    theirs = {"secret/hub", "configmap/kube-root-ca.crt", "persistentvolumeclaim/data"}
+    assert len(left() - theirs) > 5 and "finalizers" not in space.get("rljob/test")["metadata"]
+    space.kubectl("delete", "rljob/test")
+    until(lambda: left() == theirs)
+    assert b"model.safetensors" in space.disk.sh(f"ls /disk/{space.name}/run/model")

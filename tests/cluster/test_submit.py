@@ -1,0 +1,71 @@
+import json
+import os
+import zipfile
+
+import pytest
+
+from tests.cluster.kube import until
+
+REWARDS = """
+import helpers
+
+def score(completion):
+    import kuberl_test_extra
+    return {"score": helpers.letters(completion), "extra": kuberl_test_extra.VALUE}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _context(disk, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", os.environ["KUBERL_TEST_KUBECONFIG"])
+
+
+def wheel(folder):
+    path, info = folder / "kuberl_test_extra-1-py3-none-any.whl", "kuberl_test_extra-1.dist-info"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("kuberl_test_extra.py", "VALUE = 7")
+        archive.writestr(
+            f"{info}/METADATA", "Metadata-Version: 2.1\nName: kuberl_test_extra\nVersion: 1\nRequires-Dist: torch\n"
+        )
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path.name
+
+
+def test_a_submitted_job_brings_its_files_and_packages(space, project):
+    """Also: two ranks in one pod, on a ReadWriteOnce claim that the operator makes."""
+    project.write("code/rewards.py", REWARDS)
+    project.write("code/helpers.py", "def letters(text):\n    return sum(map(str.islower, text)) / 10\n")
+    extra = wheel(project.folder)
+    project.manifest(
+        tasks=[project.task(rewards=[{"python": "code/rewards.py:score"}])],
+        trainer={"processes": 2},
+        code={"include": ["*.whl"], "requirements": [f"./{extra}"]},
+        storage={"className": space.name},
+    )
+    space.disk.put(space.name, {})
+    space.volume("ReadWriteOnce")
+    (project.folder / "model").symlink_to(project.model)
+    submit = ("submit", "job.yaml", "-n", space.name, "--set=model.name=model")
+    result = project.kuberl(*submit)
+    assert result.stdout == "rljob/test\n" and "task letters: 12 rows" in result.stderr
+    project.kuberl(*submit, "--no-check")
+    assert space.get("rljob/test")["metadata"]["generation"] == 1
+
+    assert space.wait(phase="Complete")["restarts"] == 0
+    space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
+    assert [line["scores"]["score/extra"] for line in project.lines()] == [7, 7, 7]
+    assert len(list(project.run.glob("checkpoints/step-000003/*.distcp"))) == 2
+    assert json.loads((project.run / "run.json").read_text())["state"] == "complete"
+    space.kubectl("delete", "rljob/test")
+    until(lambda: space.kubectl("get", "configmaps", "-o=name").split() == ["configmap/kube-root-ca.crt"])
+
+
+def test_a_job_that_the_cluster_refuses_leaves_nothing(space, project):
+    submit = ("submit", "job.yaml", "--no-check", "--set=model.name=org/model", "--set=suspend=true", "-n")
+    project.kuberl(*submit, space.name)
+    before = space.kubectl("get", "configmaps", "-o=name")
+    project.rows("train.jsonl", [{"prompt": "other"}])
+    assert "cannot change" in project.kuberl(*submit, space.name, "--set=training.seed=1", status=2).stderr
+    assert space.kubectl("get", "configmaps", "-o=name") == before
+    assert 'namespaces "nowhere" not found' in project.kuberl(*submit, "nowhere", status=2).stderr

@@ -1,0 +1,286 @@
+"""The operator's plan: given this state, what happens? Whether Kubernetes agrees is for tests/cluster."""
+
+import asyncio
+import copy
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from kuberl.spec import manifest
+from kuberl.v1.coordinator_pb2 import JobStatus
+from kuberl_operator import children, pods
+from kuberl_operator.observed import Observed, Refusal
+from kuberl_operator.plan import CHECKPOINT_SECONDS, Settings, parse, plan
+from kuberl_operator.status import Images
+from kuberl_operator.work import WorkQueue
+
+GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
+
+
+class World:
+    """Remembers what each plan asked for, and lets a test say what became of it."""
+
+    def __init__(self, mode="ReadWriteMany", **spec):
+        task = {"name": "t", "data": {"path": "x"}, "rewards": [{"builtin": "math"}]}
+        spec = {"model": {"name": "m"}, "tasks": [task], "training": {"steps": 9}, "trainer": {"replicas": 2}} | spec
+        names = {"name": "j", "namespace": "ns", "uid": "12345678", "generation": 1}
+        self.job = {"apiVersion": "kuberl.dev/v1alpha1", "kind": "RLJob", "metadata": names, "spec": spec}
+        self.claims = {"j-runs": {"spec": {"accessModes": [mode]}, "status": {"phase": "Bound"}}}
+        self.pods, self.children, self.events = {}, {}, []
+        self.now, self.images = datetime(2030, 1, 1, tzinfo=UTC), Images(cpu="cpu:1", cuda="cuda:1")
+
+    def plan(self, **seen):
+        observed = Observed(self.job, self.pods, self.children, self.claims, **seen)
+        before = copy.deepcopy(observed)
+        planned = plan(observed, parse(self.job), Settings(self.images, "system"), self.now)
+        assert observed == before
+        return planned
+
+    def step(self, seconds=0, **seen):
+        self.now += timedelta(seconds=seconds)
+        self.last = planned = self.plan(**seen)
+        self.job["status"] = planned.status.json_value()
+        self.events += [event.reason for event in planned.events]
+        for each in planned.delete:
+            grace = each.grace_seconds or 30
+            until = (self.now + timedelta(seconds=grace)).isoformat()
+            each.target["metadata"] |= {"deletionTimestamp": until, "deletionGracePeriodSeconds": grace}
+        issued = children.new_certificates(self.job, self.children, self.now) if planned.issue_certificates else ()
+        self.children |= {each["metadata"]["name"]: each for each in (*issued, *planned.apply)}
+        self.pods |= {pod["metadata"]["name"]: pod for pod in planned.create}
+        return planned.status
+
+    def start(self):
+        self.step()
+        for pod in self.pods.values():
+            pod["spec"]["nodeName"] = "node"
+            pod.setdefault("status", {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
+        self.step()
+        return self
+
+    def pod(self, place):
+        name = next(slot["name"] for slot in self.job["status"]["pods"] if f"{slot['role']}-{slot['index']}" == place)
+        return self.pods[name]
+
+    def end(self, place, code, message="", reason="Error"):
+        ended = {"exitCode": code, "message": message, "reason": reason, "finishedAt": self.now.isoformat()}
+        phase = "Failed" if code else "Succeeded"
+        self.pod(place)["status"] = {
+            "phase": phase,
+            "containerStatuses": [{"name": "main", "state": {"terminated": ended}}],
+        }
+
+    def disrupt(self, place, kind="DisruptionTarget"):
+        self.pod(place)["status"]["conditions"] = [{"type": kind, "status": "True", "reason": "Preempted"}]
+
+    def reap(self):
+        self.pods = {name: pod for name, pod in self.pods.items() if "deletionTimestamp" not in pod["metadata"]}
+
+    def made(self):
+        return places(self.last.create)
+
+    def deleted(self):
+        return places(each.target for each in self.last.delete)
+
+
+def places(objects):
+    return sorted(each["metadata"]["name"][2:-6] for each in objects)
+
+
+def test_when_nothing_changes_nothing_is_written():
+    world = World(rollout={"replicas": 3}).start()
+    world.now += timedelta(days=14)
+    planned = world.plan()
+    assert planned.status.json_value() == world.job["status"] and planned.status.phase == "Running"
+    assert not any((planned.events, planned.delete, planned.apply, planned.create, planned.issue_certificates))
+    world.now += timedelta(days=2)
+    assert world.plan().issue_certificates
+
+
+def test_a_plan_that_was_cut_short_after_its_status_is_made_again():
+    world = World().start()
+    world.end("trainer-0", 139)
+    first = world.plan()
+    world.job["status"] = first.status.json_value()
+    second = world.plan()
+    assert (second.create, second.delete, second.status.restarts) == (first.create, first.delete, 1)
+
+
+@pytest.mark.parametrize(
+    ("harm", "reason", "failures"),
+    [
+        (lambda world: world.disrupt("trainer-1"), "Disrupted", 0),
+        (lambda world: world.pods.pop(world.pod("trainer-1")["metadata"]["name"]), "Deleted", 0),
+        (lambda world: world.end("trainer-1", 137, reason="OOMKilled"), "OOMKilled", 1),
+        (lambda world: world.end("trainer-1", 3, "OutOfMemoryError: CUDA"), "Crashed", 1),
+        (lambda world: world.end("trainer-1", 1), "Crashed", 1),
+    ],
+)
+def test_a_gang_is_judged_by_the_cause_even_if_the_effect_is_seen_first(harm, reason, failures):
+    world = World().start()
+    world.end("trainer-0", 3, GLOO)
+    assert world.step().restarts == 0
+    harm(world)
+    status = world.step(1)
+    assert (status.restarts, status.failures, status.last_restart.reason) == (1, failures, reason)
+    assert "trainer-1" in status.last_restart.pod and world.made() == ["trainer-0", "trainer-1"]
+    gangs = {arg for pod in world.last.create for arg in pod["spec"]["containers"][0]["args"] if "--gang" in arg}
+    assert len(gangs) == 1
+
+
+def test_a_gang_does_not_wait_long_for_a_cause():
+    world = World().start()
+    world.end("trainer-0", 3, GLOO)
+    world.step()
+    assert world.step((world.last.again_at - world.now).seconds).failures == 1
+    assert world.deleted() == ["trainer-1"]
+
+
+def test_only_the_first_and_the_last_crashed_pod_are_kept():
+    world = World(backoffLimit=3).start()
+    for _ in range(3):
+        world.end("reward-0", 139)
+        world.start().reap()
+    assert places(world.pods.values()).count("reward-0") == 3
+    world.end("reward-0", 139)
+    assert world.step().condition("Failed").reason == "BackoffLimitExceeded" and len(world.deleted()) == 5
+
+
+def test_suspending_stops_the_coordinator_first():
+    world = World(activeDeadlineSeconds=100).start()
+    world.job["spec"]["suspend"] = True
+    assert world.step(90).phase == "Stopping"
+    assert [each.grace_seconds for each in world.last.delete] == [CHECKPOINT_SECONDS]
+    assert world.step(600).phase == "Stopping" and world.deleted() == []
+    world.reap()
+    world.step()
+    assert len(world.deleted()) == 5
+    world.reap()
+    assert world.step().phase == "Suspended"
+    world.job["spec"]["suspend"] = False
+    assert world.start().step(99).phase == "Running" and world.last.status.restarts == 0
+    assert world.step(1).condition("Failed").reason == "DeadlineExceeded"
+
+
+def test_pods_on_a_lost_node_do_not_hold_up_a_restart_for_good():
+    world = World().start()
+    for pod in world.pods.values():
+        pod["status"]["conditions"] = []
+    world.job["spec"]["training"]["learningRate"] = 1e-5
+    assert world.step().phase == "Stopping" and len(world.deleted()) == 6
+    world.step(61)
+    assert len(world.made()) == 6
+
+
+def test_completion_the_ttl_and_more_steps():
+    world = World(ttlSecondsAfterFinished=60).start()
+    world.step(progress=JobStatus(step=8, steps=9, transport="nccl"))
+    world.end("rollout-0", 0)
+    assert world.step().restarts == 0
+    world.end("coordinator-0", 0, '{"step": "9", "steps": "9", "rewardMean": 0.123456}')
+    status = world.step()
+    assert (status.phase, status.step, status.reward, status.transport) == ("Complete", 9, 0.1235, "nccl")
+    world.step(5)
+    assert world.deleted() == ["broadcast-0", "reward-0", "trainer-0", "trainer-1"]
+    world.reap()
+    world.now += timedelta(seconds=55)
+    assert [each.target for each in world.plan().delete] == [world.job]
+    world.job["spec"]["training"]["steps"] = 20
+    assert world.step().condition("Complete").status == "False" and len(world.made()) == 6
+
+
+def test_a_pod_that_exits_0_in_the_middle_is_a_crash():
+    world = World().start()
+    world.end("reward-0", 0)
+    assert world.step(30).failures == 1
+
+
+def test_new_default_images_restart_only_a_job_that_cannot_pull_its_own():
+    world = World().start()
+    world.images = Images(cpu="cpu:2", cuda="cuda:2")
+    assert world.step().images.cpu == "cpu:1" and not world.deleted()
+    waiting = {"name": "main", "image": "cpu:1", "state": {"waiting": {"reason": "ErrImagePull"}}}
+    world.pod("reward-0")["status"] = {"phase": "Pending", "containerStatuses": [waiting]}
+    for _ in range(3):
+        world.step()
+        world.reap()
+    assert {pod["spec"]["containers"][0]["image"] for pod in world.pods.values()} == {"cpu:2"}
+
+
+def test_a_running_job_says_why_a_further_replica_is_missing():
+    world = World().start()
+    world.job["spec"]["rollout"] = {"replicas": 2}
+    status = world.step(refusal=Refusal(403, "exceeded quota: gpus"))
+    assert (status.phase, status.message) == ("Running", "running; exceeded quota: gpus")
+
+
+def test_kueue_gets_one_group_and_then_single_replicas():
+    def group(pod):
+        return pod["metadata"]["labels"].get("kueue.x-k8s.io/pod-group-name")
+
+    world = World(queueName="q", rollout={"replicas": 3}, activeDeadlineSeconds=10)
+    world.step()
+    (first,) = {group(pod) for pod in world.pods.values()}
+    for pod in world.pods.values():
+        assert pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == str(len(world.pods))
+        pod["spec"]["schedulingGates"] = [{"name": "kueue.x-k8s.io/admission"}]
+    assert world.step(1000).phase == "Queued" and world.made() == []
+    for pod in world.pods.values():
+        del pod["spec"]["schedulingGates"]
+    world.step()
+    assert world.made() == ["rollout-1", "rollout-2"] and not any(map(group, world.last.create))
+    world.start().disrupt("trainer-0", "TerminationTarget")
+    for _ in range(3):
+        status = world.step()
+        world.reap()
+    assert (status.restarts, status.failures) == (1, 0) and group(world.pod("trainer-0")) not in (first, None)
+
+
+def test_a_read_write_once_claim_ties_the_coordinator_to_the_trainers_node():
+    toleration = {"key": "team", "operator": "Exists"}
+    world = World("ReadWriteOnce", trainer={"gpus": 8, "podTemplate": {"spec": {"tolerations": [toleration]}}}).start()
+    coordinator, trainer = world.pod("coordinator-0"), world.pod("trainer-0")
+
+    def follows(pod, other):
+        (term,) = pod["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        return term["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items()
+
+    assert follows(coordinator, trainer) and not follows(coordinator, coordinator)
+    assert follows(trainer, coordinator) and follows(trainer, trainer)
+    assert coordinator["spec"]["tolerations"] == trainer["spec"]["tolerations"]
+    assert "affinity" not in world.pod("rollout-0")["spec"]
+
+
+def test_a_pod_template_is_merged_last_but_cannot_disown_the_pod():
+    main = {"name": "main", "env": [{"name": "HOME", "valueFrom": {"a": "b"}}], "livenessProbe": None}
+    spec = {"containers": [{"name": "side"}, main], "restartPolicy": "Always", "securityContext": {"runAsUser": 5}}
+    template = {"metadata": {"name": "x", "labels": {"team": "a", "kuberl.dev/role": "trainer"}}, "spec": spec}
+    pod = World(reward={"podTemplate": template}).start().pod("reward-0")
+    ours, side = pod["spec"]["containers"]
+    assert side == {"name": "side"} and "livenessProbe" not in ours and ours["command"] == ["kuberl", "serve", "reward"]
+    assert [each for each in ours["env"] if each["name"] == "HOME"] == main["env"]
+    assert pod["spec"]["securityContext"]["runAsUser"] == 5 and pod["spec"]["securityContext"]["runAsNonRoot"]
+    assert pod["metadata"]["labels"].items() >= {"team": "a", "kuberl.dev/role": "reward"}.items()
+    assert pod["spec"]["restartPolicy"] == "Never"
+
+
+@pytest.mark.parametrize("text", ["$(HOME) {{x}} 1e-6", "\U0001f600 \u2028 \x7f \x85 \ufeff \t\n\"'\\ x" * 80])
+def test_a_pod_reads_the_manifest_that_was_applied(tmp_path, text):
+    world = World()
+    world.job["spec"]["tasks"][0]["systemPrompt"] = text
+    (tmp_path / "job.yaml").write_text(world.start().pod("reward-0")["metadata"]["annotations"][pods.MANIFEST])
+    assert manifest.read(tmp_path / "job.yaml") == parse(json.loads(json.dumps(world.job)))
+
+
+async def test_the_queue_gives_a_key_to_one_worker_at_a_time_and_urgent_ones_first():
+    queue = WorkQueue()
+    for key in "abac":
+        queue.add(("ns", key), urgent=key == "c")
+    assert [(await queue.take())[1] for _ in range(3)] == ["c", "a", "b"]
+    queue.add(("ns", "a"))
+    waiting = asyncio.create_task(queue.take())
+    await asyncio.sleep(0)
+    assert not waiting.done()
+    queue.done(("ns", "a"), None)
+    assert await waiting == ("ns", "a")
