@@ -75,6 +75,11 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str) -> Iterator[Obje
             yield _child(job, role, spec={"selector": selector(job, role), **budget})
 
 
+def kinds_and_names(job: Object, spec: JobSpec) -> list[tuple[str, str]]:
+    secrets = [("Secret", name_of(job, suffix)) for suffix in ("authority", "identities")]
+    return secrets + [(each["kind"], each["metadata"]["name"]) for each in wanted(job, spec, "")]
+
+
 def satisfies(found: Any, asked: Any) -> bool:
     """Whether an object has all that was asked for. The API server adds defaults of its own."""
     if isinstance(asked, dict):

@@ -96,13 +96,18 @@ class Operator:
             if news or event["type"] != "MODIFIED":
                 self._queue.add((body.meta["namespace"], body.meta["name"]), urgent=news)
 
-        async def on_child(body: kopf.Body, **_: Any) -> None:
-            self._queue.add((body.meta["namespace"], body.meta["labels"][JOB_LABEL]))
+        async def on_child(body: kopf.Body, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+            self._reconciler.heard_of(param, int(body.meta["resourceVersion"]))
+            # A new pod has yet to be noted in the status. Any other new child is just what was planned.
+            if param == "Pod" or event["type"] != "ADDED":
+                self._queue.add((body.meta["namespace"], body.meta["labels"][JOB_LABEL]))
 
         kopf.on.event(*api.KINDS["RLJob"], registry=registry)(on_job)
         for kind in WATCHED:
             settings.watching.label_selectors[api.KINDS[kind]] = JOB_LABEL
-            kopf.on.event(*api.KINDS[kind], registry=registry, labels={JOB_LABEL: kopf.PRESENT})(on_child)
+            kopf.on.event(*api.KINDS[kind], registry=registry, id=kind, param=kind, labels={JOB_LABEL: kopf.PRESENT})(
+                on_child
+            )
         namespaces = self._options.namespace
         await kopf.operator(
             registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces

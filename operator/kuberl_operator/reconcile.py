@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Iterable
 from datetime import UTC, datetime
 from typing import Any
@@ -32,6 +33,11 @@ class Reconciler:
         self._api, self._settings, self._progress = api, settings, progress
         # With the uid and generation of the job that met it. Lost in a restart, and then simply met again.
         self._refusals: dict[Key, tuple[tuple[str, int], Refusal]] = {}
+        self._versions: Counter[str] = Counter()
+
+    def heard_of(self, kind: str, version: int) -> None:
+        """No later look at this kind is older than an object that has been seen."""
+        self._versions[kind] = max(self._versions[kind], version)
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns in how many seconds to look again, if nothing else prompts it."""
@@ -59,9 +65,15 @@ class Reconciler:
             found = await asyncio.gather(*(self._api.get(kind, namespace, each) for kind, each in wanted))
             return {each["metadata"]["name"]: each for each in found if each}
 
-        listed = self._api.list("Pod", namespace, labelSelector=f"{JOB_LABEL}={name}")
-        pods = {pod["metadata"]["name"]: pod async for pod in listed if owns(raw, pod)}
-        around = await named((kind, children.name_of(raw, suffix)) for suffix, kind in children.SUFFIXES.items())
+        async def labelled(kind: str) -> dict[str, Object]:
+            found = await self._api.snapshot(kind, namespace, f"{JOB_LABEL}={name}", self._versions[kind])
+            for each in found:
+                self.heard_of(kind, int(each["metadata"]["resourceVersion"]))
+            return {each["metadata"]["name"]: each for each in found if owns(raw, each)}
+
+        pods, around = await labelled("Pod"), await labelled("PodDisruptionBudget")
+        if not isinstance(job, str):
+            around |= await named(children.kinds_and_names(raw, job.spec))
         claims = await named(
             ("PersistentVolumeClaim", each) for each in ([] if isinstance(job, str) else storage.claim_names(job))
         )

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -78,6 +78,15 @@ class Api:
                 yield item | {"kind": kind}
             if not (token := page["metadata"].get("continue")):
                 return
+
+    async def snapshot(self, kind: str, namespace: str, labels: str, since: int) -> Sequence[Object]:
+        """The objects as of resource version `since` or later. With 0, as they are now.
+
+        Given a version, the API server answers from memory. Without, it may read the whole namespace from etcd.
+        """
+        floor = {"resourceVersion": str(since), "resourceVersionMatch": "NotOlderThan"} if since else {}
+        page = await self._json("GET", _path(kind, namespace), {"labelSelector": labels, **floor})
+        return [item | {"kind": kind} for item in page["items"]]
 
     async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
         query = {"container": container, "tailLines": str(lines), "limitBytes": str(1 << 20)}
