@@ -1,4 +1,4 @@
-# Each target sets up what it needs, in .venv or .venv-vllm. None needs a GPU.
+# Each target sets up what it needs, in a .venv of its own. None needs a GPU.
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-cluster test-images bench-operator images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-cluster test-images bench-operator bench-episodes images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -28,12 +28,17 @@ help:
 	$(VLLM_BIN)/python $(INSTALL) --no-deps vllm
 	touch $@
 
+.venv-openenv/installed: tests/support/openenv.txt
+	$(PYTHON) -m venv .venv-openenv
+	.venv-openenv/bin/python -m pip install --quiet --no-deps --requirement $<
+	touch $@
+
 install: .venv/installed ## Set up .venv
 
 demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
-test: install ## Unit and end-to-end tests
+test: install .venv-openenv/installed ## Unit and end-to-end tests
 	$(BIN)/pytest --ignore tests/vllm --ignore tests/gpu --ignore tests/cluster
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
@@ -47,6 +52,9 @@ test-images: install ## Build the operator's and the CPU image with buildah, and
 
 bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
 	tests/cluster/node/run.sh $(BIN)/python -m benchmarks.operator_scale
+
+bench-episodes: install ## The sandbox's overhead, and 1,000 episodes open at once
+	$(BIN)/python -m benchmarks.episodes
 
 images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 

@@ -27,8 +27,38 @@ def project(tmp_path, tiny_model):
 
 
 @pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """A tiny model with a long context for each style of template."""
+    from tests.support import templates, tiny
+
+    return {
+        style: tiny.save(tmp_path_factory.mktemp(style), chat=chat, max_position_embeddings=4096)
+        for style, chat in templates.STYLES.items()
+    }
+
+
+def public_data(name):
+    path = Path(os.environ.get("KUBERL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"needs $KUBERL_TEST_DATA/{name}")
+    return path
+
+
+@pytest.fixture(scope="session")
 def gsm8k():
-    folder = Path(os.environ.get("KUBERL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / "gsm8k"
-    if not folder.is_dir():
-        pytest.skip("needs GSM8K's train.jsonl and test.jsonl in $KUBERL_TEST_DATA/gsm8k")
-    return folder
+    return public_data("gsm8k/test.jsonl").parent
+
+
+@pytest.fixture(scope="session")
+def humaneval():
+    return public_data("humaneval/HumanEval.jsonl.gz")
+
+
+@pytest.fixture
+async def stage(project, chat_models):
+    from tests.support.stage import Stage
+
+    project.model = chat_models["chatml"]
+    made = Stage(project)
+    yield made
+    await made.close()

@@ -1,4 +1,4 @@
-"""All that a job's pods need around them: a Service, certificates, NetworkPolicies and disruption budgets."""
+"""All that a job's pods need around them: Services, certificates, NetworkPolicies and disruption budgets."""
 
 import base64
 from collections.abc import Iterator, Mapping
@@ -6,28 +6,18 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from kuberl.cluster.api import KINDS, Object, owner_reference
-from kuberl.cluster.layout import GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import AGENT_PORT, GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
 from kuberl.mesh import identity
 from kuberl.mesh.identity import OBSERVER, Identity
 from kuberl.spec.job import JobSpec
-from kuberl.spec.roles import ROLES
+from kuberl.spec.roles import ELASTIC, ROLES, workloads
 
-# By what follows the job's name. No suffix ends in another, so two jobs' children cannot share a name.
-SUFFIXES = {
-    "coordinator": "Service",
-    "authority": "Secret",
-    "identities": "Secret",
-    "mesh": "NetworkPolicy",
-    "gang": "NetworkPolicy",
-    "weights": "NetworkPolicy",
-    "rollout": "PodDisruptionBudget",
-    "reward": "PodDisruptionBudget",
-}
 # Certificates are renewed half-way.
 LIFETIME = timedelta(days=30)
 
 
 def name_of(job: Object, suffix: str) -> str:
+    """No suffix ends in another, so two jobs' children cannot share a name."""
     return f"{job['metadata']['name']}-{suffix}"
 
 
@@ -47,32 +37,35 @@ def selector(job: Object, *roles: str) -> Object:
 
 def wanted(job: Object, spec: JobSpec, operator_namespace: str) -> Iterator[Object]:
     """All but the Secrets."""
-    yield _child(
-        job,
-        "coordinator",
-        spec={
-            "selector": {JOB_LABEL: job["metadata"]["name"], ROLE_LABEL: "coordinator"},
-            "ports": [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "tls"}],
-        },
-    )
+    replicas = {each.role: each.replicas for each in workloads(spec)}
+    # These are called before they could have registered. The sandbox's name stands for every one of its pods.
+    for role in sorted(replicas.keys() & {"coordinator", "environment", "sandbox"}):
+        pods = {JOB_LABEL: job["metadata"]["name"], ROLE_LABEL: role}
+        ports = [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "tls"}]
+        headless = {"clusterIP": "None"} if role == "sandbox" else {}
+        yield _child(job, "Service", role, spec={"selector": pods, "ports": ports, **headless})
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kuberl-operator"}},
     }
-    mesh = [
+    mesh: list[Object] = [
         {"from": [{"podSelector": selector(job)}, operator], "ports": [{"port": GRPC_PORT}]},
         {"ports": [{"port": HTTP_PORT, "endPort": HTTP_PORT + spec.trainer.ranks_per_replica - 1}]},
     ]
-    yield _child(job, "mesh", spec={"podSelector": selector(job), "policyTypes": ["Ingress"], "ingress": mesh})
+    if "environment" in replicas:
+        mesh.append({"from": [{"podSelector": selector(job, "environment")}], "ports": [{"port": AGENT_PORT}]})
+    yield _policy(job, "mesh", selector(job), mesh)
+    if "sandbox" in replicas:
+        closed = {"podSelector": selector(job, "sandbox"), "policyTypes": ["Egress"]}
+        yield _child(job, "NetworkPolicy", "egress", spec=closed)
     # Collectives use ephemeral ports.
     for suffix, members in (("gang", selector(job, "trainer")), ("weights", selector(job, "broadcast", "rollout"))):
-        ingress = [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}]
-        yield _child(job, suffix, spec={"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress})
+        yield _policy(job, suffix, members, [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}])
     # One replica at a time. A role with one pod has no budget, which would block a drain for good.
-    for role, replicas in (("rollout", spec.rollout.replicas), ("reward", spec.reward.replicas)):
-        if replicas > 1:
-            budget = {"minAvailable": replicas - 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
-            yield _child(job, role, spec={"selector": selector(job, role), **budget})
+    for role in ELASTIC:
+        if replicas.get(role, 0) > 1:
+            budget = {"minAvailable": replicas[role] - 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+            yield _child(job, "PodDisruptionBudget", f"{role}-budget", spec={"selector": selector(job, role), **budget})
 
 
 def kinds_and_names(job: Object, spec: JobSpec) -> list[tuple[str, str]]:
@@ -128,9 +121,14 @@ def _secret(job: Object, suffix: str, identities: Mapping[str, Identity]) -> Obj
         for role, each in identities.items()
         for name, content in each.files().items()
     }
-    return _child(job, suffix, data=data)
+    return _child(job, "Secret", suffix, data=data)
 
 
-def _child(job: Object, suffix: str, **content: Object) -> Object:
-    kind = SUFFIXES[suffix]
+def _policy(job: Object, suffix: str, pods: Object, ingress: list[Object]) -> Object:
+    return _child(
+        job, "NetworkPolicy", suffix, spec={"podSelector": pods, "policyTypes": ["Ingress"], "ingress": ingress}
+    )
+
+
+def _child(job: Object, kind: str, suffix: str, **content: Object) -> Object:
     return {"apiVersion": KINDS[kind][0], "kind": kind, "metadata": metadata(job, name_of(job, suffix)), **content}

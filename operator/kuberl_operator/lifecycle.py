@@ -20,9 +20,9 @@ def revision(spec: JobSpec) -> str:
     settings = spec.model_dump(exclude_defaults=True)
     for key in ("suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"):
         settings.pop(key, None)
-    for role in ("rollout", "reward"):
-        settings[role] = {key: value for key, value in settings.get(role, {}).items() if key != "replicas"}
-    return digest(settings)
+    for role in roles.ELASTIC:
+        settings.get(role, {}).pop("replicas", None)
+    return digest([{key: value for key, value in settings.items() if value != {}}, spec.sandbox_in_use is None])
 
 
 def digest(value: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kuberl.cluster.api import Object
-from kuberl.cluster.layout import CODE_FOLDER, GRPC_PORT, HTTP_PORT, INDEX_LABEL, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import AGENT_PORT, CODE_FOLDER, GRPC_PORT, HTTP_PORT, INDEX_LABEL, JOB_LABEL, ROLE_LABEL
 from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.job import RLJob
@@ -40,16 +40,16 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
             "tolerations": [{"key": GPU, "operator": "Exists"}] if workload.gpus else [],
         }
     }
-    if storage.ties_to_one_node(job, claims, slot.role):
+    if slot.role == "sandbox":
+        pod = merge(pod, {"spec": {"runtimeClassName": job.spec.sandbox and job.spec.sandbox.runtime_class_name}})
+    elif storage.ties_to_one_node(job, claims, slot.role):
         pod = merge(pod, _beside_the_trainer(job, slot.role))
     pod = merge(pod, workload.settings.pod_template or {})
     ours = children.metadata(owner, slot.name)
     ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
     # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
-    ours["annotations"] = {
-        MANIFEST: document.dump(job.model_dump(exclude_defaults=True)),
-        "kubectl.kubernetes.io/default-container": MAIN,
-    }
+    manifest = {MANIFEST: document.dump(job.model_dump(exclude_defaults=True))} if slot.role != "sandbox" else {}
+    ours["annotations"] = {**manifest, "kubectl.kubernetes.io/default-container": MAIN}
     required = {"apiVersion": "v1", "kind": "Pod", "metadata": ours, "spec": {"restartPolicy": "Never"}}
     return dict(merge(merge(pod, kueue.marks(owner, job.spec, slot, status)), required))
 
@@ -70,21 +70,36 @@ def merge(base: Any, patch: Any, key: str = "") -> Any:
     return patch
 
 
-def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
-    spec, settings, names = job.spec, workload.settings, job.metadata
-    flags = {
-        "job": f"{POD_ROOT}/job/job.yaml",
-        "manifest-folder": f"{POD_ROOT}/home/files",
+def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
+    def service(role: str) -> str:
+        return f"{children.name_of(owner, role)}.{job.metadata.namespace}.svc:{GRPC_PORT}"
+
+    flags: dict[str, object] = {
         "identity": f"{POD_ROOT}/identity",
-        "dir": f"{POD_ROOT}/storage/{names.namespace}/{names.name}",
-        "coordinator": f"{children.name_of(owner, 'coordinator')}.{names.namespace}.svc:{GRPC_PORT}",
         "host": "$(POD_IP)",
         "port": GRPC_PORT,
         "http-port": HTTP_PORT,
         "rank": slot.index,
-        "gang": slot.name.rpartition("-")[2],
         "exit-file": "/dev/termination-log",
     }
+    switches = ["--unconfined"] if job.spec.sandbox and job.spec.sandbox.unconfined else []
+    if slot.role != "sandbox":
+        switches = ["--pod"]
+        flags |= {
+            "job": f"{POD_ROOT}/job/job.yaml",
+            "manifest-folder": f"{POD_ROOT}/home/files",
+            "dir": f"{POD_ROOT}/storage/{job.metadata.namespace}/{job.metadata.name}",
+            "coordinator": service("coordinator"),
+            "gang": slot.name.rpartition("-")[2],
+        }
+    if slot.role == "coordinator":
+        peers = [each.role for each in roles.workloads(job.spec) if each.role in ("environment", "sandbox")]
+        flags |= {"agent-port": AGENT_PORT, **{role: service(role) for role in peers}}
+    return [*switches, *(f"--{flag}={value}" for flag, value in flags.items())]
+
+
+def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
+    spec, settings = job.spec, workload.settings
     env = [
         {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "KUBERL_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
@@ -94,6 +109,9 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     # NVIDIA's images ask for every GPU of the node, whatever the pod was given.
     if not workload.gpus:
         env.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    if slot.role == "sandbox":
+        env.append({"name": "TMPDIR", "value": f"{POD_ROOT}/home"})
+    theirs = settings.env if slot.role == "sandbox" else [*spec.env, *settings.env]
     resources = settings.resources or {"requests": {"cpu": "100m", "memory": "512Mi"}}
 
     def probe(path: str, period: int, failures: int) -> Object:
@@ -104,8 +122,8 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
         "name": MAIN,
         "image": settings.image or spec.image or (status.images.cuda if workload.gpus else status.images.cpu),
         "command": ["kuberl", "serve", slot.role],
-        "args": ["--pod", *(f"--{flag}={value}" for flag, value in flags.items())],
-        "env": merge(env, [each.model_dump(exclude_defaults=True) for each in (*spec.env, *settings.env)], "env"),
+        "args": _arguments(owner, job, slot),
+        "env": merge(env, [each.model_dump(exclude_defaults=True) for each in theirs], "env"),
         "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
         "resources": merge(resources, {"limits": {GPU: workload.gpus}} if workload.gpus else {}),
         # Two hours to install packages, load a model and meet the other ranks.
@@ -129,9 +147,11 @@ def _volumes(owner: Object, job: RLJob, role: str, claims: Mapping[str, Object])
     }
     if job.spec.code.config_map:
         sources["code"] = (CODE_FOLDER, {"configMap": {"name": job.spec.code.config_map}})
+    if role == "sandbox":
+        sources = {name: sources[name] for name in ("identity", "home")}
     volumes = [{"name": name, **source} for name, (_, source) in sources.items()]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in sources.items()]
-    paths = {mount.path: mount.claim_name for mount in job.spec.mounts}
+    paths = {mount.path: mount.claim_name for mount in job.spec.mounts if role != "sandbox"}
     if role in ("coordinator", "trainer"):
         paths[f"{POD_ROOT}/storage"] = storage.run_claim(job)
     # A claim that is mounted twice must still be one volume.

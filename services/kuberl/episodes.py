@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
-Ending = Literal["stop", "length", "error"]
+Ending = Literal["stop", "length", "max_turns", "timeout", "error"]
 
 
 class GroupId(NamedTuple):

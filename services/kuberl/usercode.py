@@ -4,6 +4,8 @@ import asyncio
 import importlib
 import importlib.util
 import inspect
+import math
+import numbers
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -14,9 +16,13 @@ from typing import Any
 from kuberl.errors import InputError, suggest
 
 
+class NoSandboxError(InputError):
+    """A manifest does not show that its code wants a sandbox. Commands that load the code add one for it."""
+
+
 class UserFunction:
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
-        self._function, self._args = function, args
+        self.function, self._args = function, args
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.declared = [p.name for p in named]
@@ -30,17 +36,24 @@ class UserFunction:
                     f"{place}.args.{name}: the function has no such parameter; {suggest(name, self.declared)}"
                 )
         for name in self.required:
+            if name == "sandbox" and name not in offered:
+                raise NoSandboxError(
+                    f"{place}: it takes `sandbox`, but the job has none; add `sandbox: {{}}` to the spec"
+                )
             if name not in offered:
                 raise InputError(
                     f"{place}: nothing supplies the parameter {name!r}; add it to args, or {suggest(name, offered)}"
                 )
 
-    def __call__(self, offered: Mapping[str, Any], *, pass_all: bool = False) -> Any:
+    def arguments(self, offered: Mapping[str, Any], *, pass_all: bool = False) -> dict[str, Any]:
         """With `pass_all`, a function that takes **kwargs also gets the names that it does not declare."""
         chosen = {
             name: value for name, value in offered.items() if name in self.declared or (pass_all and self.takes_any)
         }
-        result = self._function(**{**chosen, **self._args})
+        return {**chosen, **self._args}
+
+    def __call__(self, offered: Mapping[str, Any], *, pass_all: bool = False) -> Any:
+        result = self.function(**self.arguments(offered, pass_all=pass_all))
         return wait_for(result) if inspect.isawaitable(result) else result
 
 
@@ -67,7 +80,7 @@ def load(reference: str, args: Mapping[str, Any], place: str) -> UserFunction:
             raise InputError(f"{place}.python: no module {source!r}; install it, or name a file.py") from None
         raise InputError(f"{place}.python: importing {source} raised:\n{describe(error)}") from None
     if not callable(getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
         raise InputError(f"{place}.python: {source} has no function {name!r}; {suggest(name, functions)}")
     return UserFunction(getattr(module, name), args)
 
@@ -87,6 +100,13 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def number(value: Any) -> float | None:
+    """What a user's function returned, if it is a finite number."""
+    if getattr(value, "shape", None) == ():  # a numpy or torch scalar
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Number) and math.isfinite(value) else None  # type: ignore[arg-type]
 
 
 def describe(error: BaseException) -> str:

@@ -87,7 +87,8 @@ def test_steps_rise_in_kubectl_get(space):
 
 
 def test_what_a_pod_is_given(space):
-    script = "echo $HF_TOKEN; ls /kuberl /var/run/secrets 2>/dev/null; grep ' /dev/shm ' /proc/mounts; cat /kuberl/identity/tls.key"
+    script = "echo $HF_TOKEN; ls /kuberl /var/run/secrets 2>/dev/null"
+    script += "; grep ' /dev/shm ' /proc/mounts; cat /kuberl/identity/tls.key"
     seen = space.kubectl("exec", space.names()["reward-0"], "--", "sh", "-c", script)
     assert seen.split()[:7] == ["s3cret", "/kuberl:", "home", "identity", "job", "tmpfs", "/dev/shm"]
     assert read_identity(space.get("secret/test-identities"), "reward").key.decode() in seen
@@ -95,7 +96,7 @@ def test_what_a_pod_is_given(space):
 
 def test_an_eviction_is_no_failure_and_takes_one_replica_at_a_time(space):
     before, restarts = space.names(), space.wait(rollouts=2)["restarts"]
-    until(lambda: space.get("pdb/test-rollout")["status"]["disruptionsAllowed"] == 1)
+    until(lambda: space.get("pdb/test-rollout-budget")["status"]["disruptionsAllowed"] == 1)
     space.evict(before["rollout-0"])
     assert "disruption budget" in space.evict(before["rollout-1"], fails=True)
     status = space.wait(restarts=restarts + 1)

@@ -11,20 +11,22 @@ CHATML = (
 VOCABULARY, END_OF_TURN = 301, 2
 
 
-def tokenizer():
+def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), tags=()):
+    """`tags` are tokens that are not marked as special, like Qwen's <think>."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        vocab_size=VOCABULARY - len(tags),
+        special_tokens=["<|endoftext|>", *special],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     bpe.train_from_iterator(["system user assistant question number ab What is the answer, please think"] * 9, trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>", chat_template=CHATML)
+    bpe.add_tokens(list(tags))
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>", chat_template=template)
 
 
-def save(folder, kind="llama", seed=0, **settings):
+def save(folder, kind="llama", seed=0, chat=(), **settings):
     sizes = {
         "vocab_size": VOCABULARY,  # odd, so that ranks hold unequal shards
         "hidden_size": 64,
@@ -45,7 +47,7 @@ def save(folder, kind="llama", seed=0, **settings):
     # Defaults that no engine may apply.
     model.generation_config = GenerationConfig(do_sample=True, top_k=3, repetition_penalty=1.5, eos_token_id=0)
     model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(*chat).save_pretrained(folder)
     return folder
 
 

@@ -98,6 +98,15 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
+                  toolParser:
+                    description: 'How the model writes a tool call: in `<tool_call>`
+                      tags, or as bare JSON. `auto` goes by the chat template.'
+                    type: string
+                    enum:
+                    - auto
+                    - hermes
+                    - llama3
+                    default: auto
                   trustRemoteCode:
                     description: Whether to run Python code that comes with the model.
                     type: boolean
@@ -203,13 +212,13 @@ spec:
                       type: string
                       minLength: 1
                     prefill:
-                      description: Text that opens the reply. It is not trained.
+                      description: Text that opens the first reply. It is not trained.
                       type: string
                       minLength: 1
                     rewards:
-                      description: An episode's reward is the weighted sum of these.
+                      description: An episode's reward is the weighted sum of these,
+                        plus what its environment or agent gives.
                       type: array
-                      minItems: 1
                       items:
                         type: object
                         properties:
@@ -220,9 +229,41 @@ spec:
                             - math
                             - exact
                             - regex
+                            - code
                           python:
                             description: A function of your own.
                             type: string
+                          judge:
+                            description: A model that is asked for a score.
+                            type: object
+                            properties:
+                              url:
+                                description: An OpenAI-compatible API, such as `http://judge:8000/v1`.
+                                type: string
+                                pattern: ^https?://[^\s/]+\S*$
+                              model:
+                                description: The model to ask for.
+                                type: string
+                                minLength: 1
+                              prompt:
+                                description: What it is asked, with `{completion}`
+                                  or `{conversation}`, and any of `{prompt}` and `{answer}`.
+                                type: string
+                                minLength: 1
+                              apiKeyEnv:
+                                description: The reward role's environment variable
+                                  that holds the key.
+                                type: string
+                                minLength: 1
+                              concurrency:
+                                description: Requests in flight from each reward replica.
+                                type: integer
+                                minimum: 1
+                                default: 16
+                            required:
+                            - url
+                            - model
+                            - prompt
                           name:
                             description: 'The name of its score in metrics and the
                               journal. Unset: that of the grader or function.'
@@ -236,25 +277,122 @@ spec:
                             default: 1.0
                           args:
                             description: Keyword arguments for the function. `regex`
-                              takes `pattern`.
+                              takes `pattern`, and a judge further fields of its request.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                             default: {}
                           timeoutSeconds:
-                            description: A grading that runs longer is killed and
-                              scores 0.
+                            description: 'A grading that runs longer is killed and
+                              scores 0; a judge is asked again. Unset: 10, or 120
+                              for a judge.'
                             type: number
                             minimum: 0
                             exclusiveMinimum: true
-                            default: 10.0
                         x-kubernetes-validations:
                         - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python) ?
-                            1 : 0) == 1'
-                          message: set exactly one of builtin, python
+                            1 : 0) + (has(self.judge) ? 1 : 0) == 1'
+                          message: set exactly one of builtin, python, judge
+                      default: []
+                    tools:
+                      description: What the model may call.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          builtin:
+                            description: Runs the model's code in the sandbox.
+                            type: string
+                            enum: &id003
+                            - python
+                            - shell
+                          python:
+                            description: A typed function with a docstring.
+                            type: string
+                          mcp:
+                            description: 'An MCP server: a URL, a `file.py`, or a
+                              command. All of its tools are offered.'
+                            type: string
+                            minLength: 1
+                          name:
+                            description: What the model calls it. With `mcp`, the
+                              one tool to offer.
+                            type: string
+                            pattern: ^[A-Za-z0-9_-]+$
+                            maxLength: 64
+                          args:
+                            description: Arguments that are fixed, and that the model
+                              does not see.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            default: {}
+                          maxOutputTokens:
+                            description: Longer output loses its middle, with a notice.
+                            type: integer
+                            minimum: 16
+                            default: 1024
+                        x-kubernetes-validations:
+                        - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python) ?
+                            1 : 0) + (has(self.mcp) ? 1 : 0) == 1'
+                          message: set exactly one of builtin, python, mcp
+                      default: []
+                    environment:
+                      description: Answers each reply that calls no tool.
+                      type: object
+                      properties:
+                        python:
+                          description: A class with `reset` and `step`. Each episode
+                            has an instance.
+                          type: string
+                        openenv:
+                          description: The address of an OpenEnv server.
+                          type: string
+                          pattern: ^https?://[^\s/]+\S*$
+                        args:
+                          description: Keyword arguments for the class, or for the
+                            server's reset.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          default: {}
+                      x-kubernetes-validations:
+                      - rule: '(has(self.python) ? 1 : 0) + (has(self.openenv) ? 1
+                          : 0) == 1'
+                        message: set exactly one of python, openenv
+                    agent:
+                      description: Your own code, which runs the whole episode.
+                      type: object
+                      properties:
+                        python:
+                          description: A function that talks to the OpenAI-compatible
+                            endpoint at its `base_url`.
+                          type: string
+                        args:
+                          description: Keyword arguments for the function.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          default: {}
+                      required:
+                      - python
+                    maxTurns:
+                      description: The most replies in an episode with tools, an environment
+                        or an agent.
+                      type: integer
+                      minimum: 1
+                      default: 10
+                    timeoutSeconds:
+                      description: How long an episode may spend in its tools, environment
+                        or agent. Generation does not count.
+                      type: number
+                      minimum: 0
+                      exclusiveMinimum: true
+                      default: 600.0
                   required:
                   - name
                   - data
-                  - rewards
+                  x-kubernetes-validations:
+                  - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
+                    message: rewards is required
+                  - rule: '!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))'
+                    message: an agent brings its own tools
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
@@ -360,14 +498,14 @@ spec:
                           type: string
                           minLength: 1
                         prefill:
-                          description: Text that opens the reply. It is not trained.
+                          description: Text that opens the first reply. It is not
+                            trained.
                           type: string
                           minLength: 1
                         rewards:
                           description: An episode's reward is the weighted sum of
-                            these.
+                            these, plus what its environment or agent gives.
                           type: array
-                          minItems: 1
                           items:
                             type: object
                             properties:
@@ -378,6 +516,40 @@ spec:
                               python:
                                 description: A function of your own.
                                 type: string
+                              judge:
+                                description: A model that is asked for a score.
+                                type: object
+                                properties:
+                                  url:
+                                    description: An OpenAI-compatible API, such as
+                                      `http://judge:8000/v1`.
+                                    type: string
+                                    pattern: ^https?://[^\s/]+\S*$
+                                  model:
+                                    description: The model to ask for.
+                                    type: string
+                                    minLength: 1
+                                  prompt:
+                                    description: What it is asked, with `{completion}`
+                                      or `{conversation}`, and any of `{prompt}` and
+                                      `{answer}`.
+                                    type: string
+                                    minLength: 1
+                                  apiKeyEnv:
+                                    description: The reward role's environment variable
+                                      that holds the key.
+                                    type: string
+                                    minLength: 1
+                                  concurrency:
+                                    description: Requests in flight from each reward
+                                      replica.
+                                    type: integer
+                                    minimum: 1
+                                    default: 16
+                                required:
+                                - url
+                                - model
+                                - prompt
                               name:
                                 description: 'The name of its score in metrics and
                                   the journal. Unset: that of the grader or function.'
@@ -391,25 +563,122 @@ spec:
                                 default: 1.0
                               args:
                                 description: Keyword arguments for the function. `regex`
-                                  takes `pattern`.
+                                  takes `pattern`, and a judge further fields of its
+                                  request.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                                 default: {}
                               timeoutSeconds:
-                                description: A grading that runs longer is killed
-                                  and scores 0.
+                                description: 'A grading that runs longer is killed
+                                  and scores 0; a judge is asked again. Unset: 10,
+                                  or 120 for a judge.'
                                 type: number
                                 minimum: 0
                                 exclusiveMinimum: true
-                                default: 10.0
                             x-kubernetes-validations:
                             - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python)
-                                ? 1 : 0) == 1'
-                              message: set exactly one of builtin, python
+                                ? 1 : 0) + (has(self.judge) ? 1 : 0) == 1'
+                              message: set exactly one of builtin, python, judge
+                          default: []
+                        tools:
+                          description: What the model may call.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              builtin:
+                                description: Runs the model's code in the sandbox.
+                                type: string
+                                enum: *id003
+                              python:
+                                description: A typed function with a docstring.
+                                type: string
+                              mcp:
+                                description: 'An MCP server: a URL, a `file.py`, or
+                                  a command. All of its tools are offered.'
+                                type: string
+                                minLength: 1
+                              name:
+                                description: What the model calls it. With `mcp`,
+                                  the one tool to offer.
+                                type: string
+                                pattern: ^[A-Za-z0-9_-]+$
+                                maxLength: 64
+                              args:
+                                description: Arguments that are fixed, and that the
+                                  model does not see.
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                default: {}
+                              maxOutputTokens:
+                                description: Longer output loses its middle, with
+                                  a notice.
+                                type: integer
+                                minimum: 16
+                                default: 1024
+                            x-kubernetes-validations:
+                            - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python)
+                                ? 1 : 0) + (has(self.mcp) ? 1 : 0) == 1'
+                              message: set exactly one of builtin, python, mcp
+                          default: []
+                        environment:
+                          description: Answers each reply that calls no tool.
+                          type: object
+                          properties:
+                            python:
+                              description: A class with `reset` and `step`. Each episode
+                                has an instance.
+                              type: string
+                            openenv:
+                              description: The address of an OpenEnv server.
+                              type: string
+                              pattern: ^https?://[^\s/]+\S*$
+                            args:
+                              description: Keyword arguments for the class, or for
+                                the server's reset.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              default: {}
+                          x-kubernetes-validations:
+                          - rule: '(has(self.python) ? 1 : 0) + (has(self.openenv)
+                              ? 1 : 0) == 1'
+                            message: set exactly one of python, openenv
+                        agent:
+                          description: Your own code, which runs the whole episode.
+                          type: object
+                          properties:
+                            python:
+                              description: A function that talks to the OpenAI-compatible
+                                endpoint at its `base_url`.
+                              type: string
+                            args:
+                              description: Keyword arguments for the function.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              default: {}
+                          required:
+                          - python
+                        maxTurns:
+                          description: The most replies in an episode with tools,
+                            an environment or an agent.
+                          type: integer
+                          minimum: 1
+                          default: 10
+                        timeoutSeconds:
+                          description: How long an episode may spend in its tools,
+                            environment or agent. Generation does not count.
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 600.0
                       required:
                       - name
                       - data
-                      - rewards
+                      x-kubernetes-validations:
+                      - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
+                        message: rewards is required
+                      - rule: '!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))'
+                        message: an agent brings its own tools
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys:
                     - name
@@ -500,6 +769,11 @@ spec:
                     type: integer
                     minimum: 1
                     default: 512
+                  maxResponseTokens:
+                    description: 'All that follows the prompt in an episode, observations
+                      too. Unset: only the model''s context limits it.'
+                    type: integer
+                    minimum: 1
                   stop:
                     description: A reply also ends with the token that completes one
                       of these strings.
@@ -943,13 +1217,174 @@ spec:
                 default:
                   env: []
                   replicas: 1
+              environment:
+                description: The service that hosts tools, environments and agents.
+                  It starts if a task has any.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  maxEpisodes:
+                    description: Episodes open at once on each replica. Lower it for
+                      heavy environments, or MCP servers that are commands.
+                    type: integer
+                    minimum: 1
+                    default: 1024
+                default:
+                  env: []
+                  replicas: 1
+                  maxEpisodes: 1024
+              sandbox:
+                description: The service that runs the model's code. It starts for
+                  built-in tools and `code`, or if set, even to `{}`.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  limits:
+                    description: Of each execution.
+                    type: object
+                    properties:
+                      seconds:
+                        description: Wall-clock time.
+                        type: number
+                        maximum: 86400
+                        minimum: 0
+                        exclusiveMinimum: true
+                        default: 10.0
+                      memory:
+                        description: Memory of all its processes together, and address
+                          space of each.
+                        type: string
+                        pattern: ^[1-9][0-9]{0,5}(Mi|Gi)$
+                        default: 1Gi
+                      processes:
+                        description: Processes and threads alive at once.
+                        type: integer
+                        minimum: 1
+                        maximum: 4096
+                        default: 32
+                      disk:
+                        description: What the episode's folder may hold.
+                        type: string
+                        pattern: ^[1-9][0-9]{0,5}(Mi|Gi)$
+                        default: 256Mi
+                      outputBytes:
+                        description: Of stdout and stderr together.
+                        type: integer
+                        minimum: 1
+                        maximum: 16000000
+                        default: 1000000
+                    default:
+                      seconds: 10.0
+                      memory: 1Gi
+                      processes: 32
+                      disk: 256Mi
+                      outputBytes: 1000000
+                  runtimeClassName:
+                    description: Cluster only. A RuntimeClass for the sandbox's pods,
+                      such as gVisor's or Kata's.
+                    type: string
+                    minLength: 1
+                  unconfined:
+                    description: Runs the model's code without Landlock and seccomp.
+                      It can then do all that the sandbox's own process can.
+                    type: boolean
+                    default: false
               image:
                 description: 'Cluster only. The image of every role. Unset: the chart''s
                   CUDA image for roles with GPUs, else its CPU image.'
                 type: string
                 minLength: 1
               env:
-                description: Cluster only. Environment variables for every role.
+                description: Cluster only. Environment variables for every role but
+                  the sandbox.
                 type: array
                 items:
                   type: object
@@ -974,8 +1409,8 @@ spec:
                     message: value has no effect with valueFrom
                 default: []
               mounts:
-                description: Cluster only. Volumes for every role, such as data or
-                  a model.
+                description: Cluster only. Volumes for every role but the sandbox,
+                  such as data or a model.
                 type: array
                 items:
                   type: object

@@ -1,21 +1,28 @@
 """The one place where text becomes tokens, and tokens text."""
 
+import contextlib
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from transformers import AutoTokenizer, GenerationConfig
 
+from kuberl.chat import calls
+from kuberl.chat.calls import ToolSchema
 from kuberl.episodes import Message
 from kuberl.errors import InputError
 from kuberl.models.source import hub_options, load_config
 from kuberl.spec.job import Model
 
-# A noncharacter, so no real text holds it. It stands in for a control token's text while the template is rendered.
-_MARK = "\ufdd0"
-_MARKED = re.compile(f"{_MARK}(\\d+){_MARK}")
+# A noncharacter, so no real text holds it. Put inside a control token's text, it keeps that from becoming the token.
+_BREAK = "\ufdd0"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class TemplateError(Exception):
@@ -44,25 +51,94 @@ class Chat:
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args
-        special = {t.content: index for index, t in self._tokenizer.added_tokens_decoder.items() if t.special}
-        self._control_ids, self._controls = special, sorted(special, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, self._controls)) or '(?!)'})")
+        self._parser = model.tool_parser
+        added = self._tokenizer.added_tokens_decoder
+        self._control_ids = {token.content: index for index, token in added.items() if token.special}
+        self._control = _any_of(self._control_ids)
         self._check_template()
+        # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
+        source = self._tokenizer.get_chat_template()
+        tags = [token.content for token in added.values() if token.content[:1] in "<[" and token.content in source]
+        self._control_or_tag = _any_of([*self._control_ids, *tags])
         self.stop_token_ids = sorted(_declared_stops(model, config, self._tokenizer) | self._end_of_turn())
 
-    def prompt_ids(self, messages: Sequence[Message], prefill: str | None = None) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message], prefill: str | None = None, tools: Sequence[ToolSchema] = ()
+    ) -> list[int]:
+        return self.tokenise(self.render([self.guarded(message) for message in messages], tools) + (prefill or ""))
+
+    def guarded(self, message: Message, *, observed: bool = False) -> Message:
         """The template brings all control tokens. Text in a message that spells one stays text."""
-        text = self._render([self._masked(message) for message in messages], opening=True) + (prefill or "")
-        if _MARK not in text:
-            return self._encode(text)
-        token_ids = []
-        for piece in self._control.split(text):
-            if piece in self._control_ids:
-                token_ids.append(self._control_ids[piece])
-            elif piece:
-                plain = _MARKED.sub(lambda match: self._controls[int(match[1])], piece)
-                token_ids += self._encode(plain, split_special_tokens=True)
-        return token_ids
+        tokens = self._control_or_tag if observed or message.get("role") == "tool" else self._control
+
+        def guard(value: Any) -> Any:
+            if isinstance(value, str):
+                return tokens.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value.replace(_BREAK, "\ufffd"))
+            if isinstance(value, dict):
+                return {guard(key): guard(each) for key, each in value.items()}
+            return [guard(each) for each in value] if isinstance(value, list) else value
+
+        # Templates want a call's arguments as an object. OpenAI's form has them as JSON text.
+        if made := message.get("tool_calls"):
+            message = message | {"tool_calls": [calls.with_parsed_arguments(call) for call in made]}
+        return dict(guard(message))
+
+    def render(self, guarded: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        """Up to where the next reply begins."""
+        tools = [self.guarded(tool) for tool in tools]
+        uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded)
+        if uses_tools and not self._knows_tools:
+            guarded, tools = calls.spelled_out(guarded, tools), []
+        return self._render(guarded, opening=True, tools=tools)
+
+    def tokenise(self, rendered: str) -> list[int]:
+        return [token for piece in rendered.split(_BREAK) if piece for token in self._encode(piece)]
+
+    def glue(self, rendered: str, *, closed: bool) -> list[int]:
+        """What follows a reply. A stop token that the model sampled stands for the one that closes its turn."""
+        closing = self._control.match(rendered.lstrip())
+        if closed and closing and self._control_ids[closing[0]] in self.stop_token_ids:
+            return self.tokenise(rendered.lstrip())[1:]
+        return self.tokenise(rendered)
+
+    @functools.cached_property
+    def parser(self) -> calls.Parser:
+        """The one that can read a call as the template writes it."""
+        if self._parser != "auto" or not self._knows_tools:
+            return calls.PARSERS.get(self._parser, calls.hermes)
+        asked, call = [{"role": "user", "content": "Question"}], {"name": "probe_tool", "arguments": {"a": 1}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+        with contextlib.suppress(TemplateError):
+            before = self._render(asked, opening=True, tools=[_PROBE_TOOL])
+            after = self._render([*asked, reply], opening=False, tools=[_PROBE_TOOL])
+            shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
+            for parser in calls.PARSERS.values():
+                if parser(after[shared:])[1] == [calls.Call("probe_tool", '{"a": 1}')]:
+                    return parser
+        raise InputError(
+            "spec.model.toolParser: the chat template writes tool calls in a form that no parser reads "
+            f"({', '.join(calls.PARSERS)}); set model.chatTemplate to one that does, or name the parser to use anyway"
+        )
+
+    @functools.cached_property
+    def _knows_tools(self) -> bool:
+        try:
+            return "probe_tool" in self._render([{"role": "user", "content": "?"}], opening=True, tools=[_PROBE_TOOL])
+        except TemplateError:
+            return False
+
+    def shortened(self, text: str, most: int) -> str:
+        """Its beginning and its end, where a traceback has its point, in about `most` tokens."""
+        if len(text.encode()) <= most:
+            return text
+        # Enough of it to fill the limit, so that a flood is not tokenised whole.
+        reach = 16 * most
+        token_ids = self.encode(text if len(text) <= 2 * reach else text[:reach] + text[-reach:])
+        if len(token_ids) <= most and len(text) <= 2 * reach:
+            return text
+        half = min(most, len(token_ids)) // 2
+        head, tail = self.raw_text(token_ids[:half]), self.raw_text(token_ids[-half:])
+        return f"{head}\n[... {max(len(text) - len(head) - len(tail), 1):,} characters were cut ...]\n{tail}"
 
     def text(self, token_ids: Sequence[int]) -> str:
         """For rewards and people. It is never encoded again."""
@@ -77,19 +153,10 @@ class Chat:
     def _encode(self, text: str, **options: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])
 
-    def _masked(self, message: Message) -> Message:
-        def stand_in(match: re.Match[str]) -> str:
-            return f"{_MARK}{self._controls.index(match[0])}{_MARK}"
-
-        return message | {"content": self._control.sub(stand_in, message["content"].replace(_MARK, "\ufffd"))}
-
-    def _render(self, messages: Sequence[Message], *, opening: bool) -> str:
+    def _render(self, messages: Sequence[Message], *, opening: bool, tools: Sequence[ToolSchema] = ()) -> str:
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=opening, **self._args
-                )
-            )
+            options = {"tools": list(tools) or None, "add_generation_prompt": opening, **self._args}
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise TemplateError(str(error)) from None
 
@@ -112,6 +179,10 @@ class Chat:
         except TemplateError:
             return set()
         return {self._control_ids[closing[0]]} if closing else set()
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _declared_stops(model: Model, config: Any, tokenizer: Any) -> set[int]:

@@ -1,24 +1,33 @@
 """`kuberl check`: all that can be known to be wrong before any weights load."""
 
 import asyncio
+import contextlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from kuberl.chat.template import Chat
 from kuberl.cli.machine import reward_workers
+from kuberl.cli.score import check_tests
 from kuberl.data.rows import answer_field
 from kuberl.data.tasks import TaskRows, load_tasks
-from kuberl.errors import InputError, excerpt
+from kuberl.environment import catalogue
+from kuberl.errors import InputError, excerpt, printable
 from kuberl.models.source import check_vllm_takes, skeleton
 from kuberl.reward.scorer import Scorer
 from kuberl.spec.job import JobSpec
+from kuberl.spec.services import Sandbox
+from kuberl.usercode import NoSandboxError
 
 _LABELS_AT_ONCE = 256
 
 
-def check(spec: JobSpec, *, show_rows: bool) -> None:
-    tasks = preflight(spec, uses_vllm=spec.rollout.engine == "vllm")
+def check(spec: JobSpec, folder: Path, *, show_rows: bool) -> None:
+    checked, tasks = preflight(spec, folder, uses_vllm=spec.rollout.engine == "vllm")
+    if checked != spec:
+        print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
     for line in summary(tasks):
         print(line, file=sys.stderr if show_rows else sys.stdout)
     for each in tasks if show_rows else ():
@@ -27,22 +36,47 @@ def check(spec: JobSpec, *, show_rows: bool) -> None:
             print(json.dumps(shown | ({"evaluation": True} if each.evaluation else {})))
 
 
-def preflight(spec: JobSpec, *, uses_vllm: bool, evaluate_only: bool = False) -> list[TaskRows]:
+def preflight(
+    spec: JobSpec, folder: Path, *, uses_vllm: bool, evaluate_only: bool = False
+) -> tuple[JobSpec, list[TaskRows]]:
+    """The tasks, and the job with a sandbox added if its code turns out to want one. `folder` is the manifest's."""
     model = skeleton(spec.model)
     if uses_vllm:
         check_vllm_takes(model)
-    tasks = load_tasks(spec, Chat(spec.model), evaluate_only=evaluate_only)
-    asyncio.run(_check_rewards(spec, tasks))
-    return tasks
+    try:
+        with _variables(spec.environment.plain_env):
+            kits = asyncio.run(catalogue.load(spec, folder))
+        tools = {place: kit.schemas for place, kit in kits.items()}
+        tasks = load_tasks(spec, Chat(spec.model), tools, evaluate_only=evaluate_only)
+        with _variables(spec.reward.plain_env):
+            asyncio.run(_check_rewards(spec, tasks))
+    except NoSandboxError:
+        return preflight(
+            spec.model_copy(update={"sandbox": Sandbox()}), folder, uses_vllm=False, evaluate_only=evaluate_only
+        )
+    return spec, tasks
 
 
-def summary(tasks: Sequence[TaskRows]) -> list[str]:
-    return [
-        f"{'evaluation' if each.evaluation else 'task'} {each.task.name}: {len(each.rows)} rows, "
-        f"prompts of up to {each.longest_prompt} tokens"
-        + (f", {each.skipped} longer ones skipped" if each.skipped else "")
-        for each in tasks
-    ]
+def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:
+    for each in tasks:
+        skipped = f", {each.skipped} longer ones skipped" if each.skipped else ""
+        kind = "evaluation" if each.evaluation else "task"
+        yield f"{kind} {each.task.name}: {len(each.rows)} rows, prompts of up to {each.longest_prompt} tokens{skipped}"
+        for tool in (schema["function"] for schema in each.tools):
+            yield printable(f"  tool {tool['name']}({', '.join(tool['parameters'].get('properties', ()))})")
+
+
+@contextlib.contextmanager
+def _variables(env: Mapping[str, str]) -> Iterator[None]:
+    """A role's code may read these as it is imported."""
+    before = {name: os.environ.get(name) for name in env}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
@@ -61,6 +95,7 @@ async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
 
 async def _check_labels(scorer: Scorer, source: TaskRows) -> None:
     task = source.task
+    check_tests(task, source.rows.values())
     first_with_label = {repr(row.answer): row for row in reversed(source.rows.values())}
     rows = sorted(first_with_label.values(), key=lambda row: row.index)
     for start in range(0, len(rows), _LABELS_AT_ONCE):

@@ -9,6 +9,7 @@ from kuberl.spec.job import JobSpec
 
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
+_GPU_ROLES = ("trainer", "broadcast", "rollout")
 
 
 def cores() -> int:
@@ -78,7 +79,9 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
             )
             fitted = JobSpec.model_validate(settings)
             break
-    layout = "; ".join(map(describe, roles.workloads(fitted, evaluate_only=evaluate_only)[1:-1]))
+    layout = "; ".join(
+        describe(each) for each in roles.workloads(fitted, evaluate_only=evaluate_only) if each.role in _GPU_ROLES
+    )
     sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
     return Fit(
         fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]

@@ -80,7 +80,7 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
     elif args.command == "check":
         from kuberl.cli.check import check
 
-        check(job.spec, show_rows=args.rows)
+        check(job.spec, args.job.parent.resolve(), show_rows=args.rows)
     elif args.command == "submit":
         from kuberl.cli.submit import submit
 

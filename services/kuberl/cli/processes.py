@@ -100,8 +100,15 @@ class LocalJob:
     ) -> None:
         self._reserved: list[socket.socket] = []
         self._run, self._private = run, private
-        port = self._reserve_port()
-        self.coordinator_address = f"{HOST}:{port}"
+        workloads = roles.workloads(fitted, evaluate_only=evaluate_only)
+        # These are called before they could have said where they are.
+        ports = {
+            (each.role, index): self._reserve_port()
+            for each in workloads
+            for index in range(each.replicas)
+            if each.role in ("coordinator", "environment", "sandbox")
+        }
+        self.coordinator_address = f"{HOST}:{ports['coordinator', 0]}"
         now, lifetime = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=3650)
         authority = identity.new_authority(now)
         self.observer = identity.issue(authority, identity.OBSERVER, now, lifetime)
@@ -114,16 +121,18 @@ class LocalJob:
             f"--manifest-folder={manifest_folder}",
             f"--dir={run.resolve()}",
             f"--coordinator={self.coordinator_address}",
-            f"--host={HOST}",
-            "--exit-with-stdin",
             *(["--evaluate-only"] if evaluate_only else []),
         ]
+        own = {
+            "coordinator": [*common, *(f"--{role}={HOST}:{port}" for (role, _), port in ports.items())],
+            "sandbox": ["--unconfined"] if fitted.sandbox and fitted.sandbox.unconfined else [],
+        }
         self.processes: list[Process] = []
         next_gpus = itertools.cycle(gpus)
-        for workload in roles.workloads(fitted, evaluate_only=evaluate_only):
+        for workload in workloads:
             identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
-            arguments = [*common, f"--port={port if workload.role == 'coordinator' else 0}"]
             for replica in range(workload.replicas):
+                arguments = [*own.get(workload.role, common), f"--port={ports.get((workload.role, replica), 0)}"]
                 env = _environment(workload, list(itertools.islice(next_gpus, workload.gpus)) if gpus else None)
                 for index in range(replica * workload.processes, (replica + 1) * workload.processes):
                     self.processes.append(self._process(workload.role, index, arguments, env))
@@ -145,6 +154,8 @@ class LocalJob:
             "serve",
             role,
             *arguments,
+            f"--host={HOST}",
+            "--exit-with-stdin",
             f"--identity={self._private / role}",
             f"--name={name}",
             f"--rank={index}",
@@ -175,5 +186,4 @@ def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, 
     # Left unset on a machine with no GPU, where vLLM takes an empty list to mean that one is to come.
     if gpus is not None:
         required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    own = {each.name: each.value for each in workload.settings.env if each.value_from is None}
-    return {**defaults, **os.environ, **required, **own}
+    return {**defaults, **os.environ, **required, **workload.settings.plain_env}

@@ -28,7 +28,7 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
     if folder.has_completed(job):
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
     else:
-        fitted, digests = _prepare(job.spec, evaluate_only=False)
+        fitted, digests = _prepare(job.spec, manifest_folder, evaluate_only=False)
         with _locked(path) as lock:
             folder.open(job, manifest_folder, digests)
             _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
@@ -42,7 +42,7 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
 def evaluate(job: RLJob, manifest_folder: Path) -> None:
     if job.spec.evaluation is None:
         raise InputError("spec.evaluation: there is nothing to evaluate; add evaluation.tasks")
-    fitted, _ = _prepare(job.spec, evaluate_only=True)
+    fitted, _ = _prepare(job.spec, manifest_folder, evaluate_only=True)
     # Left behind on a failure, since the error points to its logs.
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     folder.open(job, manifest_folder, {})
@@ -54,19 +54,19 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
     print(results, end="")
 
 
-def _prepare(spec: JobSpec, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
+def _prepare(spec: JobSpec, folder: Path, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
     from kuberl.cli import check
     from kuberl.rollout.choice import choose_engine
 
     fit = machine.fit(spec, len(machine.visible_gpus()), machine.cores(), evaluate_only=evaluate_only)
     engine = choose_engine(fit.spec)
-    tasks = check.preflight(fit.spec, uses_vllm=engine == "vllm", evaluate_only=evaluate_only)
+    fitted, tasks = check.preflight(fit.spec, folder, uses_vllm=engine == "vllm", evaluate_only=evaluate_only)
     for line in (*fit.notes, *check.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")
-    return fit.spec, {each.task.name: each.digest() for each in tasks if not each.evaluation}
+    return fitted, {each.task.name: each.digest() for each in tasks if not each.evaluation}
 
 
 def _launch(

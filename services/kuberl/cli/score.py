@@ -1,18 +1,26 @@
 """`kuberl score`: the first task's rewards, on completions from a file."""
 
 import asyncio
+import contextlib
 import json
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from kuberl.cli.local_sandbox import local_sandbox
 from kuberl.cli.machine import reward_workers
 from kuberl.data.rows import Row, read_rows
 from kuberl.data.sources import json_lines
 from kuberl.errors import InputError, excerpt, printable
+from kuberl.reward import judge
+from kuberl.reward.code_tests import tests_of
 from kuberl.reward.scorer import Scorer
 from kuberl.spec.job import JobSpec
+from kuberl.spec.services import Sandbox
+from kuberl.spec.tasks import Task
+from kuberl.usercode import NoSandboxError
 from kuberl.v1.reward_pb2 import Verdict
 
 _AT_ONCE = 256
@@ -20,13 +28,22 @@ _AT_ONCE = 256
 
 def score(spec: JobSpec, file: Path) -> None:
     place, task, _ = next(spec.all_tasks())
+    if not task.rewards:
+        raise InputError(f"{place}.rewards: there are none; its environment or agent needs a whole episode to score")
     rows = list(read_rows(task, place, False, spec.training.seed))
+    check_tests(task, rows)
     try:
         with file.open("rb") as lines:
             completions = [_completion(where, record, rows) for where, record in json_lines(str(file), lines)]
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
-    asyncio.run(_score(spec.model_copy(update={"tasks": [task], "evaluation": None}), completions))
+    spec = spec.model_copy(update={"tasks": [task.model_copy(update={"tools": []})], "evaluation": None})
+    os.environ.update(spec.reward.plain_env)
+    judge.check_keys(spec)
+    try:
+        asyncio.run(_score(spec, completions))
+    except NoSandboxError:
+        asyncio.run(_score(spec.model_copy(update={"sandbox": Sandbox()}), completions))
 
 
 def _completion(where: str, record: Any, rows: list[Row]) -> tuple[str, Row, str]:
@@ -42,16 +59,30 @@ def _completion(where: str, record: Any, rows: list[Row]) -> tuple[str, Row, str
 
 async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]]) -> None:
     task, encode = spec.tasks[0], _encoder(spec)
-    async with Scorer(spec, reward_workers()) as scorer:
+    async with contextlib.AsyncExitStack() as stack:
+        scorer = await stack.enter_async_context(Scorer(spec, reward_workers()))
+        folders = await stack.enter_async_context(local_sandbox(spec.sandbox_in_use)) if spec.sandbox_in_use else None
+
+        async def verdict_on(row: Row, text: str) -> Verdict:
+            async with folders() if folders else contextlib.nullcontext() as folder:
+                return await scorer.score(task.name, False, row.for_rewards(task, text, encode(text), "stop"), folder)
+
         for start in range(0, len(completions), _AT_ONCE):
             batch = completions[start : start + _AT_ONCE]
-            episodes = (row.for_rewards(task, text, encode(text), "stop") for _, row, text in batch)
-            verdicts = await asyncio.gather(*(scorer.score(task.name, False, episode) for episode in episodes))
+            verdicts = await asyncio.gather(*(verdict_on(row, text) for _, row, text in batch))
             for (where, row, _), verdict in zip(batch, verdicts, strict=True):
-                if failed := verdict.status == Verdict.ERROR:
+                if failed := verdict.status not in (Verdict.OK, Verdict.TIMEOUT):
                     print(printable(f"{where}: {verdict.error}"), file=sys.stderr)
-                status = Verdict.Status.Name(verdict.status).lower()
+                status = "error" if failed else Verdict.Status.Name(verdict.status).lower()
                 print(json.dumps({"row": row.index, "reward": None if failed else verdict.reward, "status": status}))
+
+
+def check_tests(task: Task, rows: Iterable[Row]) -> None:
+    for row in rows if any(reward.builtin == "code" for reward in task.rewards) else ():
+        try:
+            tests_of(row.record)
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from None
 
 
 def _encoder(spec: JobSpec) -> Callable[[str], list[int]]:

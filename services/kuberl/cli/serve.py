@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.cli import pod
-from kuberl.cli.machine import reward_workers, visible_gpus
+from kuberl.cli.machine import cores, reward_workers, visible_gpus
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
-from kuberl.spec.job import JobSpec, RLJob
+from kuberl.spec.job import JobSpec
 
 if TYPE_CHECKING:
     from kuberl.mesh.node import Node
@@ -30,9 +32,13 @@ STOP_SECONDS = 25
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("role", choices=roles.ROLES, metavar="ROLE", help=", ".join(roles.ROLES))
-    add("--job", type=Path, required=True, help="the manifest")
+    add("--job", type=Path, help="the manifest, for every role but the sandbox")
     add("--identity", type=Path, required=True, help="a folder with this role's ca.crt, tls.crt and tls.key")
-    add("--coordinator", required=True, metavar="HOST:PORT", help="the coordinator's address")
+    add("--coordinator", default="", metavar="HOST:PORT", help="the coordinator's address; the sandbox needs none")
+    add("--environment", default="", metavar="HOST:PORT", help="for the coordinator: any environment replica")
+    add("--sandbox", action="append", default=[], metavar="HOST:PORT", help="for the coordinator: sandbox replicas")
+    add("--agent-port", type=int, default=0, help="for the coordinator: the agents' endpoint (default: any)")
+    add("--unconfined", action="store_true", help="for the sandbox: run code without Landlock and seccomp")
     add("--dir", type=Path, help="the run folder, for the coordinator and the trainer")
     add("--name", help="the place that this process fills (default: ROLE-0)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -56,6 +62,11 @@ def serve(args: argparse.Namespace) -> NoReturn:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    # Thousands of episodes may be open, each with a connection or a pipe.
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min((most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]), 1 << 20), most)
+        )
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(STOPPED))
     try:
@@ -92,26 +103,27 @@ async def _serve(args: argparse.Namespace) -> tuple[int, str]:
     """Returns the exit status, and what goes in the exit file."""
     from kuberl.mesh.node import Node, Placement
 
-    folder = args.manifest_folder or args.job.parent.resolve()
-    job = manifest.with_absolute_paths(manifest.read(args.job), folder)
-    if args.role in ("coordinator", "trainer") and args.dir is None:
-        raise InputError(f"the {args.role} needs --dir")
+    needed = {"sandbox": (), "coordinator": ("job", "dir"), "trainer": ("job", "dir", "coordinator")}
+    for flag in needed.get(args.role, ("job", "coordinator")):
+        if not getattr(args, flag):
+            raise InputError(f"the {args.role} needs --{flag}")
     name = args.name or f"{args.role}-{args.rank}"
-    node = Node(Placement(args.role, name, args.host, args.port, args.http_port, args.coordinator, args.identity))
+    peers = (args.coordinator, args.identity, args.environment, args.sandbox, args.agent_port)
+    node = Node(Placement(args.role, name, args.host, args.port, args.http_port, *peers))
     # Until it serves, it has nothing to wind down.
     asyncio.get_running_loop().add_signal_handler(
         signal.SIGTERM, lambda: node.stop() if node.member.address else os._exit(STOPPED)
     )
     await node.open_probes()
     try:
-        last_words = await _run_role(node, job, folder, args)
+        last_words = await _run_role(node, args)
     finally:
         await node.close()
     return 0 if node.finished else STOPPED, last_words
 
 
 def _check_gpus(role: str, spec: JobSpec) -> None:
-    if wanted := next(workload.gpus for workload in roles.workloads(spec) if workload.role == role):
+    if wanted := sum(workload.gpus for workload in roles.workloads(spec) if workload.role == role):
         found = len(visible_gpus())
         # Not bad input: another node may do better.
         if found < wanted:
@@ -120,9 +132,14 @@ def _check_gpus(role: str, spec: JobSpec) -> None:
             )
 
 
-async def _run_role(node: "Node", job: RLJob, folder: Path, args: argparse.Namespace) -> str:
-    from kuberl.runs.folder import RunFolder
+async def _run_role(node: "Node", args: argparse.Namespace) -> str:
+    if args.role == "sandbox":
+        from kuberl.sandbox import main as sandbox
 
+        await sandbox.main(node, cores(), confined=not args.unconfined)
+        return ""
+    folder = args.manifest_folder or args.job.parent.resolve()
+    job = manifest.with_absolute_paths(manifest.read(args.job), folder)
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
     _check_gpus(args.role, spec)
     match args.role:
@@ -167,4 +184,8 @@ async def _run_role(node: "Node", job: RLJob, folder: Path, args: argparse.Names
             from kuberl.reward import main as reward
 
             await reward.main(node, spec, reward_workers())
+        case "environment":
+            from kuberl.environment import main as environment
+
+            await environment.main(node, spec, folder)
     return ""

@@ -24,6 +24,7 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         raise InputError(f"--namespace {namespace}: the manifest says {job.metadata.namespace}; remove one")
     collected = bundle.collect(job.spec, folder)
     packed = bundle.pack(collected.files) if collected.files else None
+    sent = collected.spec
     if check and collected.remote:
         print(
             f"{collected.remote[0]} is not on this machine, so data and rewards are checked in the cluster.",
@@ -33,8 +34,10 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         from kuberl.cli.check import preflight, summary
 
         spec = manifest.with_absolute_paths(job, folder).spec
-        print(*summary(preflight(spec, uses_vllm=spec.rollout.engine == "vllm")), sep="\n", file=sys.stderr)
-    wanted = job.model_copy(update={"spec": collected.spec}).model_dump(exclude_defaults=True)
+        checked, tasks = preflight(spec, folder, uses_vllm=spec.rollout.engine == "vllm")
+        print(*summary(tasks), sep="\n", file=sys.stderr)
+        sent = sent.model_copy(update={"sandbox": checked.sandbox})
+    wanted = job.model_copy(update={"spec": sent}).model_dump(exclude_defaults=True)
     try:
         namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
         asyncio.run(_apply(wanted, packed))

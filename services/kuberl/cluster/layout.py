@@ -7,6 +7,7 @@ ROLE_LABEL = "kuberl.dev/role"
 INDEX_LABEL = "kuberl.dev/index"
 
 GRPC_PORT = 7700
+AGENT_PORT = 7701
 HTTP_PORT = 7800  # a trainer pod's further ranks take those after it
 
 CODE_FOLDER = f"{POD_ROOT}/code"

@@ -22,9 +22,16 @@ _OPEN_EPISODES = 2048
 
 class Evaluator:
     def __init__(
-        self, spec: JobSpec, tasks: Sequence[TaskRows], runner: GroupRunner, run: RunFolder, fence: Callable[[], None]
+        self,
+        spec: JobSpec,
+        tasks: Sequence[TaskRows],
+        runner: GroupRunner,
+        decoding: Decoding,
+        run: RunFolder,
+        fence: Callable[[], None],
     ) -> None:
         self._spec, self._tasks, self._runner, self._fence = spec, tasks, runner, fence
+        self._decoding = decoding
         self._log = LineLog(run.evaluations)
         self._done = {(line["step"], line["task"]) for line in self._log.read_new()}
 
@@ -41,9 +48,9 @@ class Evaluator:
             self._done.add((step, source.task.name))
 
     async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
-        settings, sampling = self._spec.evaluation, self._spec.sampling
+        settings = self._spec.evaluation
         assert settings
-        decoding = Decoding(settings.temperature, settings.top_p, sampling.max_new_tokens, sampling.stop)
+        decoding = dataclasses.replace(self._decoding, temperature=settings.temperature, top_p=settings.top_p)
         started, total = time.monotonic(), len(source.rows) * settings.samples
         failures = FailureWatch(self._spec.training.max_failed_fraction, total)
         rows, episodes = iter(source.rows), list[Episode]()

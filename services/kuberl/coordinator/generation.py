@@ -27,6 +27,8 @@ class Decoding:
     top_p: float
     max_new_tokens: int
     stop: Sequence[str]
+    max_response_tokens: int | None = None
+    context: int | None = None
 
 
 class Generator:

@@ -1,84 +1,167 @@
-"""Running a group of episodes: prompt, reply, reward, advantage."""
+"""Running a group of episodes, each on its own: play, score, and start over if a service is lost."""
 
 import asyncio
 import dataclasses
 import json
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 
+import grpc
 import torch
+import xxhash
 
 from kuberl.algorithms.advantages import grpo
 from kuberl.chat.template import Chat
+from kuberl.coordinator.agents import AgentEpisode
+from kuberl.coordinator.endpoint import Endpoint
 from kuberl.coordinator.generation import ATTEMPTS, Decoding, Generator
+from kuberl.coordinator.play import EpisodeError, Play
 from kuberl.coordinator.router import Route, Router
+from kuberl.coordinator.sessions import Session
+from kuberl.coordinator.turns import play_turns
+from kuberl.data.rows import Row
 from kuberl.data.tasks import TaskRows
-from kuberl.episodes import Episode, GroupId, TokenLog
+from kuberl.episodes import Ending, Episode, GroupId
 from kuberl.mesh.client import PeerError
+from kuberl.mesh.leases import sandbox_folder
+from kuberl.spec.job import JobSpec
+from kuberl.spec.tasks import Task
+from kuberl.v1.environment_pb2 import OpenSession
 from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
 from kuberl.v1.reward_pb2_grpc import RewardStub
+from kuberl.v1.sandbox_pb2 import SandboxPlace
+
+log = logging.getLogger(__name__)
 
 # Calls in flight to one reward replica.
 REWARD_CAPACITY = 64
+# How often an episode starts over for a lost service, in case it is what kills it; and for an error in users' code.
+LOSSES, ERRORS = 5, 1
 
 
 class GroupRunner:
-    def __init__(self, chat: Chat, rollouts: Router, rewards: Router, seed: int) -> None:
-        self._chat, self._generator, self._rewards, self._seed = chat, Generator(rollouts, chat), rewards, seed
+    def __init__(self, spec: JobSpec, chat: Chat, routers: Mapping[str, Router], endpoint: Endpoint) -> None:
+        self._spec, self._chat, self._routers, self._endpoint = spec, chat, routers, endpoint
+        self._generator = Generator(routers["rollout"], chat)
 
     async def run(
         self, source: TaskRows, group: GroupId, size: int, decoding: Decoding, min_version: int
     ) -> list[Episode]:
-        prompt = self._chat.prompt_ids(source.rows[group.row].messages, source.task.prefill)
         route = Route(min_version)
-        return await asyncio.gather(
-            *(self._episode(source, group, sample, prompt, decoding, route) for sample in range(size))
-        )
+        return await asyncio.gather(*(self._episode(source, group, sample, decoding, route) for sample in range(size)))
 
     async def _episode(
-        self, source: TaskRows, group: GroupId, sample: int, prompt: list[int], decoding: Decoding, route: Route
+        self, source: TaskRows, group: GroupId, sample: int, decoding: Decoding, route: Route
     ) -> Episode:
-        row, tokens = source.rows[group.row], TokenLog()
-        tokens.add_given(prompt)
-        try:
-            ending = await self._generator.reply(
-                tokens, decoding, route, f"{self._seed}/{source.evaluation}/{group}/{sample}"
-            )
-        except PeerError as error:
-            return Episode(
-                group,
-                sample,
-                [tokens.freeze()],
-                row.messages,
-                "error",
-                None,
-                error=f"{row.where}: generation failed: {error}",
-            )
-        reply = tokens.token_ids[len(prompt) :]
-        facts = row.for_rewards(source.task, self._chat.text(reply), reply, ending)
-        verdict = await self._score(source, json.dumps(facts))
-        episode = Episode(group, sample, [tokens.freeze()], facts["messages"], ending, None)
-        if verdict.status == Verdict.ERROR:
-            return dataclasses.replace(episode, error=f"{row.where}: {verdict.error}")
-        return dataclasses.replace(
-            episode,
-            reward=verdict.reward,
-            scores=dict(sorted(verdict.scores.items())),
-            details_json=verdict.details_json,
-        )
+        row, seed = source.rows[group.row], f"{self._spec.training.seed}/{source.evaluation}/{group}"
+        losses = errors = 0
+        while True:
+            # After an error the model says the same again. Else a reply that the user's code fails on would vanish.
+            play = Play(self._generator, decoding, route, f"{seed}/{sample}" + f"/again {losses}" * bool(losses))
+            try:
+                ending, verdict = await self._attempt(play, source, row, seed)
+                return _scored(
+                    Episode(group, sample, play.sequences(), play.messages, ending, None),
+                    play,
+                    verdict,
+                    source.task,
+                    row,
+                )
+            except (PeerError, EpisodeError) as error:
+                lost = isinstance(error, PeerError) and (error.lost or error.code is grpc.StatusCode.NOT_FOUND)
+                losses, errors = losses + lost, errors + (not lost)
+                if losses > LOSSES or errors > ERRORS:
+                    messages = play.messages or row.messages
+                    return Episode(
+                        group, sample, play.sequences(), messages, "error", None, error=f"{row.where}: {error}"
+                    )
+                log.debug("%s/%d starts over: %s", group, sample, error)
 
-    async def _score(self, source: TaskRows, facts: str) -> Verdict:
-        request = ScoreRequest(task=source.task.name, evaluation=source.evaluation, episode_json=facts)
+    async def _attempt(self, play: Play, source: TaskRows, row: Row, seed: str) -> tuple[Ending, Verdict]:
+        task, sandbox, place = source.task, self._spec.sandbox_in_use, None
+        async with AsyncExitStack() as held:
+            # It lasts through the scoring, so that a reward can look at what the tools left there.
+            if sandbox and (task.runs_code or task.has_user_code):
+                link = await held.enter_async_context(self._routers["sandbox"].lease(Route()))
+                place = await held.enter_async_context(sandbox_folder(link, sandbox.limits))
+            if not task.interacts:
+                ending = await play_turns(play, self._chat, source, row, None)
+            else:
+                facts, number = json.dumps(row.for_user_code()), xxhash.xxh32_intdigest(seed.encode()) >> 1
+                request = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
+                async with Session.open(self._routers["environment"], request, task.timeout_seconds) as session:
+                    ending = await self._interact(play, source, row, session)
+            if not play.messages:
+                raise EpisodeError(f"it ended ({ending}) before the model had replied once")
+            return ending, await self._score(play, source, row, ending, place)
+
+    async def _interact(self, play: Play, source: TaskRows, row: Row, session: Session) -> Ending:
+        try:
+            if source.task.agent:
+                return await self._play_agent(play, source, session)
+            return await play_turns(play, self._chat, source, row, session)
+        except TimeoutError:
+            return "timeout"
+
+    async def _play_agent(self, play: Play, source: TaskRows, session: Session) -> Ending:
+        episode = AgentEpisode(play, self._chat, source.task, session.clock)
+        try:
+            with self._endpoint.key_for(episode) as key:
+                play.credit("agent", await session.run_agent(self._endpoint.url, key))
+        except EpisodeError:
+            # Most agents do not catch the refusal that a limit brings, and that is no fault of theirs.
+            if not (episode.refused or episode.error):
+                raise
+        finally:
+            await episode.close()
+        if episode.error:
+            raise episode.error
+        return episode.ending
+
+    async def _score(
+        self, play: Play, source: TaskRows, row: Row, ending: Ending, place: SandboxPlace | None
+    ) -> Verdict:
+        task = source.task
+        if not task.rewards:
+            return Verdict(
+                status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
+            )
+        facts = row.for_rewards(
+            task, self._chat.text(play.last_reply), play.last_reply, ending, play.messages, play.given
+        )
+        request = ScoreRequest(
+            task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
+        )
         # The service keeps each grading's own limit. This allows for all that may be queued ahead.
-        seconds = 600 + REWARD_CAPACITY * sum(reward.timeout_seconds for reward in source.task.rewards)
-        errors = 0
+        seconds, errors = 3600 + REWARD_CAPACITY * sum(reward.seconds for reward in task.rewards), 0
         while True:
             try:
-                async with self._rewards.lease(Route()) as link:
-                    return await RewardStub(link.channel).Score(request, metadata=link.metadata, timeout=seconds)
+                async with self._routers["reward"].lease(Route()) as link:
+                    verdict: Verdict = await RewardStub(link.channel).Score(
+                        request, metadata=link.metadata, timeout=seconds
+                    )
+                break
             except PeerError as error:
                 errors += not error.lost
                 if errors == ATTEMPTS:
                     return Verdict(status=Verdict.ERROR, error=f"the reward service failed: {error}")
+        if verdict.status == Verdict.SANDBOX_LOST:
+            raise PeerError(grpc.StatusCode.UNAVAILABLE, verdict.error)
+        return verdict
+
+
+def _scored(episode: Episode, play: Play, verdict: Verdict, task: Task, row: Row) -> Episode:
+    # A limit that cut an episode short may have kept its environment or agent from giving any reward. That is 0.
+    cut_short = task.interacts and episode.ending != "stop"
+    unscored = verdict.status == Verdict.NONE_APPLIED and play.reward is None and not cut_short
+    if verdict.status == Verdict.ERROR or unscored:
+        return dataclasses.replace(episode, error=f"{row.where}: {verdict.error}")
+    if not math.isfinite(reward := verdict.reward + (play.reward or 0.0)):
+        return dataclasses.replace(episode, error=f"{row.where}: the sum of the rewards is not finite")
+    scores = dict(sorted({**verdict.scores, **play.scores}.items()))
+    return dataclasses.replace(episode, reward=reward, scores=scores, details_json=verdict.details_json)
 
 
 def with_advantages(group: Sequence[Episode]) -> list[Episode]:

@@ -10,17 +10,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from kuberl.chat.template import Chat
+from kuberl.coordinator.endpoint import Endpoint
 from kuberl.coordinator.evaluation import Evaluator
+from kuberl.coordinator.generation import Decoding
 from kuberl.coordinator.groups import GroupRunner
 from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing
 from kuberl.coordinator.router import Route
 from kuberl.coordinator.service import CoordinatorService
+from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
-from kuberl.data.tasks import TaskRows, load_tasks
+from kuberl.data.tasks import TaskRows, context_length, load_tasks
 from kuberl.errors import JobError
 from kuberl.mesh.client import SupersededError
 from kuberl.mesh.node import Node
+from kuberl.mesh.waiting import first_of
 from kuberl.runs import journal
 from kuberl.runs.files import LineLog
 from kuberl.runs.folder import RunFolder
@@ -45,23 +49,34 @@ class Coordinator:
         chat: Chat,
         tasks: Sequence[TaskRows],
         fence: Callable[[], None],
+        endpoint: Endpoint,
     ) -> None:
         self._node, self._spec, self._fence = node, spec, fence
         self._history = History(run, fence)
-        self.service = CoordinatorService(node, self._history, spec.checkpoint, self._standing, self.status)
-        runner = GroupRunner(chat, self.service.routers["rollout"], self.service.routers["reward"], spec.training.seed)
+        self.service = CoordinatorService(node, self._history, spec, self._standing, self.status)
+        runner, sampling = GroupRunner(spec, chat, self.service.routers, endpoint), spec.sampling
+        limits = (sampling.max_response_tokens, context_length(spec, chat))
+        decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop, *limits)
         training = [source for source in tasks if not source.evaluation]
         self._trains = bool(training)
         self._supply = Supply(
-            spec, training, journal.settled(run), self._history.journalled, runner, self.service.tell_main_loop
+            spec,
+            training,
+            journal.settled(run),
+            self._history.journalled,
+            runner,
+            decoding,
+            self.service.tell_main_loop,
         )
-        self._evaluator = Evaluator(spec, [source for source in tasks if source.evaluation], runner, run, fence)
+        self._evaluator = Evaluator(
+            spec, [source for source in tasks if source.evaluation], runner, decoding, run, fence
+        )
         self._evaluation: asyncio.Task[None] | None = None
         self._first_replica_time: float | None = None
         self._pruned_at = (0, 0)
 
-    async def run(self) -> bool:
-        """Returns whether the job is complete, as opposed to told to stop."""
+    async def run(self) -> None:
+        """Until the job is complete, or told to stop."""
         try:
             while not self._node.stopping:
                 self.service.news = False
@@ -73,10 +88,9 @@ class Coordinator:
                 await self._seal()
                 self._supply.admit()
                 await self._prune()
-                if self._complete():
-                    return True
+                if self.is_complete():
+                    return
                 await self._wait_for_news()
-            return False
         finally:
             self._supply.cancel()
             if self._evaluation:
@@ -107,8 +121,8 @@ class Coordinator:
     async def _follow_members(self) -> None:
         for member in self.service.members.expire(time.monotonic()):
             log.warning("%s has gone silent", member.name)
-        for role, router in self.service.routers.items():
-            await router.keep_only(self.service.members.of(role))
+        for role in ("rollout", "reward", "environment"):
+            await self.service.routers[role].keep_only(self.service.members.of(role))
 
     async def _record(self) -> None:
         if trainer := self.service.trainer:
@@ -157,7 +171,7 @@ class Coordinator:
         """Whether the last step is in the journal."""
         return self._supply.ended and self._supply.ledger.next_step == self._history.journalled + 1
 
-    def _complete(self) -> bool:
+    def is_complete(self) -> bool:
         trainer = self.service.trainer
         exported = trainer is not None and trainer.exported and trainer.version == self._history.journalled
         return self._final() and not self._owed() and (exported or not self._trains)
@@ -189,9 +203,9 @@ class Coordinator:
         needed = [each.role for each in roles.workloads(self._spec, evaluate_only=not self._trains)[1:]]
         if self._node.stopping:
             return "stopping"
-        if absent := [
-            role for role in needed if not self.service.members.of(role) or (role == "trainer" and not trainer)
-        ]:
+        present = {member.role for member in self.service.members.of(*needed) if trainer or member.role != "trainer"}
+        present |= {"sandbox"} if self.service.routers["sandbox"].serving(Route()) else set()
+        if absent := [role for role in needed if role not in present]:
             return f"waiting for {', '.join(absent)}"
         if trainer and trainer.version < history.recorded:
             return f"replaying step {trainer.version + 1}"
@@ -218,7 +232,8 @@ async def main(
         node.finished, last = True, LineLog(run.metrics).read_new()[-1]
         return JobStatus(step=last["step"], steps=last["step"], reward_mean=last["reward_mean"])
     chat = await asyncio.to_thread(Chat, spec.model)
-    tasks = await asyncio.to_thread(load_tasks, spec, chat, evaluate_only=evaluate_only)
+    tools = await describe_tools(node, node.placement.environment) if spec.interacts else {}
+    tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, evaluate_only=evaluate_only)
     if check_labels and not run.last_step():
         await check_labels(tasks)
     run.open(job, manifest_folder, {source.task.name: source.digest() for source in tasks if not source.evaluation})
@@ -229,11 +244,15 @@ async def main(
         if not run.is_newest("coordinator", incarnation):
             raise SupersededError("a newer coordinator has taken over this run")
 
-    coordinator = Coordinator(node, spec, run, chat, tasks, fence)
+    endpoint = Endpoint(spec.model.name)
+    if any(source.task.agent for source in tasks):
+        await endpoint.start(node.placement.host, node.placement.agent_port)
+    coordinator = Coordinator(node, spec, run, chat, tasks, fence, endpoint)
     add_CoordinatorServicer_to_server(coordinator.service, node.server)
     await node.serve("kuberl.v1.Coordinator")
     try:
-        if not (complete := await coordinator.run()):
+        await first_of(coordinator.run(), find_sandboxes(node, coordinator.service.routers["sandbox"]))
+        if not (complete := coordinator.is_complete()):
             await coordinator.wind_down(stop_seconds)
     except SupersededError:
         raise

@@ -9,10 +9,11 @@ from kuberl.coordinator.groups import REWARD_CAPACITY
 from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing, next_action
 from kuberl.coordinator.router import Router
+from kuberl.coordinator.sessions import SANDBOX_CAPACITY
 from kuberl.mesh.guard import Context, RefusedError, caller_role
 from kuberl.mesh.members import Members
 from kuberl.mesh.node import Node
-from kuberl.spec.job import Checkpoint
+from kuberl.spec.job import JobSpec
 from kuberl.v1 import coordinator_pb2 as pb
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 
@@ -26,15 +27,23 @@ class CoordinatorService(CoordinatorServicer):
         self,
         node: Node,
         history: History,
-        policy: Checkpoint,
+        spec: JobSpec,
         standing: Callable[[], Standing],
         status: Callable[[], pb.JobStatus],
     ) -> None:
-        self._node, self._history, self._policy, self._standing, self._status = node, history, policy, standing, status
+        self._node, self._history, self._policy, self._standing, self._status = (
+            node,
+            history,
+            spec.checkpoint,
+            standing,
+            status,
+        )
         self.members = Members()
         self.routers = {
             "rollout": Router(node, "rollout", ROLLOUT_CAPACITY),
             "reward": Router(node, "reward", REWARD_CAPACITY),
+            "environment": Router(node, "environment", spec.environment.max_episodes),
+            "sandbox": Router(node, "sandbox", SANDBOX_CAPACITY),
         }
         self.trainer: pb.TrainerState | None = None
         self.trainer_idle = True

@@ -1,7 +1,7 @@
 """From episodes to the figures in metrics.jsonl and evaluations.jsonl."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -36,6 +36,7 @@ def of_rewards(episodes: Sequence[Episode]) -> dict[str, Any]:
         "episodes": len(scored),
         "failed_episodes": len(episodes) - len(scored),
         "reward_mean": _mean(episode.reward for episode in scored),
+        "endings": dict(sorted(Counter(episode.ending for episode in episodes).items())),
         "scores": {name: _mean(values) for name, values in sorted(scores.items())},
     }
 

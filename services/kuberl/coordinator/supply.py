@@ -24,10 +24,11 @@ class Supply:
         settled: Set[GroupId],
         journalled: int,
         runner: GroupRunner,
+        decoding: Decoding,
         on_finish: Callable[[], None],
     ) -> None:
         algorithm, training = spec.algorithm, spec.training
-        self._spec, self._runner, self._on_finish = spec, runner, on_finish
+        self._spec, self._runner, self._decoding, self._on_finish = spec, runner, decoding, on_finish
         self._tasks = {source.task.name: source for source in tasks}
         rows = {name: list(source.rows) for name, source in self._tasks.items()}
         self._draws = order.draw(
@@ -54,18 +55,18 @@ class Supply:
         return ran_out or self.ledger.next_step > self.ledger.last_step
 
     def admit(self) -> None:
-        sampling = self._spec.sampling
-        decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop)
         while self._upcoming and self.ledger.has_room():
             group, self._upcoming = self._upcoming, next(self._draws, None)
-            self._start(group, decoding, self.ledger.admit(group))
+            self._start(group, self.ledger.admit(group))
 
-    def _start(self, group: GroupId, decoding: Decoding, min_version: int) -> None:
+    def _start(self, group: GroupId, min_version: int) -> None:
         def done(_: object) -> None:
             self._ended.append(group)
             self._on_finish()
 
-        run = self._runner.run(self._tasks[group.task], group, self._spec.algorithm.group_size, decoding, min_version)
+        run = self._runner.run(
+            self._tasks[group.task], group, self._spec.algorithm.group_size, self._decoding, min_version
+        )
         self._running[group] = asyncio.create_task(run)
         self._running[group].add_done_callback(done)
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +27,25 @@ class Row:
     messages: list[Message]
     answer: Any
 
-    def for_rewards(self, task: Task, completion: str, completion_ids: list[int], ending: str) -> dict[str, Any]:
-        """All that a reward function may ask about one episode of this row."""
-        reply = {"role": "assistant", "content": (task.prefill or "") + completion}
-        return {
-            "row": self.record,
-            "prompt": self.prompt,
-            "answer": self.answer,
-            "messages": [*self.messages, reply],
+    def for_user_code(self) -> dict[str, Any]:
+        return {"row": self.record, "prompt": self.prompt, "answer": self.answer, "messages": self.messages}
+
+    def for_rewards(
+        self,
+        task: Task,
+        completion: str,
+        completion_ids: list[int],
+        ending: str,
+        messages: Sequence[Message] = (),
+        given: int = 0,
+    ) -> dict[str, Any]:
+        """All that a reward may ask about an episode. Of its `messages` the first are `given`; none means one reply."""
+        if not messages:
+            messages = [*self.messages, {"role": "assistant", "content": (task.prefill or "") + completion}]
+            given = len(self.messages)
+        return self.for_user_code() | {
+            "messages": list(messages),
+            "response": "\n".join(message["content"] for message in messages[given:]),
             "completion": completion,
             "completion_ids": completion_ids,
             "ending": ending,
@@ -111,7 +122,7 @@ def _prompt(value: Any, where: str) -> str | list[Message]:
 
 def _answer(task: Task, record: dict[str, Any], where: str) -> Any:
     field = answer_field(task, record)
-    graders = [reward.builtin for reward in task.rewards if reward.needs_answer]
+    graders = [reward.score_name for reward in task.rewards if reward.needs_answer]
     if not graders and task.data.answer_field is None:
         return None if (value := _find(record, field)) is _ABSENT else value
     value = _required(record, field, where, "answerField")

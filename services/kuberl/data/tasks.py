@@ -1,10 +1,13 @@
 """A task's rows, read and checked against the model's limits."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import xxhash
 
+from kuberl.chat.calls import ToolSchema
+from kuberl.chat.conversation import check_glue
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.rows import Row, read_rows
 from kuberl.errors import InputError
@@ -20,6 +23,8 @@ class TaskRows:
     rows: dict[int, Row]  # by index in the source
     skipped: int
     longest_prompt: int
+    tools: Sequence[ToolSchema] = ()
+    output_limits: Mapping[str, int] = field(default_factory=dict)  # by tool
 
     def digest(self) -> str:
         """The journal names rows by index, so a run can go on only while this stays the same."""
@@ -29,20 +34,36 @@ class TaskRows:
         return digest.hexdigest()
 
 
-def load_tasks(spec: JobSpec, chat: Chat, *, evaluate_only: bool = False) -> list[TaskRows]:
+def load_tasks(
+    spec: JobSpec, chat: Chat, tools: Mapping[str, Sequence[ToolSchema]] | None = None, *, evaluate_only: bool = False
+) -> list[TaskRows]:
+    """`tools` has each task's, by its place in the manifest."""
     chosen = [
         (place, task, evaluation) for place, task, evaluation in spec.all_tasks() if evaluation or not evaluate_only
     ]
-    return [_load(spec, chat, *each) for each in chosen]
+    return [_load(spec, chat, *each, (tools or {}).get(each[0], ())) for each in chosen]
 
 
-def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool) -> TaskRows:
+def context_length(spec: JobSpec, chat: Chat) -> int | None:
+    if isinstance(engine := spec.rollout.engine_args.get("max_model_len"), int) and engine > 0:
+        return min(chat.context or engine, engine)
+    return chat.context
+
+
+def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:
+    limits = {tool["function"]["name"]: tool["maxOutputTokens"] for tool in tools}
+    tools = [{key: tool[key] for key in ("type", "function")} for tool in tools]
+    if task.tools:
+        _ = chat.parser  # raises if there is none for this template
+        check_glue(chat, tools, "tool")
+    if task.environment or task.agent:
+        check_glue(chat, tools, "user")
     limit, reason = _prompt_limit(spec, chat, task, place)
     rows, skipped, longest = {}, 0, 0
     for row in read_rows(task, place, evaluation, spec.training.seed):
         where = f"{row.where}: field {task.data.prompt_field!r}"
         try:
-            length = len(chat.prompt_ids(row.messages, task.prefill))
+            length = len(chat.prompt_ids(row.messages, task.prefill, tools))
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
         if limit is None or length <= limit:
@@ -58,13 +79,11 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool) -
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    return TaskRows(task, place, evaluation, rows, skipped, longest)
+    return TaskRows(task, place, evaluation, rows, skipped, longest, tools, limits)
 
 
 def _prompt_limit(spec: JobSpec, chat: Chat, task: Task, place: str) -> tuple[int | None, str]:
-    context, reply, chosen = chat.context, spec.sampling.max_new_tokens, task.data.max_prompt_tokens
-    if isinstance(engine_context := spec.rollout.engine_args.get("max_model_len"), int) and engine_context > 0:
-        context = min(context or engine_context, engine_context)
+    context, reply, chosen = context_length(spec, chat), spec.sampling.max_new_tokens, task.data.max_prompt_tokens
     if context is not None and (chosen or 1) + reply > context:
         prompt = f"{place}.data.maxPromptTokens ({chosen})" if chosen else "a prompt"
         raise InputError(

@@ -1,9 +1,10 @@
 """Calling another service."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -51,6 +52,7 @@ class Link:
     channel: grpc.aio.Channel
     identity: Identity  # a renewed certificate needs a new channel
     incarnation: int
+    address: str
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -61,6 +63,14 @@ class Link:
 
 
 def connect(identity: Identity, role: str, address: str, incarnation: int = 0) -> Link:
+    return Link(grpc.aio.secure_channel(address, *_channel_settings(identity, role)), identity, incarnation, address)
+
+
+def connect_blocking(identity: Identity, role: str, address: str) -> grpc.Channel:
+    return grpc.secure_channel(address, *_channel_settings(identity, role))
+
+
+def _channel_settings(identity: Identity, role: str) -> tuple[grpc.ChannelCredentials, Sequence[tuple[str, Any]]]:
     options = (
         *CHANNEL_OPTIONS,
         ("grpc.ssl_target_name_override", server_name(role)),
@@ -70,8 +80,7 @@ def connect(identity: Identity, role: str, address: str, incarnation: int = 0) -
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
         ("grpc.service_config_disable_resolution", 1),
     )
-    credentials = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate)
-    return Link(grpc.aio.secure_channel(address, credentials, options), identity, incarnation)
+    return grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate), options
 
 
 @contextmanager

@@ -20,13 +20,20 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # Who may call what. A method that is not listed is closed to all.
 CALLERS: dict[str, Collection[str]] = {
-    "/kuberl.v1.Coordinator/Heartbeat": ROLES,
+    "/kuberl.v1.Coordinator/Heartbeat": set(ROLES) - {"sandbox"},
     "/kuberl.v1.Coordinator/NextOrder": ["trainer"],
     "/kuberl.v1.Coordinator/Status": [OBSERVER],
     "/kuberl.v1.Broadcast/Publish": ["trainer"],
     "/kuberl.v1.Rollout/Generate": ["coordinator"],
     "/kuberl.v1.Rollout/Load": ["broadcast"],
     "/kuberl.v1.Reward/Score": ["coordinator"],
+    **{
+        f"/kuberl.v1.Environment/{method}": ["coordinator"]
+        for method in ("Describe", "Open", "Renew", "CallTool", "Step", "RunAgent")
+    },
+    "/kuberl.v1.Sandbox/Open": ["coordinator"],
+    "/kuberl.v1.Sandbox/Renew": ["coordinator"],
+    "/kuberl.v1.Sandbox/Execute": ["environment", "reward"],
 }
 # Health and reflection need only a certificate of this job.
 _OPEN_TO_MEMBERS = ("/grpc.health.v1.Health/", "/grpc.reflection.")
@@ -68,10 +75,13 @@ class Guard(grpc.aio.ServerInterceptor):
                 return await (handler.unary_unary or handler.stream_unary)(request, context)
 
         async def streamed(request: Any, context: Context) -> AsyncIterator[Any]:
-            async with self._serving(method, context), aclosing(handler.unary_stream(request, context)) as replies:
+            serve = handler.unary_stream or handler.stream_stream
+            async with self._serving(method, context), aclosing(serve(request, context)) as replies:
                 async for reply in replies:
                     yield reply
 
+        if handler.stream_stream:
+            return handler._replace(stream_stream=streamed)
         if handler.unary_stream:
             return handler._replace(unary_stream=streamed)
         return handler._replace(stream_unary=single) if handler.stream_unary else handler._replace(unary_unary=single)

@@ -39,6 +39,10 @@ class Placement:
     http_port: int
     coordinator: str
     identity: Path
+    # For the coordinator.
+    environment: str = ""
+    sandboxes: Sequence[str] = ()
+    agent_port: int = 0
 
 
 def join_address(host: str, port: int) -> str:
@@ -147,7 +151,7 @@ class Node:
     async def close(self) -> None:
         """Turns new calls away, and gives those in flight a moment to end."""
         self.ready = False
-        if self.member.address and self.placement.role != "coordinator":
+        if self.member.address and self.placement.role not in ("coordinator", "sandbox"):
             self.member.leaving = True
             with contextlib.suppress(SupersededError, TimeoutError):
                 await asyncio.wait_for(self.announce(), 1)

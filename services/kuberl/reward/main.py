@@ -1,9 +1,11 @@
 """The reward service."""
 
 import json
+from pathlib import Path
 
 from kuberl.mesh.guard import Context
 from kuberl.mesh.node import Node
+from kuberl.reward import judge
 from kuberl.reward.scorer import Scorer
 from kuberl.spec.job import JobSpec
 from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
@@ -11,15 +13,18 @@ from kuberl.v1.reward_pb2_grpc import RewardServicer, add_RewardServicer_to_serv
 
 
 class RewardService(RewardServicer):
-    def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
+    def __init__(self, scorer: Scorer, identity: Path) -> None:
+        self._scorer, self._identity = scorer, str(identity)
 
     async def Score(self, request: ScoreRequest, context: Context) -> Verdict:
-        return await self._scorer.score(request.task, request.evaluation, json.loads(request.episode_json))
+        place = request.sandbox
+        sandbox = {"identity": self._identity, "address": place.address, "lease": place.lease} if place.lease else None
+        return await self._scorer.score(request.task, request.evaluation, json.loads(request.episode_json), sandbox)
 
 
 async def main(node: Node, spec: JobSpec, workers: int) -> None:
+    judge.check_keys(spec)
     async with Scorer(spec, workers) as scorer:
-        add_RewardServicer_to_server(RewardService(scorer), node.server)
+        add_RewardServicer_to_server(RewardService(scorer, node.placement.identity), node.server)
         await node.serve("kuberl.v1.Reward")
         await node.heartbeats()

@@ -13,6 +13,7 @@ import psutil
 
 from kuberl.errors import InputError
 from kuberl.mesh.client import MAX_MESSAGE_BYTES
+from kuberl.usercode import NoSandboxError
 
 START_SECONDS = 300
 # How much one grading may add to its worker. Watched from outside, as an address-space limit would break torch.
@@ -29,7 +30,7 @@ class WorkerLostError(Exception):
 
 class Pool:
     def __init__(self, rewards: Mapping[str, Any], size: int) -> None:
-        """`rewards` is what each worker loads: by place in the manifest, the reward and its rows' columns."""
+        """What each worker loads: by place in the manifest, the reward, its rows' columns and if there is a sandbox."""
         self._rewards = rewards
         self._workers = [_Worker() for _ in range(size)]
         # Last in, first out: a worker starts only when all that are running are busy.
@@ -82,8 +83,8 @@ class _Worker:
             stdout=pipe,
             limit=MAX_MESSAGE_BYTES // 2,
         )
-        if error := (await self.ask(rewards, START_SECONDS, sys.maxsize)).get("error"):
-            raise InputError(error)
+        if "error" in (loaded := await self.ask(rewards, START_SECONDS, sys.maxsize)):
+            raise (NoSandboxError if loaded["no_sandbox"] else InputError)(loaded["error"])
 
     async def ask(self, request: Mapping[str, Any], seconds: float, memory: int) -> dict[str, Any]:
         process = self._process

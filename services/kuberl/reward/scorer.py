@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kuberl.reward import graders
+from kuberl.reward.judge import Judges
 from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Reward, Task
@@ -13,6 +14,7 @@ from kuberl.v1.reward_pb2 import Verdict
 
 # An error may be passing, as when a reward calls out over a network.
 ATTEMPTS = 2
+SANDBOX_WAIT_SECONDS = 300
 
 
 class Scorer:
@@ -30,12 +32,13 @@ class Scorer:
             f"{place}.rewards.{index}": (
                 reward.model_dump(),
                 sorted(columns[place]) if columns and place in columns else None,
+                spec.sandbox_in_use is not None,
             )
             for place, task in self._tasks.values()
             for index, reward in enumerate(task.rewards)
-            if reward.builtin or not builtins_only
+            if reward.builtin or (reward.python and not builtins_only)
         }
-        self._pool = Pool(rewards, workers)
+        self._pool, self._judges = Pool(rewards, workers), Judges()
 
     async def __aenter__(self) -> "Scorer":
         try:
@@ -46,11 +49,15 @@ class Scorer:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self._judges.close()
         await self._pool.close()
 
-    async def score(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> Verdict:
+    async def score(
+        self, task_name: str, evaluation: bool, episode: Mapping[str, Any], sandbox: Mapping[str, str] | None = None
+    ) -> Verdict:
+        """`sandbox` has the `address` and `lease` of the episode's folder, and the `identity` to call it with."""
         place, task = self._tasks[task_name, evaluation]
-        results = [await self._grade(place, task, index, episode) for index in range(len(task.rewards))]
+        results = [await self._grade(place, task, index, episode, sandbox) for index in range(len(task.rewards))]
         return combine(task.rewards, results)
 
     async def rejects_label(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> str | None:
@@ -64,13 +71,20 @@ class Scorer:
                     return reward.builtin
         return None
 
-    async def _grade(self, place: str, task: Task, index: int, episode: Mapping[str, Any]) -> dict[str, Any]:
-        request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode}
+    async def _grade(
+        self, place: str, task: Task, index: int, episode: Mapping[str, Any], sandbox: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        reward = task.rewards[index]
+        if reward.judge:
+            return await self._judges.grade(reward, episode)
+        request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode, "sandbox": sandbox}
+        # The code reward keeps its own time, which leaves out the wait for a turn in the sandbox.
+        seconds = reward.seconds + (SANDBOX_WAIT_SECONDS if reward.builtin == "code" else 0)
         for _ in range(ATTEMPTS):
             try:
-                result = await self._pool.grade(request, task.rewards[index].timeout_seconds)
+                result = await self._pool.grade(request, seconds)
             except OverLimitError:
-                return {"score": 0.0, "numbers": {}, "details": {}, "timeout": True}
+                return {"timeout": True}
             except WorkerLostError as error:
                 result = {"error": f"failed: {error}"}
             if "error" not in result:
@@ -82,11 +96,13 @@ def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
     verdict, details, applied = Verdict(status=Verdict.OK), dict[str, Any](), False
     for reward, result in zip(rewards, results, strict=True):
         name = reward.score_name
+        if "lost" in result:
+            return Verdict(status=Verdict.SANDBOX_LOST, error="the sandbox was lost")
         if "error" in result:
             error = f"reward {name} {result['error']}".encode(errors="replace").decode()
             return Verdict(status=Verdict.ERROR, error=error)
         if result.get("timeout"):
-            verdict.status = Verdict.TIMEOUT
+            verdict.status, result = Verdict.TIMEOUT, {"score": 0.0, "numbers": {}, "details": {}}
         if result["score"] is not None:
             applied = True
             verdict.scores[name] = result["score"]
@@ -94,7 +110,7 @@ def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
         verdict.scores.update({f"{name}/{key}": number for key, number in result["numbers"].items()})
         details |= {f"{name}/{key}": value for key, value in result["details"].items()}
     if not applied:
-        return Verdict(status=Verdict.ERROR, error="no reward applied: every one returned None")
+        verdict.status, verdict.error = Verdict.NONE_APPLIED, "no reward applied: every one returned None"
     if not math.isfinite(verdict.reward):
         return Verdict(status=Verdict.ERROR, error="the weighted sum of the rewards is not finite")
     verdict.details_json = json.dumps(details)

@@ -2,18 +2,19 @@
 
 import json
 import logging
-import math
-import numbers
 import os
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from kuberl import usercode
 from kuberl.errors import InputError, excerpt
-from kuberl.reward import graders
+from kuberl.executions import Sandbox
+from kuberl.reward import code, graders
+from kuberl.spec.tasks import Reward
 from kuberl.usercode import UserFunction
 
 OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending")
@@ -28,7 +29,7 @@ def is_batched(function: UserFunction) -> bool:
 def offer(episode: Mapping[str, Any], task: str) -> dict[str, Any]:
     row = episode["row"]
     return {name: episode[name] for name in OWN_NAMES} | {
-        "solution_str": episode["messages"][-1]["content"],
+        "solution_str": episode["response"],
         "ground_truth": episode["answer"],
         "data_source": row.get("data_source", task),
         "extra_info": row.get("extra_info") or {},
@@ -45,15 +46,25 @@ def offer_batch(episode: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def grade(function: UserFunction, episode: Mapping[str, Any], task: str) -> dict[str, Any]:
-    """{score, numbers, details}, where score is None if the reward does not apply; or {error}."""
+def grade(function: UserFunction, request: Mapping[str, Any]) -> dict[str, Any]:
+    """{score, numbers, details}, where score is None if the reward does not apply; or {error}, {timeout} or {lost}."""
+    place = request.get("sandbox")
+    sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"]) if place else None
+    handle = {"sandbox": sandbox} if "sandbox" in function.declared else {}
+    result = _call(function, request["episode"], request["task"], handle)
+    return {"lost": True} if sandbox and sandbox.lost else result
+
+
+def _call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> dict[str, Any]:
     try:
         if not is_batched(function):
-            return _understand(function(offer(episode, task)))
-        results = function(offer_batch(episode), pass_all=True)
+            return _understand(function(offer(episode, task) | handle))
+        results = function(offer_batch(episode) | handle, pass_all=True)
         if not hasattr(results, "__len__") or isinstance(results, str | dict) or len(results) != 1:
             return {"error": f"was given a batch of one, and should return a list of one, not {excerpt(results)}"}
         return _understand(results[0])
+    except code.OutOfTime:
+        return {"timeout": True}
     except (Exception, SystemExit) as error:
         return {"error": f"raised:\n{usercode.describe(error)}"}
 
@@ -63,22 +74,18 @@ def _understand(result: Any) -> dict[str, Any]:
         return {"error": f"returned a dict without 'score': {excerpt(result)}"}
     extras = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {"score": result}
     score = extras.pop("score")
-    if score is not None and _number(score) is None:
+    if score is not None and usercode.number(score) is None:
         return {"error": f"returned {excerpt(score)}; a score is a finite number, or None if it does not apply"}
-    measured = {key: number for key, value in extras.items() if (number := _number(value)) is not None}
+    measured = {key: number for key, value in extras.items() if (number := usercode.number(value)) is not None}
     details = {key: value for key, value in extras.items() if key not in measured}
-    return {"score": _number(score), "numbers": measured, "details": details}
-
-
-def _number(value: Any) -> float | None:
-    if getattr(value, "shape", None) == ():  # a numpy or torch scalar
-        value = value.item()
-    return float(value) if isinstance(value, numbers.Number) and math.isfinite(value) else None  # type: ignore[arg-type]
+    return {"score": usercode.number(score), "numbers": measured, "details": details}
 
 
 def _load(place: str, reward: Mapping[str, Any]) -> UserFunction:
     if reward["python"]:
         return usercode.load(reward["python"], reward["args"], place)
+    if reward["builtin"] == "code":
+        return UserFunction(code.grade, {"seconds": Reward.model_validate(reward).seconds})
     if reward["builtin"] == "math":
         # It warns that its time-outs are off. And its first use is slow, which must not count against an episode.
         logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -108,18 +115,19 @@ def main() -> None:
 
     try:
         functions = {}
-        for place, (reward, columns) in json.loads(requests.readline()).items():
+        for place, (reward, columns, has_sandbox) in json.loads(requests.readline()).items():
             function = functions[place] = _load(place, reward)
             if not is_batched(function):
-                function.check((*OWN_NAMES, *VERL_NAMES), place)
+                names = [*OWN_NAMES, *VERL_NAMES]
             else:
-                function.check((*TRL_NAMES, *(function.required if columns is None else columns)), place)
+                names = [*TRL_NAMES, *(function.required if columns is None else columns)]
+            function.check([*names, *["sandbox"] * has_sandbox], place)
     except InputError as error:
-        return reply({"error": str(error)})
+        return reply({"error": str(error), "no_sandbox": isinstance(error, usercode.NoSandboxError)})
     reply({})
     for line in requests:
         request = json.loads(line)
-        reply(grade(functions[request["place"]], request["episode"], request["task"]))
+        reply(grade(functions[request["place"]], request))
     return None
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from kuberl.spec.cluster import Code, Mount, ObjectName, Storage
 from kuberl.spec.section import FieldError, Section
-from kuberl.spec.services import Broadcast, EnvVar, ReplicatedRole, Role, Rollout, Trainer
+from kuberl.spec.services import Broadcast, EnvironmentRole, EnvVar, ReplicatedRole, Role, Rollout, Sandbox, Trainer
 from kuberl.spec.tasks import Task, Text, check_distinct
 
 
@@ -34,6 +34,8 @@ class Model(Section):
     """A Jinja chat template, or a file that holds one, in place of the model's own."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    tool_parser: Literal["auto", "hermes", "llama3"] = "auto"
+    """How the model writes a tool call: in `<tool_call>` tags, or as bare JSON. `auto` goes by the chat template."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
 
@@ -85,6 +87,8 @@ class Sampling(Section):
     """The temperature of training episodes. The trainer uses the same."""
     max_new_tokens: int = Field(512, ge=1)
     """The longest reply."""
+    max_response_tokens: int | None = Field(None, ge=1)
+    """All that follows the prompt in an episode, observations too. Unset: only the model's context limits it."""
     stop: list[Text] = Field(default_factory=list)
     """A reply also ends with the token that completes one of these strings."""
 
@@ -165,12 +169,16 @@ class JobSpec(Section):
     """The replicas that generate."""
     reward: ReplicatedRole = ReplicatedRole()
     """The service that scores episodes."""
+    environment: EnvironmentRole = EnvironmentRole()
+    """The service that hosts tools, environments and agents. It starts if a task has any."""
+    sandbox: Sandbox | None = None
+    """The service that runs the model's code. It starts for built-in tools and `code`, or if set, even to `{}`."""
     image: Text | None = None
     """Cluster only. The image of every role. Unset: the chart's CUDA image for roles with GPUs, else its CPU image."""
     env: list[EnvVar] = Field(default_factory=list)
-    """Cluster only. Environment variables for every role."""
+    """Cluster only. Environment variables for every role but the sandbox."""
     mounts: list[Mount] = Field(default_factory=list)
-    """Cluster only. Volumes for every role, such as data or a model."""
+    """Cluster only. Volumes for every role but the sandbox, such as data or a model."""
     code: Code = Code()
     """Cluster only. Your own files and packages."""
     storage: Storage = Storage()
@@ -190,6 +198,14 @@ class JobSpec(Section):
     def evaluation_tasks(self) -> list[Task]:
         return self.evaluation.tasks if self.evaluation else []
 
+    @property
+    def interacts(self) -> bool:
+        return any(task.interacts for _, task, _ in self.all_tasks())
+
+    @property
+    def sandbox_in_use(self) -> Sandbox | None:
+        return self.sandbox or (Sandbox() if any(task.runs_code for _, task, _ in self.all_tasks()) else None)
+
     def all_tasks(self) -> Iterator[tuple[str, Task, bool]]:
         """Each task's place in the manifest, the task, and whether it is for evaluation."""
         yield from ((f"spec.tasks.{index}", task, False) for index, task in enumerate(self.tasks))
@@ -203,8 +219,17 @@ class JobSpec(Section):
         if self.training.epochs is not None:
             _refuse_weights(self.tasks, "with training.epochs, which trains every row once an epoch")
         for index, task in enumerate(self.tasks):
-            if not any(reward.weight for reward in task.rewards):
+            if not (any(reward.weight for reward in task.rewards) or task.environment or task.agent):
                 raise FieldError(("tasks", index, "rewards"), "every weight is 0, so there is nothing to learn")
+        tasks = [task for _, task, _ in self.all_tasks()]
+        if not self.interacts:
+            self.refuse("environment", "unless a task has tools, an environment or an agent")
+        if not any(task.runs_code or task.has_user_code for task in tasks):
+            self.refuse("sandbox", "unless a task runs code")
+        if not any(task.rewards for task in tasks):
+            self.refuse("reward", "unless a task has rewards")
+        if self.model.tool_parser != "auto" and not any(task.tools or task.agent for task in tasks):
+            raise FieldError(("model", "toolParser"), "has no effect unless a task has tools or an agent; remove it")
         check_distinct("mounts", [mount.path for mount in self.mounts], "path")
         if self.broadcast.transport == "nccl" and not (self.broadcast.gpus and self.rollout.gpus):
             raise FieldError(("broadcast", "transport"), "nccl needs broadcast.gpus and rollout.gpus")

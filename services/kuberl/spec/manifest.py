@@ -165,6 +165,11 @@ def with_absolute_paths(job: RLJob, folder: Path) -> RLJob:
     return job.model_copy(update={"spec": JobSpec.model_validate(manifest["spec"])})
 
 
+def is_script(mcp: str) -> bool:
+    """Whether an MCP server is given as one Python file, and not as a URL or a command."""
+    return mcp.endswith(".py") and "://" not in mcp and (" " not in mcp or Path(mcp).is_file())
+
+
 def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, Any], str, str, str]]:
     """Each setting that names a file or folder: its section, its key, the path, and what follows the path."""
 
@@ -182,7 +187,10 @@ def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, 
             yield data, "path", data["path"], ""
         if data["hub"] and is_folder(data["hub"]):
             yield data, "hub", data["hub"], ""
-        for holder in (data, *task["rewards"]):
+        for tool in task["tools"]:
+            if is_script(tool["mcp"] or ""):
+                yield tool, "mcp", tool["mcp"], ""
+        for holder in filter(None, (data, *task["rewards"], *task["tools"], task["environment"], task["agent"])):
             source, _, name = (holder["python"] or "").rpartition(":")
             if source.endswith(".py"):
                 yield holder, "python", source, f":{name}"

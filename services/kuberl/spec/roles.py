@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Role
 
-ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward")
+ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward", "environment", "sandbox")
+# Those of which any one replica will do, so that their number can change while the job runs.
+ELASTIC = ROLES[3:]
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,14 @@ def workloads(spec: JobSpec, *, evaluate_only: bool = False) -> list[Workload]:
         Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
         Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus),
     ]
+    scores, sandbox = any(task.rewards for _, task, _ in spec.all_tasks()), spec.sandbox_in_use
     return [
         Workload("coordinator", spec.coordinator),
         *([] if evaluate_only else training),
         Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus),
-        Workload("reward", spec.reward, spec.reward.replicas),
+        *([Workload("reward", spec.reward, spec.reward.replicas)] if scores else []),
+        *([Workload("environment", spec.environment, spec.environment.replicas)] if spec.interacts else []),
+        *([Workload("sandbox", sandbox, sandbox.replicas)] if sandbox else []),
     ]
 
 

@@ -1,6 +1,6 @@
 """The manifest's sections for the roles: how many processes, on what."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
@@ -54,6 +54,11 @@ class Role(Section):
     """Cluster only. A container's `requests` and `limits`; `gpus` is added. Unset: requests of 100m and 512Mi."""
     pod_template: dict[str, JsonValue] | None = None
     """Cluster only. A pod's `metadata` and `spec`, merged last. KubeRL's container is `main`."""
+
+    @property
+    def plain_env(self) -> dict[str, str]:
+        """The variables that need no cluster."""
+        return {each.name: each.value for each in self.env if each.value_from is None}
 
     @model_validator(mode="after")
     def _pod_rules(self) -> Self:
@@ -128,3 +133,37 @@ class Broadcast(Role):
         if self.transport in ("gloo", "stream"):
             self.refuse("gpus", f"with transport {self.transport}")
         return self
+
+
+class EnvironmentRole(ReplicatedRole):
+    max_episodes: int = Field(1024, ge=1)
+    """Episodes open at once on each replica. Lower it for heavy environments, or MCP servers that are commands."""
+
+
+Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}(Mi|Gi)$")]
+
+
+def size_in_bytes(size: str) -> int:
+    return int(size[:-2]) << {"Mi": 20, "Gi": 30}[size[-2:]]
+
+
+class Limits(Section):
+    seconds: float = Field(10.0, gt=0, le=86400)
+    """Wall-clock time."""
+    memory: Size = "1Gi"
+    """Memory of all its processes together, and address space of each."""
+    processes: int = Field(32, ge=1, le=4096)
+    """Processes and threads alive at once."""
+    disk: Size = "256Mi"
+    """What the episode's folder may hold."""
+    output_bytes: int = Field(1_000_000, ge=1, le=16_000_000)
+    """Of stdout and stderr together."""
+
+
+class Sandbox(ReplicatedRole):
+    limits: Limits = Limits()
+    """Of each execution."""
+    runtime_class_name: Text | None = None
+    """Cluster only. A RuntimeClass for the sandbox's pods, such as gVisor's or Kata's."""
+    unconfined: bool = False
+    """Runs the model's code without Landlock and seccomp. It can then do all that the sandbox's own process can."""

@@ -20,6 +20,7 @@ def _reference(value: str) -> str:
 PythonReference = Annotated[str, AfterValidator(_reference)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
 Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")]
 
 
 class Data(Section):
@@ -63,31 +64,56 @@ class Data(Section):
         return self
 
 
-class Reward(Section):
-    ONE_OF = ("builtin", "python")
+class Judge(Section):
+    url: Url
+    """An OpenAI-compatible API, such as `http://judge:8000/v1`."""
+    model: Text
+    """The model to ask for."""
+    prompt: Text
+    """What it is asked, with `{completion}` or `{conversation}`, and any of `{prompt}` and `{answer}`."""
+    api_key_env: Text | None = None
+    """The reward role's environment variable that holds the key."""
+    concurrency: int = Field(16, ge=1)
+    """Requests in flight from each reward replica."""
 
-    builtin: Literal["math", "exact", "regex"] | None = None
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if "{completion}" not in self.prompt and "{conversation}" not in self.prompt:
+            raise FieldError(("prompt",), "the judge would not see the reply; add {completion} or {conversation}")
+        return self
+
+
+class Reward(Section):
+    ONE_OF = ("builtin", "python", "judge")
+
+    builtin: Literal["math", "exact", "regex", "code"] | None = None
     """A built-in grader."""
     python: PythonReference | None = None
     """A function of your own."""
+    judge: Judge | None = None
+    """A model that is asked for a score."""
     name: Name | None = None
     """The name of its score in metrics and the journal. Unset: that of the grader or function."""
     weight: float = 1.0
     """Its weight in the episode's reward. With 0 it is only measured."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for the function. `regex` takes `pattern`."""
-    timeout_seconds: float = Field(10.0, gt=0)
-    """A grading that runs longer is killed and scores 0."""
+    """Keyword arguments for the function. `regex` takes `pattern`, and a judge further fields of its request."""
+    timeout_seconds: float | None = Field(None, gt=0)
+    """A grading that runs longer is killed and scores 0; a judge is asked again. Unset: 10, or 120 for a judge."""
+
+    @property
+    def seconds(self) -> float:
+        return self.timeout_seconds or (120 if self.judge else 10)
 
     @property
     def score_name(self) -> str:
-        return self.name or self.builtin or str(self.python).rpartition(":")[2]
+        return self.name or self.builtin or (self.python or "judge").rpartition(":")[2]
 
     @property
     def needs_answer(self) -> bool:
         if self.builtin == "regex":
             return bool(re.compile(str(self.args["pattern"])).groups)
-        return self.builtin is not None
+        return self.builtin in ("math", "exact") or (self.judge is not None and "{answer}" in self.judge.prompt)
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
@@ -113,7 +139,53 @@ def _check_pattern(args: dict[str, JsonValue]) -> None:
         raise FieldError(path, "write (?P<answer>...) for the group to compare with the label, or (?:...) for none")
 
 
+class Tool(Section):
+    ONE_OF = ("builtin", "python", "mcp")
+
+    builtin: Literal["python", "shell"] | None = None
+    """Runs the model's code in the sandbox."""
+    python: PythonReference | None = None
+    """A typed function with a docstring."""
+    mcp: Text | None = None
+    """An MCP server: a URL, a `file.py`, or a command. All of its tools are offered."""
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=64)] | None = None
+    """What the model calls it. With `mcp`, the one tool to offer."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments that are fixed, and that the model does not see."""
+    max_output_tokens: int = Field(1024, ge=16)
+    """Longer output loses its middle, with a notice."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.builtin:
+            self.refuse("args", f"with builtin {self.builtin}")
+        return self
+
+
+class Environment(Section):
+    ONE_OF = ("python", "openenv")
+
+    python: PythonReference | None = None
+    """A class with `reset` and `step`. Each episode has an instance."""
+    openenv: Url | None = None
+    """The address of an OpenEnv server."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for the class, or for the server's reset."""
+
+
+class Agent(Section):
+    python: PythonReference
+    """A function that talks to the OpenAI-compatible endpoint at its `base_url`."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+
+
 class Task(Section):
+    CEL: ClassVar = {
+        "size(self.rewards) > 0 || has(self.environment) || has(self.agent)": "rewards is required",
+        "!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))": "an agent brings its own tools",
+    }
+
     name: Name
     """The task's name in metrics and the journal."""
     weight: float = Field(1.0, gt=0)
@@ -123,13 +195,48 @@ class Task(Section):
     system_prompt: Text | None = None
     """A system message, for rows that have none of their own."""
     prefill: Text | None = None
-    """Text that opens the reply. It is not trained."""
-    rewards: list[Reward] = Field(min_length=1)
-    """An episode's reward is the weighted sum of these."""
+    """Text that opens the first reply. It is not trained."""
+    rewards: list[Reward] = Field(default_factory=list)
+    """An episode's reward is the weighted sum of these, plus what its environment or agent gives."""
+    tools: list[Tool] = Field(default_factory=list)
+    """What the model may call."""
+    environment: Environment | None = None
+    """Answers each reply that calls no tool."""
+    agent: Agent | None = None
+    """Your own code, which runs the whole episode."""
+    max_turns: int = Field(10, ge=1)
+    """The most replies in an episode with tools, an environment or an agent."""
+    timeout_seconds: float = Field(600.0, gt=0)
+    """How long an episode may spend in its tools, environment or agent. Generation does not count."""
+
+    @property
+    def interacts(self) -> bool:
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def runs_code(self) -> bool:
+        return any(tool.builtin for tool in self.tools) or any(reward.builtin == "code" for reward in self.rewards)
+
+    @property
+    def has_user_code(self) -> bool:
+        return any(each and each.python for each in (*self.rewards, *self.tools, self.environment, self.agent))
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
         check_distinct("rewards", [reward.score_name for reward in self.rewards])
+        if not (self.rewards or self.environment or self.agent):
+            raise FieldError(("rewards",), "is required, unless there is an environment or an agent")
+        for index, reward in enumerate(self.rewards):
+            if reward.score_name in ("environment", "agent") and getattr(self, reward.score_name):
+                raise FieldError(
+                    ("rewards", index, "name"), f"the task's {reward.score_name} has this name; set another"
+                )
+        if self.agent:
+            self.refuse("tools", "with an agent, which brings its own")
+            self.refuse("environment", "with an agent, which runs the whole episode")
+        if not self.interacts:
+            self.refuse("max_turns", "without tools, an environment or an agent")
+            self.refuse("timeout_seconds", "without tools, an environment or an agent")
         return self
 
 

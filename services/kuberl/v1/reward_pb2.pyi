@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from kuberl.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -26,21 +27,25 @@ class ScoreRequest(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     EVALUATION_FIELD_NUMBER: _builtins.int
     EPISODE_JSON_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     evaluation: _builtins.bool
     """Whether the task is one of evaluation.tasks."""
     episode_json: _builtins.str
     """A JSON object of what a reward function may ask for: row, prompt, messages, answer, completion, and so on."""
+    @_builtins.property
+    def sandbox(self) -> _sandbox_pb2.SandboxPlace: ...
     def __init__(
         self,
         *,
         task: _builtins.str = ...,
         evaluation: _builtins.bool = ...,
         episode_json: _builtins.str = ...,
+        sandbox: _sandbox_pb2.SandboxPlace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episode_json", b"episode_json", "evaluation", b"evaluation", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episode_json", b"episode_json", "evaluation", b"evaluation", "sandbox", b"sandbox", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -61,6 +66,10 @@ class Verdict(_message.Message):
         OK: Verdict._Status.ValueType  # 1
         TIMEOUT: Verdict._Status.ValueType  # 2
         """A grading passed its time or memory limit, and counted as 0."""
+        SANDBOX_LOST: Verdict._Status.ValueType  # 3
+        """The episode's sandbox is gone, so the episode must start over."""
+        NONE_APPLIED: Verdict._Status.ValueType  # 4
+        """Every reward returned None."""
 
     class Status(_Status, metaclass=_StatusEnumTypeWrapper): ...
     ERROR: Verdict.Status.ValueType  # 0
@@ -68,6 +77,10 @@ class Verdict(_message.Message):
     OK: Verdict.Status.ValueType  # 1
     TIMEOUT: Verdict.Status.ValueType  # 2
     """A grading passed its time or memory limit, and counted as 0."""
+    SANDBOX_LOST: Verdict.Status.ValueType  # 3
+    """The episode's sandbox is gone, so the episode must start over."""
+    NONE_APPLIED: Verdict.Status.ValueType  # 4
+    """Every reward returned None."""
 
     @_typing.final
     class ScoresEntry(_message.Message):

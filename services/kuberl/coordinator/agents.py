@@ -1,0 +1,126 @@
+"""An episode that a user's agent leads. Its calls become token sequences, joined where one extends another."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kuberl.chat.calls import Call, ToolSchema
+from kuberl.chat.conversation import Conversation
+from kuberl.chat.template import Chat
+from kuberl.coordinator.play import Clock, EpisodeError, Play
+from kuberl.episodes import Ending, Message
+from kuberl.spec.tasks import Task
+
+
+class LimitError(Exception):
+    """The episode may make no more calls."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    message: Message  # in OpenAI's form
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass
+class _Thread:
+    """A conversation that a later call may go on with."""
+
+    conversation: Conversation
+    tools: Sequence[ToolSchema]
+    known: list[Any]  # the gist of each message that the agent has, our last reply included
+
+
+class AgentEpisode:
+    def __init__(self, play: Play, chat: Chat, task: Task, clock: Clock) -> None:
+        self._play, self._chat, self._task, self._clock = play, chat, task, clock
+        self._idle: list[_Thread] = []
+        self._calls: set[asyncio.Task[Any]] = set()
+        self.ending: Ending = "stop"
+        self.refused = False  # whether it has met a limit
+        self.error: EpisodeError | None = None
+
+    async def complete(
+        self, messages: list[Message], tools: Sequence[ToolSchema], stop: Sequence[str], *, parse: bool
+    ) -> Completion:
+        """Raises LimitError, TemplateError or EpisodeError."""
+        play, task = self._play, asyncio.current_task()
+        if play.turns >= self._task.max_turns:
+            raise self._limit("max_turns", f"the episode has had its {self._task.max_turns} turns (maxTurns)")
+        thread, continuation = self._thread_for(messages, tools), None
+        if thread:
+            continuation = thread.conversation.continuation(messages[len(thread.known) :])
+            self._idle.remove(thread)
+        prefill = "" if play.turns else self._task.prefill or ""
+        conversation = (
+            thread.conversation
+            if thread
+            else Conversation(self._chat, list(map(self._chat.guarded, messages)), tools, prefill)
+        )
+        assert task
+        self._calls.add(task)
+        try:
+            with self._clock.paused():
+                ending = await play.reply(conversation, continuation, stop)
+        except EpisodeError as error:
+            self.error = error
+            raise
+        finally:
+            self._calls.discard(task)
+        if ending is None:
+            raise self._limit(
+                "length", "the conversation has reached the model's context, or sampling.maxResponseTokens"
+            )
+        reply = self._as_message(conversation, stop, parse=parse and bool(tools))
+        shown = reply | {"content": reply["content"] or ""}
+        self._idle.append(_Thread(conversation, tools, list(map(_gist, [*messages, shown]))))
+        play.given = next(index for index, each in enumerate([*messages, shown]) if each["role"] == "assistant")
+        play.messages = [*messages, shown]
+        self.ending = self.ending if self.refused else ending
+        sampled = len(conversation.reply_ids)
+        finish = "tool_calls" if "tool_calls" in reply else ending
+        return Completion(reply, finish, len(conversation.tokens.token_ids) - sampled, sampled)
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    def _limit(self, ending: Ending, message: str) -> LimitError:
+        self.ending, self.refused = ending, True
+        return LimitError(message)
+
+    def _thread_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Thread | None:
+        gists = list(map(_gist, messages))
+        fitting = [
+            thread
+            for thread in self._idle
+            if thread.tools == tools and len(thread.known) < len(gists) and gists[: len(thread.known)] == thread.known
+        ]
+        return max(fitting, key=lambda thread: len(thread.known), default=None)
+
+    def _as_message(self, conversation: Conversation, stop: Sequence[str], *, parse: bool) -> Message:
+        text, calls = self._chat.parser(conversation.raw_reply) if parse else ("", [])
+        # A malformed call comes back as the text that it is.
+        if calls and not any(call.problem for call in calls):
+            ids = [f"call{len(self._idle):02d}{self._play.turns:03d}{index}" for index in range(len(calls))]
+            return {
+                "role": "assistant",
+                "content": text.strip() or None,
+                "tool_calls": list(map(Call.in_openai_form, calls, ids)),
+            }
+        text = conversation.reply
+        return {
+            "role": "assistant",
+            "content": text[: min((text.find(each) for each in stop if each in text), default=None)],
+        }
+
+
+def _gist(message: Message) -> Any:
+    """What must be the same in a message that has been through an agent's hands."""
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), [(name, json.loads(arguments)) for name, arguments in calls]

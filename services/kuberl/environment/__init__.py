@@ -1,0 +1,1 @@
+"""The environment role: it hosts users' tools, environments and agents."""

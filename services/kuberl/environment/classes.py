@@ -1,0 +1,94 @@
+"""An environment that is a user's class."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from kuberl import usercode
+from kuberl.environment import threads
+from kuberl.environment.tools import OFFERED
+from kuberl.errors import InputError, excerpt
+from kuberl.spec.tasks import Environment
+from kuberl.usercode import UserFunction
+from kuberl.v1.environment_pb2 import Outcome
+
+# What each method is mainly given. It may call that by any name.
+_MAIN = {"reset": "row", "step": "reply", "close": None}
+
+
+def load(settings: Environment, place: str, offered: Collection[str]) -> UserFunction:
+    kind = usercode.load(str(settings.python), settings.args, place)
+    if not inspect.isclass(kind.function) or not all(
+        callable(getattr(kind.function, name, None)) for name in ("reset", "step")
+    ):
+        raise InputError(f"{place}.python: {settings.python} should be a class with the methods reset and step")
+    kind.check(offered, place)
+    for name in _MAIN:
+        if method := getattr(kind.function, name, None):
+            # Bound to a stand-in, which takes `self` out of the signature.
+            plain = inspect.isfunction(inspect.getattr_static(kind.function, name))
+            function = UserFunction(method.__get__(object()) if plain else method, {})
+            function.check([*offered, *_own_name(function, name), *["reply"] * (name == "step")], f"{place}.{name}")
+    return kind
+
+
+def _own_name(function: UserFunction, method: str) -> list[str]:
+    if _MAIN[method] is None or _MAIN[method] in function.declared:
+        return []
+    return [name for name in function.declared[:1] if name not in OFFERED]
+
+
+class ClassEnvironment:
+    def __init__(self, kind: UserFunction) -> None:
+        self._kind = kind
+        self._instance: Any = None
+        # All of an instance's sync code runs in one thread, as sqlite and the like require.
+        self._thread = ThreadPoolExecutor(1, "environment")
+
+    async def reset(self, offered: Mapping[str, Any], seed: int) -> Outcome:
+        self._instance = await threads.call(self._kind.function, self._kind.arguments(offered), self._thread)
+        observation = await self._call("reset", offered)
+        if observation is None or isinstance(observation, str):
+            return Outcome(observation=observation and clean(observation))
+        return Outcome(error=f"reset returned {excerpt(observation)}; return text, or None")
+
+    async def step(self, offered: Mapping[str, Any]) -> Outcome:
+        result = await self._call("step", offered)
+        if isinstance(result, tuple | list) and len(result) in (3, 4):
+            observation, reward, done, metrics = (*result, None)[:4]
+            sound = isinstance(observation, str) or (observation is None and done)
+            if (
+                sound
+                and usercode.number(reward) is not None
+                and usercode.number(done) in (0, 1)
+                and isinstance(metrics or {}, Mapping)
+            ):
+                numbers = {
+                    str(key): n for key, value in (metrics or {}).items() if (n := usercode.number(value)) is not None
+                }
+                return Outcome(
+                    observation=clean(observation or ""),
+                    reward=usercode.number(reward),
+                    done=bool(done),
+                    metrics=numbers,
+                )
+        return Outcome(error=f"step returned {excerpt(result)}; return (observation: str, reward: float, done: bool)")
+
+    async def close(self, offered: Mapping[str, Any]) -> None:
+        try:
+            if hasattr(self._instance, "close"):
+                await self._call("close", offered)
+        finally:
+            self._thread.shutdown(wait=False)
+
+    async def _call(self, name: str, offered: Mapping[str, Any]) -> Any:
+        function = UserFunction(getattr(self._instance, name), {})
+        renamed = {own: offered[str(_MAIN[name])] for own in _own_name(function, name)}
+        return await threads.call(function.function, function.arguments({**offered, **renamed}), self._thread)
+
+
+def clean(text: str, most: int = 4_000_000) -> str:
+    """Text that a message can hold. What is cut here is far beyond any model's context."""
+    text = text if len(text) <= most else f"{text[: most // 2]}\n[... cut ...]\n{text[-most // 2 :]}"
+    return text.encode(errors="replace").decode()

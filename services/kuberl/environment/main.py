@@ -1,0 +1,53 @@
+"""The environment service."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from kuberl.environment import catalogue
+from kuberl.environment.catalogue import Kit
+from kuberl.environment.session import Session
+from kuberl.executions import Sandbox
+from kuberl.mesh.guard import Context
+from kuberl.mesh.leases import Leases
+from kuberl.mesh.node import Node
+from kuberl.mesh.waiting import first_of
+from kuberl.spec.job import JobSpec
+from kuberl.v1 import environment_pb2 as pb
+from kuberl.v1.environment_pb2_grpc import EnvironmentServicer, add_EnvironmentServicer_to_server
+from kuberl.v1.lease_pb2 import Lease
+
+
+class EnvironmentService(EnvironmentServicer):
+    def __init__(self, kits: Mapping[str, Kit], identity: Path) -> None:
+        self._kits, self._identity = kits, identity
+        self.sessions = Leases[Session](Session.close)
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
+        return pb.Description(tools_json={place: json.dumps(kit.schemas) for place, kit in self._kits.items()})
+
+    async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
+        place = request.sandbox
+        sandbox = Sandbox(self._identity, place.address, place.lease) if place.lease else None
+        session = self.sessions.add(request.lease, lambda: Session(self._kits[request.task], request.row_json, sandbox))
+        return await session.reset(request.seed)
+
+    async def Renew(self, request: Lease, context: Context) -> Lease:
+        return await self.sessions.renew(request)
+
+    async def CallTool(self, request: pb.ToolRequest, context: Context) -> pb.Outcome:
+        session = self.sessions.get(request.lease)
+        return await session.call_tool(request.name, request.arguments_json, request.messages_json)
+
+    async def Step(self, request: pb.StepRequest, context: Context) -> pb.Outcome:
+        return await self.sessions.get(request.lease).step(request.reply, request.messages_json)
+
+    async def RunAgent(self, request: pb.AgentRequest, context: Context) -> pb.Outcome:
+        return await self.sessions.get(request.lease).run_agent(request.base_url, request.api_key)
+
+
+async def main(node: Node, spec: JobSpec, manifest_folder: Path) -> None:
+    service = EnvironmentService(await catalogue.load(spec, manifest_folder), node.placement.identity)
+    add_EnvironmentServicer_to_server(service, node.server)
+    await node.serve("kuberl.v1.Environment")
+    await first_of(service.sessions.expire(), node.heartbeats())

@@ -1,0 +1,95 @@
+"""One episode's share of the environment service."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+import aiohttp
+import grpc
+
+from kuberl import usercode
+from kuberl.environment import threads
+from kuberl.environment.catalogue import Kit
+from kuberl.environment.classes import clean
+from kuberl.environment.mcp_tools import McpConnection, McpServer
+from kuberl.errors import excerpt
+from kuberl.executions import Sandbox
+from kuberl.mesh.guard import RefusedError
+from kuberl.v1.environment_pb2 import Outcome
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 10
+
+
+class Session:
+    def __init__(self, kit: Kit, row_json: str, sandbox: Sandbox | None) -> None:
+        self._kit, self._sandbox = kit, sandbox
+        self._offered = json.loads(row_json) | ({"sandbox": sandbox} if sandbox else {})
+        self._environment = kit.new_environment() if kit.new_environment else None
+        self._connections: dict[McpServer, McpConnection] = {}
+        self._calls: set[asyncio.Task[Outcome]] = set()
+
+    async def reset(self, seed: int) -> Outcome:
+        return (
+            await self._guarded("the environment", self._environment.reset(self._offered, seed))
+            if self._environment
+            else Outcome()
+        )
+
+    async def step(self, reply: str, messages_json: str) -> Outcome:
+        assert self._environment
+        offered = self._offered | {"reply": reply, "messages": json.loads(messages_json)}
+        return await self._guarded("the environment", self._environment.step(offered))
+
+    async def call_tool(self, name: str, arguments_json: str, messages_json: str) -> Outcome:
+        async def call() -> Outcome:
+            if isinstance(tool := self._kit.tools[name], McpServer):
+                self._connections[tool] = self._connections.get(tool) or McpConnection(tool)
+                return Outcome(observation=clean(await self._connections[tool].call(name, arguments_json)))
+            offered = self._offered | {"messages": json.loads(messages_json)}
+            return Outcome(observation=clean(await tool.call(arguments_json, offered)))
+
+        return await self._guarded(f"the tool {name}", call())
+
+    async def run_agent(self, base_url: str, api_key: str) -> Outcome:
+        async def run(agent: usercode.UserFunction) -> Outcome:
+            arguments = agent.arguments(self._offered | {"base_url": base_url, "api_key": api_key})
+            if (result := await threads.call(agent.function, arguments)) is None or usercode.number(result) is not None:
+                return Outcome(reward=usercode.number(result))
+            return Outcome(error=f"the agent returned {excerpt(result)}; return a finite number, or None")
+
+        assert self._kit.agent
+        return await self._guarded("the agent", run(self._kit.agent))
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+        try:
+            if self._environment:
+                await asyncio.wait_for(self._environment.close(self._offered), CLOSE_SECONDS)
+        except threads.UserError as error:
+            log.warning("an environment's close raised:\n%s", usercode.describe(error.__cause__ or error))
+        except TimeoutError:
+            log.warning("an environment did not close within %d s", CLOSE_SECONDS)
+
+    async def _guarded(self, who: str, work: Coroutine[Any, Any, Outcome]) -> Outcome:
+        self._calls.add(call := asyncio.create_task(work))
+        try:
+            outcome = await call
+        except threads.UserError as error:
+            outcome = Outcome(error=clean(f"{who} raised:\n{usercode.describe(error.__cause__ or error)}"))
+        except (ConnectionError, aiohttp.ClientError) as error:
+            outcome = Outcome(error=clean(f"{who} cannot be reached: {error}"))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RefusedError(grpc.StatusCode.NOT_FOUND, "the lease has ended") from None
+        finally:
+            self._calls.discard(call)
+        if self._sandbox and self._sandbox.lost:
+            raise RefusedError(grpc.StatusCode.NOT_FOUND, "the episode's sandbox was lost")
+        return outcome

@@ -1,0 +1,1 @@
+"""The sandbox role: it runs model-written code, confined."""

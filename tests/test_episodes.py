@@ -1,0 +1,350 @@
+"""Episodes with tools and environments."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kuberl.errors import InputError
+from tests.support.jobs import alive, until
+from tests.support.stage import call, observations
+
+CODE = '''
+import asyncio, pathlib, threading, time
+from typing import Literal
+
+here = pathlib.Path(__file__).parent
+both = threading.Barrier(2, timeout=60)
+
+def add(a: int, b: int = 0, unit: Literal["m", "s"] = "m", *, scale: int, row) -> dict:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+    """
+    return {"sum": (a + b) * scale // (a or None), "row": row["answer"]} if a < 0 else {"sum": (a + b) * scale}
+
+def meet(schema: str):
+    """Returns once another call is in here too."""
+    both.wait()
+    return schema
+
+async def wait(name: str):
+    """Waits for a file."""
+    (here / "waiting").touch()
+    while not (here / name).exists():
+        await asyncio.sleep(0.01)
+
+def fail():
+    """Raises."""
+    raise KeyError("no such thing")
+
+def flood():
+    """Prints a lot."""
+    return "start " + "x" * 10**7 + " end"
+
+def count(sandbox):
+    """Counts its calls in the sandbox, once the file `go` is there."""
+    (here / "waiting").touch()
+    while not (here / "go").exists():
+        time.sleep(0.01)
+    return sandbox.run("echo . >> calls; wc -l < calls").stdout
+
+def echo(completion, ending, solution_str):
+    return {"score": 1, "seen": [completion, ending, solution_str]}
+
+def saved(sandbox):
+    return float(sandbox.run(["cat", "result"]).stdout or 0)
+
+def undocumented(x: int): ...
+
+def submit(answer: str):
+    """Submits.
+
+    Args:
+        answer: Yours.
+    """
+
+class Guess:
+    def __init__(self, first=None):
+        self.first, self.thread, self.turn = first, threading.get_ident(), 0
+
+    def reset(self, row):
+        return self.first
+
+    def step(self, action, answer):
+        assert threading.get_ident() == self.thread
+        self.turn += 1
+        if action in ("raise", "nan"):
+            return {"nan": ("", float("nan"), True)}[action]
+        right = action == str(answer)
+        return "No." * (2000 if action == "long" else 1), 1.0 if right else -0.25, right, {"turns": self.turn}
+
+    async def close(self):
+        with (here / "closed").open("a") as file:
+            file.write(".")
+'''
+ECHO = [{"python": "code.py:echo"}]
+
+
+@pytest.fixture(autouse=True)
+def _code(project):
+    project.write("code.py", CODE)
+
+
+def tools(*names, **task):
+    return {
+        "tools": [{"python": f"code.py:{name}"} if isinstance(name, str) else name for name in names],
+        "rewards": ECHO,
+    } | task
+
+
+ADD = {"python": "code.py:add", "args": {"scale": 10}}
+
+
+async def test_tools(stage):
+    await stage.start(tools(ADD, "meet", "fail", {"python": "code.py:flood", "maxOutputTokens": 20}))
+    assert stage.source.tools[0]["function"] == {
+        "name": "add",
+        "description": "Adds two numbers.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "a": {"type": "integer", "description": "The first."},
+                "b": {"type": "integer", "default": 0},
+                "unit": {"type": "string", "enum": ["m", "s"], "default": "m"},
+            },
+            "required": ["a"],
+        },
+    }
+    replies = [call("add", a=1, b="2"), call("meet", schema="x") + call("meet", schema="y"), "It is 30."]
+    episode = await stage.play(*replies)
+    assert (observations(episode), episode.ending, episode.reward) == (['{"sum": 30}', "x", "y"], "stop", 1)
+    assert stage.trained(episode) == ["".join(f"{reply}<|im_end|>" for reply in replies)]
+    assert '"It is 30.", "stop", "<tool_call>' in episode.details_json
+    assert episode.messages[1]["tool_calls"][0]["id"] == episode.messages[2]["tool_call_id"]
+
+    wrong = [call("add2"), call("add", a="x", scale=1), '<tool_call>{"name": "add", "arg', call("fail"), call("flood")]
+    unknown, arguments, broken, raised, long = observations(await stage.play(*wrong, "Done."))
+    assert unknown == "Error: there is no tool 'add2'. The tools are: add, meet, fail, flood."
+    assert "a: Input should be a valid integer" in arguments and "scale: Extra inputs" in arguments
+    assert broken.startswith("Error: the call is not valid JSON") and raised == "Error: KeyError: 'no such thing'"
+    assert long.startswith("start") and "characters were cut" in long and long.endswith("end") and len(long) < 100
+
+
+async def test_every_limit_is_a_named_ending_that_is_scored(stage):
+    await stage.start(tools(ADD, "wait", "flood", maxTurns=3, timeoutSeconds=2), sampling={"maxResponseTokens": 600})
+    for reply, ending, turns in (
+        (call("add", a=1), "max_turns", 3),
+        (call("wait", name="never"), "timeout", 1),
+        (call("flood"), "length", 1),
+        ("x" * 999, "length", 1),
+    ):
+        episode = await stage.play(reply)
+        assert (episode.ending, episode.reward, len(stage.model.prompts)) == (ending, 1, turns)
+        assert episode.sequences[0].loss_mask[-1] and episode.messages[-1]["role"] == "assistant"
+
+
+async def test_a_slow_tool_holds_up_only_its_own_episode(stage, project):
+    await stage.start(tools(ADD, "wait"))
+
+    def script(prompt):
+        return (
+            "Done."
+            if "<tool_response>" in prompt
+            else call("wait", name="go")
+            if "number 0" in prompt
+            else call("add", a=1)
+        )
+
+    slow = asyncio.create_task(stage.group(script, 2, row=0))
+    await asyncio.to_thread(until, (project.folder / "waiting").exists)
+    assert [episode.ending for episode in await stage.group(script, 8, row=1)] == ["stop"] * 8 and not slow.done()
+    project.write("go", "")
+    assert [episode.ending for episode in await slow] == ["stop"] * 2
+
+
+async def test_the_built_in_tools_share_a_folder_with_the_reward_and_with_no_other_episode(stage):
+    await stage.start(tools({"builtin": "python"}, {"builtin": "shell"}, rewards=[{"python": "code.py:saved"}]))
+    replies = (
+        call("shell", command="ls; echo 20 > n"),
+        call("python", code="print(int(open('n').read()) + 1, file=open('result', 'w'))\n1/0"),
+    )
+    for _ in range(2):
+        episode = await stage.play(*replies, "Done.")
+        first, second = observations(episode)
+        assert (first, episode.reward) == ("[no output]", 21)
+        assert second.endswith("ZeroDivisionError: division by zero\n[exit status 1]")
+
+
+@pytest.mark.parametrize("role", ["environment", "sandbox"])
+async def test_an_episode_starts_over_when_its_service_is_lost(stage, project, role):
+    await stage.start(tools("count", {"builtin": "shell"}))
+    playing = asyncio.create_task(stage.play(call("shell", command="echo . >> calls"), call("count"), "Done."))
+    await asyncio.to_thread(until, (project.folder / "waiting").exists)
+    await stage.stop(role)
+    project.write("go", "")
+    await stage.serve(role)
+    episode = await playing
+    assert (observations(episode), episode.reward, len(stage.model.prompts)) == (["[no output]", "2\n"], 1, 5)
+
+
+async def test_an_environment(stage, project):
+    await stage.start(
+        {"environment": {"python": "code.py:Guess", "args": {"first": "Go."}}, "maxTurns": 3},
+        sampling={"maxNewTokens": 6},
+    )
+    episode = await stage.play("1", "too long", "0")
+    assert [message["content"] for message in episode.messages[1:]] == ["Go.", "1", "No.", "too lo", "No.", "0"]
+    assert (episode.ending, episode.reward, episode.scores) == (
+        "stop",
+        0.5,
+        {"environment": 0.5, "environment/turns": 3},
+    )
+    assert (
+        stage.trained(episode) == ["1<|im_end|>too lo0<|im_end|>"] and "too lo<|im_end|>\n" in stage.model.prompts[-1]
+    )
+    for reply, outcome in {"1": ("max_turns", -0.75), "long": ("length", -0.25)}.items():
+        episode = await stage.play(reply)
+        assert (episode.ending, episode.reward) == outcome
+    assert (project.folder / "closed").read_text() == "..."
+    for reply, error in {"raise": "KeyError: 'raise'", "nan": "step returned ('', nan, True)"}.items():
+        episode = await stage.play(reply)
+        assert (
+            episode.failed and episode.ending == "error" and error in episode.error and "train.jsonl:1" in episode.error
+        )
+
+
+async def test_tools_and_an_environment_together(stage):
+    await stage.start(tools(ADD, environment={"python": "code.py:Guess"}))
+    episode = await stage.play("1", call("add", a=0), "0")
+    assert (observations(episode), episode.reward) == (["No.", '{"sum": 0}'], 1.75)
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (tools("undocumented"), "tools.0.python: the function needs a docstring"),
+        (tools("submit"), "'answer' is given the row's own answer"),
+        (tools("fail", "fail"), "already has a tool named 'fail'"),
+        (tools("count"), "add `sandbox: {}`"),
+        (tools({"mcp": "python -c pass"}), "tools.0.mcp: cannot list the tools"),
+        ({"environment": {"python": "code.py:fail"}}, "should be a class"),
+        ({"environment": {"python": "code.py:Guess", "args": {"frist": 1}}}, "did you mean 'first'?"),
+        ({"agent": {"python": "code.py:fail"}}, "must take base_url and api_key"),
+        (
+            tools(ADD, data={"path": "train.jsonl", "maxPromptTokens": 100}),
+            "train.jsonl:1: field 'prompt': the prompt is",
+        ),
+    ],
+)
+async def test_bad_code_is_refused_at_the_start(stage, task, message):
+    with pytest.raises(InputError) as caught:
+        await stage.start(task)
+    assert message in str(caught.value)
+
+
+MCP_SERVER = '''
+import os, sys
+from mcp.server import MCPServer
+
+server, notes = MCPServer("notes"), []
+
+@server.tool()
+def note(text: str, prefix: str) -> str:
+    """Keeps a note, and returns all."""
+    notes.append(prefix + text)
+    return f"{os.getpid()} {' '.join(notes)}"
+
+@server.tool()
+def crash() -> str:
+    """Ends the server."""
+    os._exit(1)
+
+server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+'''
+
+
+async def test_each_episode_has_its_own_process_of_an_mcp_command(stage, project):
+    project.write("server.py", MCP_SERVER)
+    await stage.start(tools({"mcp": "server.py", "args": {"prefix": "-"}}))
+    assert list(stage.source.tools[0]["function"]["parameters"]["properties"]) == ["text"]
+    for _ in range(2):
+        first, second, wrong = observations(
+            await stage.play(call("note", text="a"), call("note", text="b"), call("note"), "Done.")
+        )
+        assert second == f"{first} -b" and first.endswith(" -a") and wrong.startswith("Error:")
+        assert not alive(int(first.split()[0]))
+    assert "cannot be reached" in (await stage.play(call("crash"))).error
+
+
+@pytest.fixture
+def server(stage):
+    """Starts a program that listens on the port that it is given."""
+    started = []
+
+    def start(python, script):
+        started.append(subprocess.Popen([python, script, str(port := stage.mesh.port())]))
+
+        def listening():
+            assert started[-1].poll() is None
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        until(listening)
+        return f"http://127.0.0.1:{port}"
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+async def test_one_tool_of_an_mcp_server_at_a_url(stage, project, server):
+    url = server(sys.executable, project.write("server.py", MCP_SERVER))
+    await stage.start(tools({"mcp": f"{url}/mcp", "name": "note"}))
+    said, refused = observations(await stage.play(call("note", text="a", prefix="+"), call("crash"), "Done."))
+    assert said.endswith(" +a") and "The tools are: note." in refused
+
+
+OPENENV_SERVER = """
+import sys, uvicorn
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+class Move(Action):
+    steps: int
+
+class Place(Observation):
+    text: str
+
+class Walk(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, seed=None, goal=0):
+        self.left = goal
+        return Place(text=f"seed {seed}")
+
+    def step(self, action):
+        self.left -= action.steps
+        return Place(text=f"{self.left} to go", reward=float(not self.left), done=not self.left, metadata={"left": self.left})
+
+uvicorn.run(create_fastapi_app(Walk, Move, Place, max_concurrent_envs=2), port=int(sys.argv[1]), log_level="error")
+"""
+
+
+async def test_an_openenv_server_with_fewer_places_than_episodes(stage, project, server):
+    python = Path(__file__).parents[1] / ".venv-openenv/bin/python"
+    if not os.access(python, os.X_OK):
+        pytest.skip("needs OpenEnv, which `make test` installs apart since it pins an older MCP SDK")
+    url = server(python, project.write("walk.py", OPENENV_SERVER))
+    await stage.start({"environment": {"openenv": url, "args": {"goal": 4}}})
+    episodes = await stage.group(lambda _: 'I go {"steps": 2}.', 5)
+    assert [(observations(each), each.reward) for each in episodes] == [(["2 to go"], 1)] * 5
+    assert len({each.messages[1]["content"] for each in episodes}) == 1
+    missing, invalid = observations(await stage.play("two", '{"steps": "far"}', '{"steps": 4}'))
+    assert missing.startswith("Error: no JSON object") and "valid integer" in invalid
