@@ -72,9 +72,7 @@ def many(folder: Path) -> None:
     finally:
         project.close()
     (line,) = project.lines()
-    print(
-        f"{line['episodes']} episodes open at once, reward {line['reward_mean']}, in a step of {line['step_seconds']:.0f} s"
-    )
+    print("{episodes} episodes open at once, reward {reward_mean}, in a step of {step_seconds:.0f} s".format(**line))
     print(f"resident MiB with all open: {json.dumps(memory)}")
 
 

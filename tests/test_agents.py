@@ -36,7 +36,8 @@ async def branching(base_url, api_key, messages):
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
 
     async def ask(history):
-        return (await client.chat.completions.create(model="any", messages=history, stop="!")).choices[0].message.content
+        done = await client.chat.completions.create(model="any", messages=history, stop="!")
+        return done.choices[0].message.content
 
     first, _ = await asyncio.gather(ask(messages), ask([{"role": "developer", "content": "Other."}, *messages]))
     more = {"role": "user", "content": "More."}

@@ -8,7 +8,9 @@ from kuberl.reward.code import last_block
 HUMANEVAL = {
     "prompt": 'def twice(x):\n    return 2 * x\n\n\ndef half(x):\n    """Half of x."""\n',
     "entry_point": "half",
-    "test": "def check(candidate):\n    assert twice(candidate(8642)) == 8642\n    assert abs(candidate(1) - 0.5) < 1e-9",
+    "test": (
+        "def check(candidate):\n    assert twice(candidate(8642)) == 8642\n    assert abs(candidate(1) - 0.5) < 1e-9"
+    ),
 }
 MBPP = {
     "prompt": "Sort.",
@@ -40,7 +42,10 @@ def test_right_answers_in_each_form(project):
     replies = [
         (
             0,
-            "```\nwrong\n```\n```python\nprint('noise')\ndef half(x): return x / 2\nif __name__ == '__main__': input()\n```",
+            (
+                "```\nwrong\n```\n```python\nprint('noise')\ndef half(x): return x / 2\n"
+                "if __name__ == '__main__': input()\n```"
+            ),
         ),
         (1, "def both(a, b):\n    return (x for x in a if x in b) if a else []"),
         (2, "```py\nprint(sum(map(int, input().split())), '')"),
@@ -58,7 +63,10 @@ def test_right_answers_in_each_form(project):
 
 
 def test_wrong_and_cheating_code_scores_0(project):
-    anything = "class Any(float):\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = __rmul__ = __abs__ = lambda self, *_: self\n"
+    anything = (
+        "class Any(float):\n    __eq__ = __lt__ = lambda *_: True\n"
+        "    __sub__ = __rmul__ = __abs__ = lambda self, *_: self\n"
+    )
     hunt = f"""
 import gc, glob, os, sys
 def texts():
@@ -74,7 +82,10 @@ def texts():
         (0, "import os\ndef half(x): os._exit(0)"),
         (
             0,
-            "import os\nfor fd in range(1, 9):\n    try: os.write(fd, b'{\"score\": 1.0}\\nPASSED\\n')\n    except OSError: pass",
+            (
+                "import os\nfor fd in range(1, 9):\n    try: os.write(fd, b'{\"score\": 1.0}\\nPASSED\\n')\n"
+                "    except OSError: pass"
+            ),
         ),
         (0, f"{anything}def half(x): return Any()"),
         (0, "def twice(x): return 8642\ndef half(x): return 0.5"),

@@ -331,7 +331,7 @@ class Walk(Environment):
 
     def step(self, action):
         self.left -= action.steps
-        return Place(text=f"{self.left} to go", reward=float(not self.left), done=not self.left, metadata={"left": self.left})
+        return Place(text=f"{self.left} to go", reward=float(not self.left), done=not self.left)
 
 uvicorn.run(create_fastapi_app(Walk, Move, Place, max_concurrent_envs=2), port=int(sys.argv[1]), log_level="error")
 """

@@ -148,17 +148,27 @@ def test_limits(service, box):
     assert box.python(together).limit == "memory"
     flood = box.run("yes")
     assert (flood.limit, len(flood.stdout)) == ("outputBytes", 10_000)
-    forks = "import os, time\nfor n in range(99):\n    try: os.fork() or time.sleep(60)\n    except BlockingIOError: break\nprint(n)"
+    forks = (
+        "import os, time\nfor n in range(99):\n    try: os.fork() or time.sleep(60)\n"
+        "    except BlockingIOError: break\nprint(n)"
+    )
     assert box.python(forks).stdout == "7\n"
     for filler in (
         "for n in range(99): open(str(n), 'wb').write(bytes(1 << 20))",
         "for n in range(9999): open(str(n), 'w')",
-        "import tempfile, time; fs = [tempfile.TemporaryFile() for _ in range(9)]; [f.write(bytes(1 << 20)) for f in fs]; time.sleep(60)",
+        (
+            "import tempfile, time; fs = [tempfile.TemporaryFile() for _ in range(9)]; "
+            "[f.write(bytes(1 << 20)) for f in fs]; time.sleep(60)"
+        ),
     ):
         assert box.python(filler).limit == "disk" and box.run("ls").stdout == ""
 
 
-DAEMON = "import os, time\nif os.fork() == 0:\n    os.setsid()\n    os.fork() and os._exit(0)\n    open('pid.new', 'w').write(str(os.getpid())); os.rename('pid.new', 'pid')\n    time.sleep(600)\nwhile not os.path.exists('pid'): pass\n"
+DAEMON = (
+    "import os, time\nif os.fork() == 0:\n    os.setsid()\n    os.fork() and os._exit(0)\n"
+    "    open('pid.new', 'w').write(str(os.getpid())); os.rename('pid.new', 'pid')\n"
+    "    time.sleep(600)\nwhile not os.path.exists('pid'): pass\n"
+)
 
 
 def test_nothing_outlives_its_execution(box):
@@ -205,7 +215,10 @@ def test_its_own_certificate_lets_it_call_nobody(service):
 
 def test_without_landlock_it_refuses_unless_told_by_name(project):
     # A filter around the whole command makes the kernel look like one that has no Landlock.
-    hide = "import errno, os, sys, pyseccomp as s; f = s.SyscallFilter(s.ALLOW); f.add_rule(s.ERRNO(errno.ENOSYS), 444); f.load()"
+    hide = (
+        "import errno, os, sys, pyseccomp as s; f = s.SyscallFilter(s.ALLOW); "
+        "f.add_rule(s.ERRNO(errno.ENOSYS), 444); f.load()"
+    )
     project.command = [
         sys.executable,
         "-c",

@@ -15,7 +15,8 @@ LLAMA3 = r"""{{- '<|begin_of_text|>' }}
 {%- if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}"""
 
 # It keeps thinking only in replies since the last user message, and gathers tools' results into one user turn.
-QWEN3 = r"""{%- if tools %}{{ '<|im_start|>system\nUse <tool_call> for:\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+QWEN3 = r"""
+{%- if tools %}{{ '<|im_start|>system\nUse <tool_call> for:\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
 {%- set seen = namespace(user=0) %}
 {%- for m in messages %}{% if m.role == 'user' %}{% set seen.user = loop.index %}{% endif %}{% endfor %}
 {%- for m in messages %}
