@@ -5,7 +5,9 @@ FROM ${BASE} AS build
 ARG EXTRA
 # Such as an index of torch's CPU builds, which saves several GB.
 ARG PIP_OPTIONS=""
-RUN if [ "$EXTRA" = train ] && ! command -v cc; then apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev; fi
+# reasoning-gym needs pycosat, which has no wheel. Debian's own Python comes without headers.
+RUN if [ "$EXTRA" = train ]; then apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+      $([ -e /usr/bin/python3 ] && echo python3-dev); fi
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY services /src/services
 COPY operator /src/operator
