@@ -237,6 +237,22 @@ def test_kueue_gets_one_group_and_then_single_replicas():
     assert (status.restarts, status.failures) == (1, 0) and group(world.pod("trainer-0")) not in (first, None)
 
 
+def test_a_replacement_joins_kueues_group_only_once_there_is_room():
+    world = World(queueName="q").start()
+    other = world.pod("trainer-0")
+    world.end("trainer-1", 139)
+    assert world.step().restarts == 1 and world.made() == []
+    other["status"]["phase"] = "Failed"
+    assert world.step().start == 1 and world.made() == ["trainer-0", "trainer-1"]
+
+
+def test_a_pod_that_never_leaves_kueues_group_makes_the_job_queue_again():
+    world = World(queueName="q").start()
+    world.disrupt("trainer-0")
+    world.step()
+    assert world.step(120).pods == [] and world.made() == []
+
+
 def test_a_read_write_once_claim_ties_the_coordinator_to_the_trainers_node():
     toleration = {"key": "team", "operator": "Exists"}
     world = World("ReadWriteOnce", trainer={"gpus": 8, "podTemplate": {"spec": {"tolerations": [toleration]}}}).start()

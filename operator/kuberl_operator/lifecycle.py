@@ -63,7 +63,10 @@ def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: 
                     f"crash {status.failures} is over backoffLimit ({spec.backoff_limit}); {loss.pod}: {loss.message}"
                 )
                 return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, message, now)
-    return _with_slots(_without(status, spec, seen, lost, images), spec, seen, images, now)
+    status = _without(status, spec, seen, lost, images)
+    if spec.queue_name and kueue.is_jammed(seen.job, status, seen.pods, now):
+        status = status.but(pods=[])
+    return _with_slots(status, spec, seen, images, now)
 
 
 def deadline_of(status: Status, spec: JobSpec) -> datetime | None:

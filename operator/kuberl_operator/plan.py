@@ -81,6 +81,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
     # Further replicas wait for the group, or they could take the quota that it needs.
     everyone = not job.spec.queue_name or kueue.is_admitted(status, seen.pods)
+    group_has_room = not kueue.leavers(seen.job, status, seen.pods)
     return Plan(
         status,
         events,
@@ -91,7 +92,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         create=[
             pods.build(seen.job, job, slot, status, claims)
             for slot in status.pods
-            if not slot.created and (everyone or kueue.is_core(slot))
+            if not slot.created and (group_has_room if kueue.is_core(slot) else everyone)
         ],
         again_at=again_at,
     )
