@@ -39,7 +39,7 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install .venv-openenv/installed ## Unit and end-to-end tests
-	$(BIN)/pytest --ignore tests/vllm --ignore tests/gpu --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/vllm --ignore tests/gpu --ignore tests/cluster
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest tests/vllm

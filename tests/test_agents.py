@@ -45,6 +45,18 @@ async def branching(base_url, api_key, messages):
     await ask([*messages, {"role": "assistant", "content": first}, more])
     return float(first == "one")
 
+async def impatient(base_url, api_key, messages):
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0)
+    shots = [{"role": "user", "content": "Example"}, {"role": "assistant", "content": "Worked"}, *messages]
+    try:
+        await client.chat.completions.create(model="any", messages=shots, timeout=0.5)
+    except openai.APITimeoutError:
+        await asyncio.sleep(0.5)
+        await asyncio.gather(*(client.chat.completions.create(model="any", messages=shots) for _ in range(3)))
+
+def response(solution_str):
+    return float(solution_str == "ok")
+
 async def odd(base_url, api_key, messages):
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
     reply = (await client.chat.completions.create(model="any", messages=messages)).choices[0].message.content
@@ -100,6 +112,15 @@ async def test_calls_that_extend_no_other_are_sequences_of_their_own(stage):
     await start(stage, "branching")
     episode = await stage.play("one! two", "next")
     assert episode.reward == 1 and sorted(stage.trained(episode)) == ["next<|im_end|>", "one!", "one!next<|im_end|>"]
+
+
+async def test_a_call_given_up_is_not_trained_and_calls_side_by_side_share_the_limit(stage):
+    stage.project.write("agents.py", AGENTS)
+    task = {"agent": {"python": "agents.py:impatient"}, "rewards": [{"python": "agents.py:response"}], "maxTurns": 3}
+    await stage.start(task, sampling={"maxResponseTokens": 800})
+    stage.model.pause = 2
+    episode = await stage.play("ok")
+    assert (stage.trained(episode), episode.ending, episode.reward) == (["ok<|im_end|>"] * 3, "stop", 1)
 
 
 async def test_what_goes_wrong(stage):

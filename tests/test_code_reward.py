@@ -33,8 +33,7 @@ def test_every_humaneval_reference_solution_scores_1_and_a_stub_0(project, human
     bodies = [row["canonical_solution"] for row in rows]
     replies = [pair for texts in (whole, bodies, ["    pass"] * len(rows)) for pair in enumerate(texts)]
     assert (
-        scores(project, rows, replies, "tasks.0.rewards.0.timeoutSeconds=60", "sandbox.limits.seconds=60")
-        == [(1, "ok")] * 328 + [(0, "ok")] * 164
+        scores(project, rows, replies, "tasks.0.rewards.0.timeoutSeconds=60") == [(1, "ok")] * 328 + [(0, "ok")] * 164
     )
 
 
@@ -104,6 +103,22 @@ def texts():
     assert (
         scores(project, [HUMANEVAL, MBPP, PAIRS], endless, "tasks.0.rewards.0.timeoutSeconds=1") == [(0, "timeout")] * 2
     )
+
+
+def test_the_graders_own_limits_stand_and_broken_tests_are_errors(project):
+    tests = ["len(f()) == 100_000", "f('aab') == Counter({'a': 2, 'b': 1})", "np.allclose(f(), 1)", "f('a')"]
+    rows = [*({"prompt": "?", "test_list": [f"assert {test}"]} for test in tests), PAIRS]
+    replies = [
+        (0, "import time\ndef f():\n    time.sleep(0.3)\n    return list(range(100_000))"),
+        (1, "from collections import Counter as f"),
+        (3, "Here: ```Python\nimport re\nf = re.compile('a').search\n```"),
+        (4, "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))"),
+        (1, "f = Counter = lambda x: 0"),
+        (3, "def f(x): return undefined"),
+        (2, "f = lambda: 1"),
+    ]
+    limits = ("sandbox.limits={seconds: 0.1, outputBytes: 1}", "tasks.0.rewards.0.timeoutSeconds=60")
+    assert scores(project, rows, replies, *limits) == [(1, "ok")] * 4 + [(0, "ok")] * 2 + [(None, "error")]
 
 
 @pytest.mark.parametrize(

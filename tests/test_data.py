@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import socket
 from collections import Counter
 
 import pyarrow as pa
@@ -199,3 +200,11 @@ def test_a_restart_draws_just_what_is_not_settled():
     assert len(set(everything)) == 18
     assert sorted(order.draw(rows, weights, 2, 0, settled)) == sorted(set(everything) - settled)
     assert order.remaining(rows, 2, settled) == 15
+
+
+def test_a_hub_that_cannot_be_reached_is_no_bad_input(project, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("HF_HOME", str(project.folder / "cache"))
+        assert "cannot reach the hub" in project.kuberl("check", "job.yaml", "--set=model.name=a/b", status=1).stderr

@@ -63,11 +63,16 @@ def saved(sandbox):
 def undocumented(x: int): ...
 
 def submit(answer: str):
-    """Submits.
+    """Submits."""
 
-    Args:
-        answer: Yours.
-    """
+async def block():
+    """Holds up the loop that it shares with all async code."""
+    (here / "waiting").touch()
+    time.sleep(4)
+
+class Labelled:
+    def reset(self): ...
+    def step(self, answer): ...
 
 class Guess:
     def __init__(self, first=None):
@@ -137,7 +142,7 @@ async def test_tools(stage):
 
 
 async def test_every_limit_is_a_named_ending_that_is_scored(stage):
-    await stage.start(tools(ADD, "wait", "flood", maxTurns=3, timeoutSeconds=2), sampling={"maxResponseTokens": 600})
+    await stage.start(tools(ADD, "wait", "flood", maxTurns=3, timeoutSeconds=5), sampling={"maxResponseTokens": 600})
     for reply, ending, turns in (
         (call("add", a=1), "max_turns", 3),
         (call("wait", name="never"), "timeout", 1),
@@ -166,6 +171,30 @@ async def test_a_slow_tool_holds_up_only_its_own_episode(stage, project):
     assert [episode.ending for episode in await stage.group(script, 8, row=1)] == ["stop"] * 8 and not slow.done()
     project.write("go", "")
     assert [episode.ending for episode in await slow] == ["stop"] * 2
+
+
+async def test_time_lost_to_other_episodes_is_not_held_against_one(stage, project):
+    reward = {"python": "code.py:saved", "timeoutSeconds": 2}
+    await stage.start(tools({"builtin": "shell"}, "block", "wait", rewards=[reward], timeoutSeconds=2))
+
+    def script(prompt):
+        return "Done." if "<tool_response>" in prompt else replies[int(prompt.partition("number ")[2][0])]
+
+    # Each of the first is over its time, and takes a turn of the sandbox meanwhile. The rest queue behind them.
+    replies = [
+        call("shell", command="sleep 9"),
+        call("shell", command="echo 7 > result"),
+        call("block"),
+        call("wait", name="code.py"),
+    ]
+    hogs = asyncio.create_task(stage.group(script, 12, row=0))
+    await asyncio.sleep(1)
+    assert [(each.ending, each.reward) for each in await stage.group(script, 2, row=1)] == [("stop", 7)] * 2
+    assert {each.ending for each in await hogs} == {"timeout"}
+    blocker = asyncio.create_task(stage.group(script, 1, row=2))
+    await asyncio.to_thread(until, (project.folder / "waiting").exists)
+    assert (await stage.group(script, 1, row=3))[0].ending == "stop"
+    await blocker
 
 
 async def test_the_built_in_tools_share_a_folder_with_the_reward_and_with_no_other_episode(stage):
@@ -233,6 +262,7 @@ async def test_tools_and_an_environment_together(stage):
         (tools("fail", "fail"), "already has a tool named 'fail'"),
         (tools("count"), "add `sandbox: {}`"),
         (tools({"mcp": "python -c pass"}), "tools.0.mcp: cannot list the tools"),
+        ({"environment": {"python": "code.py:Labelled"}}, "step never gets the model's reply"),
         ({"environment": {"python": "code.py:fail"}}, "should be a class"),
         ({"environment": {"python": "code.py:Guess", "args": {"frist": 1}}}, "did you mean 'first'?"),
         ({"agent": {"python": "code.py:fail"}}, "must take base_url and api_key"),
@@ -275,9 +305,9 @@ async def test_each_episode_has_its_own_process_of_an_mcp_command(stage, project
     assert list(stage.source.tools[0]["function"]["parameters"]["properties"]) == ["text"]
     for _ in range(2):
         first, second, wrong = observations(
-            await stage.play(call("note", text="a"), call("note", text="b"), call("note"), "Done.")
+            await stage.play(call("note", text="a"), call("note", text="b\ud83d"), call("note"), "Done.")
         )
-        assert second == f"{first} -b" and first.endswith(" -a") and wrong.startswith("Error:")
+        assert second == f"{first} -b?" and first.endswith(" -a") and wrong.startswith("Error:")
         assert not alive(int(first.split()[0]))
     assert "cannot be reached" in (await stage.play(call("crash"))).error
 
@@ -315,6 +345,8 @@ OPENENV_SERVER = """
 import sys, uvicorn
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 
+PINGS = {"ws_ping_interval": 0.2, "ws_ping_timeout": 2}
+
 class Move(Action):
     steps: int
 
@@ -333,7 +365,7 @@ class Walk(Environment):
         self.left -= action.steps
         return Place(text=f"{self.left} to go", reward=float(not self.left), done=not self.left)
 
-uvicorn.run(create_fastapi_app(Walk, Move, Place, max_concurrent_envs=2), port=int(sys.argv[1]), log_level="error")
+uvicorn.run(create_fastapi_app(Walk, Move, Place, max_concurrent_envs=2), port=int(sys.argv[1]), **PINGS)
 """
 
 
@@ -346,5 +378,8 @@ async def test_an_openenv_server_with_fewer_places_than_episodes(stage, project,
     episodes = await stage.group(lambda _: 'I go {"steps": 2}.', 5)
     assert [(observations(each), each.reward) for each in episodes] == [(["2 to go"], 1)] * 5
     assert len({each.messages[1]["content"] for each in episodes}) == 1
+    stage.model.pause = 3
+    assert (await stage.play('{"steps": 4}')).reward == 1
+    stage.model.pause = 0
     missing, invalid = observations(await stage.play("two", '{"steps": "far"}', '{"steps": 4}'))
     assert missing.startswith("Error: no JSON object") and "valid integer" in invalid

@@ -102,6 +102,7 @@ async def test_a_missing_key_is_refused(ask, project, monkeypatch):
 
 
 def test_reading_a_score_and_a_date():
-    replies = ['{"score": 0.25}', "**Score:** 7/10", "I give it 3.", "7/10", "score 1, final score is -2", "none"]
-    assert list(map(judge.score_in, replies)) == [0.25, 7, 3, None, -2, None]
+    replies = ['{"score": 0.25}', "**Score:** 7/10", "[[3]]", "Score: .5", "score 1, final score is -2"]
+    replies += ["7/10", "I can't grade GPT-4 output.", "<think>Score: 1250", "Score: N/A (see rule 3)"]
+    assert list(map(judge.score_in, replies)) == [0.25, 7, 3, 0.5, -2, None, None, None, None]
     assert [judge.retry_after(text, 0) for text in ("Thu, 01 Jan 1970 00:00:30 GMT", "soon", None)] == [30, None, None]

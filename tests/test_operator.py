@@ -141,6 +141,9 @@ def test_only_the_first_and_the_last_crashed_pod_are_kept():
     world = World(backoffLimit=3).start()
     for _ in range(3):
         world.end("reward-0", 139)
+        world.step()
+        assert world.made() == ["reward-0"] * (world.last.status.failures == 1)
+        world.now += timedelta(seconds=20)
         world.start().reap()
     assert places(world.pods.values()).count("reward-0") == 3
     world.end("reward-0", 139)
@@ -213,6 +216,21 @@ def test_a_running_job_says_why_a_further_replica_is_missing():
     world.job["spec"]["rollout"] = {"replicas": 2}
     status = world.step(refusal=Refusal(403, "exceeded quota: gpus"))
     assert (status.phase, status.message) == ("Running", "running; exceeded quota: gpus")
+
+
+def test_a_replica_that_cannot_start_does_not_block_a_drain():
+    world = World(rollout={"replicas": 2}).start()
+    assert world.children["j-rollout-budget"]["spec"]["minAvailable"] == 1
+    world.pod("rollout-1")["spec"]["schedulingGates"] = [{"name": "any"}]
+    world.step()
+    assert world.children["j-rollout-budget"]["spec"]["minAvailable"] == 0
+
+
+def test_progress_stands_while_the_coordinator_cannot_be_reached():
+    world = World().start()
+    world.step(progress=JobStatus(activity="training", step=7, steps=9))
+    status = world.step(progress=JobStatus(activity="cannot reach"))
+    assert (status.step, status.steps, status.message) == (7, 9, "cannot reach")
 
 
 def test_kueue_gets_one_group_and_then_single_replicas():

@@ -13,7 +13,7 @@ import grpc
 import psutil
 import pytest
 
-from kuberl.executions import Sandbox, SandboxLostError
+from kuberl.executions import Sandbox, SandboxLostError, Waits
 from kuberl.mesh.client import connect_blocking
 from kuberl.mesh.identity import Identity
 from kuberl.v1.lease_pb2 import Lease
@@ -33,7 +33,7 @@ class Service:
     def open(self, lease_seconds=600, **limits):
         lease = Lease(id=os.urandom(8).hex(), seconds=lease_seconds)
         self.stub.Open(OpenFolder(lease=lease, limits=Limits(**LIMITS | limits)))
-        box = Sandbox(self.mesh.folder / "environment", self.address, lease.id)
+        box = Sandbox(self.mesh.folder / "environment", self.address, lease.id, Waits())
         box.lease, box.python = lease, lambda code, **options: box.run(["python", "-c", code], **options)
         return box
 

@@ -1,7 +1,7 @@
 """All that a job's pods need around them: Services, certificates, NetworkPolicies and disruption budgets."""
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -35,8 +35,8 @@ def selector(job: Object, *roles: str) -> Object:
     return {"matchLabels": {JOB_LABEL: job["metadata"]["name"]}} | ({"matchExpressions": among} if roles else {})
 
 
-def wanted(job: Object, spec: JobSpec, operator_namespace: str) -> Iterator[Object]:
-    """All but the Secrets."""
+def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = ()) -> Iterator[Object]:
+    """All but the Secrets. `stuck` has the role of each pod that cannot start."""
     replicas = {each.role: each.replicas for each in workloads(spec)}
     # These are called before they could have registered. The sandbox's name stands for every one of its pods.
     for role in sorted(replicas.keys() & {"coordinator", "environment", "sandbox"}):
@@ -61,10 +61,13 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str) -> Iterator[Obje
     # Collectives use ephemeral ports.
     for suffix, members in (("gang", selector(job, "trainer")), ("weights", selector(job, "broadcast", "rollout"))):
         yield _policy(job, suffix, members, [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}])
-    # One replica at a time. A role with one pod has no budget, which would block a drain for good.
+    # One replica at a time. One that cannot start is not waited for, which would block a drain for good.
     for role in ELASTIC:
         if replicas.get(role, 0) > 1:
-            budget = {"minAvailable": replicas[role] - 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+            budget = {
+                "minAvailable": max(replicas[role] - stuck.count(role) - 1, 0),
+                "unhealthyPodEvictionPolicy": "AlwaysAllow",
+            }
             yield _child(job, "PodDisruptionBudget", f"{role}-budget", spec={"selector": selector(job, role), **budget})
 
 

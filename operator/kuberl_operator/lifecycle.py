@@ -69,6 +69,13 @@ def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: 
     return _with_slots(status, spec, seen, images, now)
 
 
+def backoff_end(status: Status) -> datetime | None:
+    """The first crash is made good at once. Later ones wait, so that a short outage cannot use up backoffLimit."""
+    if status.failures < 2 or not status.last_restart or status.last_restart.reason not in losses.COUNTED:
+        return None
+    return status.last_restart.time + timedelta(seconds=10 * 2 ** min(status.failures - 2, 4))
+
+
 def deadline_of(status: Status, spec: JobSpec) -> datetime | None:
     if status.start_time is None or spec.active_deadline_seconds is None:
         return None

@@ -28,7 +28,11 @@ def of_pod(pod: Object, seen: Observed) -> Obstacle | None:
     name = pod["metadata"]["name"]
     if is_gated(pod):
         queue = seen.job["spec"].get("queueName")
-        return Obstacle(Reason.QUEUED, f"{name} waits for admission" + (f" by queue {queue}" if queue else ""))
+        return Obstacle(
+            Reason.QUEUED,
+            f"{name} waits for admission"
+            + (f" by queue {queue}; `kubectl describe workloads` says why" if queue else ""),
+        )
     for container in containers(pod):
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") in _IMAGE_REASONS:

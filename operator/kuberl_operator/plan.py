@@ -77,10 +77,14 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     if hindrance or not status.pods:
         return Plan(status, events, stop, again_at=again_at)
 
-    wanted = {each["metadata"]["name"]: each for each in children.wanted(seen.job, job.spec, settings.namespace)}
+    stuck = [
+        s.role for s in status.pods if (obstacles.of_pod(seen.pods[s.name], seen) if s.name in seen.pods else refused)
+    ]
+    wanted = {each["metadata"]["name"]: each for each in children.wanted(seen.job, job.spec, settings.namespace, stuck)}
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
     # Further replicas wait for the group, or they could take the quota that it needs.
     everyone = not job.spec.queue_name or kueue.is_admitted(status, seen.pods)
+    rested = lifecycle.backoff_end(status) or now
     group_has_room = not kueue.leavers(seen.job, status, seen.pods)
     return Plan(
         status,
@@ -92,9 +96,9 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         create=[
             pods.build(seen.job, job, slot, status, claims)
             for slot in status.pods
-            if not slot.created and (group_has_room if kueue.is_core(slot) else everyone)
+            if not slot.created and now >= rested and (group_has_room if kueue.is_core(slot) else everyone)
         ],
-        again_at=again_at,
+        again_at=min(again_at or rested, rested) if rested > now else again_at,
     )
 
 

@@ -14,6 +14,7 @@ from kuberl_operator.work import Key
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
+_MISSES = 5
 
 
 @dataclass
@@ -21,6 +22,7 @@ class _Followed:
     address: str
     link: Link
     latest: JobStatus | None = None
+    misses: int = 0
 
 
 class Progress:
@@ -49,13 +51,13 @@ class Progress:
             with calling():
                 status = await CoordinatorStub(followed.link.channel).Status(StatusRequest(), timeout=POLL_SECONDS)
             status.ClearField("members")
+            followed.misses = 0
         except PeerError as error:
             log.debug("%s/%s: the coordinator does not answer: %s", *key, error)
-            status = (
-                JobStatus(activity="the operator cannot reach the coordinator")
-                if followed.latest is None
-                else followed.latest
-            )
+            followed.misses += 1
+            status = JobStatus(activity="the operator cannot reach the coordinator")
+            if followed.misses < _MISSES:
+                return
         if status != followed.latest:
             followed.latest = status
             self._on_change(key)

@@ -28,7 +28,7 @@ class Event:
 
 def with_progress(status: Status, seen: Observed) -> Status:
     """From the running coordinator, or from the last words of one that has ended."""
-    reports = [seen.progress] if seen.progress else []
+    reports = [seen.progress] if seen.progress and seen.progress.steps else []
     for pod in seen.pods.values():
         if pod["metadata"]["labels"].get(ROLE_LABEL) == "coordinator" and (ended := termination(pod)):
             with contextlib.suppress(json_format.ParseError):

@@ -33,7 +33,7 @@ class TokenSequence:
 
 
 class TokenLog:
-    """A sequence in the making. It only grows, and each token's origin is fixed as it is added."""
+    """A sequence in the making. Each token's origin is fixed as it is added."""
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
@@ -54,6 +54,13 @@ class TokenLog:
         self._sampled += [sampled] * len(token_ids)
         self._logprobs += logprobs
         self._versions += [version] * len(token_ids)
+
+    def cut(self, length: int) -> None:
+        """Drops what follows the last sampled token among the first `length`."""
+        while length and not self._sampled[length - 1]:
+            length -= 1
+        for column in (self.token_ids, self._sampled, self._logprobs, self._versions):
+            del column[length:]
 
     def freeze(self) -> TokenSequence:
         return TokenSequence(

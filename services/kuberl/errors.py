@@ -21,6 +21,27 @@ class InputError(JobError):
     exit_status = 2
 
 
+class OutageError(JobError):
+    """Something outside the job cannot be reached, and may be back for the next start."""
+
+    exit_status = CRASHED
+
+
+def check_reachable(error: BaseException, name: str) -> None:
+    """Raises if this error in loading `name` comes from the way to the hub, and not from the name."""
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        if (
+            isinstance(cause, ConnectionError | TimeoutError)
+            or "couldn't connect" in str(cause).lower()
+            or status == 429
+            or status >= 500
+        ):
+            raise OutageError(f"cannot reach the hub for {name}: {str(error).splitlines()[0]}") from None
+        cause = cause.__cause__ or cause.__context__
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The cure for an unknown name: the nearest known one, or else all of them."""
     folded = {_fold(name): name for name in known}

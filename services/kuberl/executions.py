@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,8 +48,25 @@ class Result:
         return "\n".join(filter(None, parts)) or "[no output]"
 
 
+class Waits:
+    """Adds up the time in which at least one command was waiting for its turn. Any thread may tell it."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._since, self._total = threading.Lock(), 0, 0.0, 0.0
+
+    def __call__(self, waiting: bool) -> None:
+        with self._lock:
+            self._total, self._since = self.seconds(), time.monotonic()
+            self._count += 1 if waiting else -1
+
+    def seconds(self) -> float:
+        return self._total + (time.monotonic() - self._since if self._count else 0)
+
+
 class Sandbox:
-    def __init__(self, identity: Path, address: str, lease: str) -> None:
+    def __init__(self, identity: Path, address: str, lease: str, on_wait: Callable[[bool], None]) -> None:
+        """`on_wait` hears when a command begins and ends to wait for its turn."""
+        self._on_wait = on_wait
         self._identity, self._address, self._lease = identity, address, lease
         # Kept here, since the user's code may catch the error.
         self.lost = False
@@ -71,15 +90,29 @@ class Sandbox:
 
     @contextlib.contextmanager
     def _start(
-        self, command: str | Sequence[str], files: Mapping[str, str | bytes], seconds: float | None, scratch: bool
+        self,
+        command: str | Sequence[str],
+        files: Mapping[str, str | bytes],
+        seconds: float | None,
+        scratch: bool,
+        output_bytes: int = 0,
     ) -> Iterator["Process"]:
         argv = ["sh", "-c", command] if isinstance(command, str) else command
+        if not argv:
+            raise ValueError("the command is empty")
         encoded = {
             name: text.encode(errors="replace") if isinstance(text, str) else text for name, text in files.items()
         }
         if sum(map(len, encoded.values())) > 32 << 20:
             raise ValueError("files may hold 32 MiB in all")
-        first = Command(lease=self._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
+        first = Command(
+            lease=self._lease,
+            argv=argv,
+            files=encoded,
+            seconds=seconds or 0,
+            scratch=scratch,
+            output_bytes=output_bytes,
+        )
         process = Process(self, _stub(Identity.read(self._identity), self._address), first)
         try:
             yield process
@@ -88,10 +121,10 @@ class Sandbox:
 
 
 def converse(
-    sandbox: Sandbox, argv: Sequence[str], files: Mapping[str, str], seconds: float
+    sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float
 ) -> contextlib.AbstractContextManager["Process"]:
-    """A command in a scratch folder, to be talked to a line at a time. It is no part of the users' handle."""
-    return sandbox._start(argv, files, seconds, True)
+    """A command in a scratch folder, with the caller's own limits. It is no part of the users' handle."""
+    return sandbox._start(argv, files, seconds, True, 64 << 20)
 
 
 @functools.lru_cache(64)
@@ -101,7 +134,7 @@ def _stub(identity: Identity, address: str) -> Any:
 
 class Process:
     def __init__(self, sandbox: Sandbox, stub: Any, command: Command) -> None:
-        self._sandbox = sandbox
+        self._sandbox, self._waiting = sandbox, False
         self._input: queue.SimpleQueue[ExecutePart | None] = queue.SimpleQueue()
         self._input.put(ExecutePart(command=command))
         self._call = stub.Execute(iter(self._input.get, None), timeout=_CALL_SECONDS)
@@ -114,7 +147,9 @@ class Process:
 
     def read_line(self) -> bytes:
         """Empty once the command has ended."""
-        while b"\n" not in self._stdout and self.exit is None:
+        searched = 0
+        while self._stdout.find(b"\n", searched) < 0 and self.exit is None:
+            searched = len(self._stdout)
             self._receive()
         line = bytes(self._stdout[: self._stdout.find(b"\n") + 1])
         del self._stdout[: len(line)]
@@ -130,6 +165,12 @@ class Process:
     def close(self) -> None:
         self._input.put(None)
         self._call.cancel()
+        self._wait(False)
+
+    def _wait(self, waiting: bool) -> None:
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._sandbox._on_wait(waiting)
 
     def _receive(self) -> None:
         try:
@@ -137,6 +178,8 @@ class Process:
         except grpc.RpcError as error:
             self._sandbox.lost = True
             raise SandboxLostError(f"{error.code().name}: {error.details()}") from None
+        if part.HasField("waiting"):
+            self._wait(part.waiting)
         self._stdout += part.stdout
         self._stderr += part.stderr
         self.exit = part.exit if part.HasField("exit") else None

@@ -64,6 +64,10 @@ def test_a_submitted_job_brings_its_files_and_packages(space, project):
 def test_a_job_that_the_cluster_refuses_leaves_nothing(space, project):
     submit = ("submit", "job.yaml", "--no-check", "--set=model.name=org/model", "--set=suspend=true", "-n")
     project.kuberl(*submit, space.name)
+    space.kubectl("scale", "rljob/test", "--replicas=3")
+    for settings, replicas in (((), 3), (("--set=rollout.replicas=1",), 1)):
+        project.kuberl(*submit, space.name, *settings)
+        assert space.get("rljob/test")["spec"]["rollout"]["replicas"] == replicas
     before = space.kubectl("get", "configmaps", "-o=name")
     project.rows("train.jsonl", [{"prompt": "other"}])
     assert "cannot change" in project.kuberl(*submit, space.name, "--set=training.seed=1", status=2).stderr

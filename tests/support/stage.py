@@ -29,7 +29,7 @@ class ScriptedModel:
     Load = None
 
     def __init__(self, chat):
-        self.chat, self.script, self.prompts = chat, None, []
+        self.chat, self.script, self.prompts, self.pause = chat, None, [], 0
 
     async def Generate(self, request, context):
         self.prompts.append(prompt := self.chat.raw_text(list(request.token_ids)))
@@ -37,6 +37,9 @@ class ScriptedModel:
         token_ids = [token for char in self.script(prompt) for token in self.chat.encode(char)] + [END_OF_TURN]
         finish = Chunk.STOP if len(token_ids) <= request.max_new_tokens else Chunk.LENGTH
         token_ids = token_ids[: request.max_new_tokens]
+        if self.pause:
+            yield Chunk(token_ids=[token_ids.pop(0)], logprobs=[-1])
+            await asyncio.sleep(self.pause)
         yield Chunk(token_ids=token_ids, logprobs=[-1] * len(token_ids), finish=finish)
 
 

@@ -283,8 +283,8 @@ spec:
                             default: {}
                           timeoutSeconds:
                             description: 'A grading that runs longer is killed and
-                              scores 0; a judge is asked again. Unset: 10, or 120
-                              for a judge.'
+                              scores 0; a judge is asked again. Unset: 10; for a judge
+                              120, and for `code` the sandbox''s limit.'
                             type: number
                             minimum: 0
                             exclusiveMinimum: true
@@ -570,8 +570,8 @@ spec:
                                 default: {}
                               timeoutSeconds:
                                 description: 'A grading that runs longer is killed
-                                  and scores 0; a judge is asked again. Unset: 10,
-                                  or 120 for a judge.'
+                                  and scores 0; a judge is asked again. Unset: 10;
+                                  for a judge 120, and for `code` the sandbox''s limit.'
                                 type: number
                                 minimum: 0
                                 exclusiveMinimum: true

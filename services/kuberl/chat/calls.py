@@ -88,7 +88,8 @@ def _call(value: Any) -> Call:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         return Call(name, problem="the arguments must be a JSON object, with a key for each parameter")
-    return Call(name, json.dumps(arguments, allow_nan=False))
+    # Through bytes, since JSON can spell half a character, which no tool's transport takes.
+    return Call(name, json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode(errors="replace").decode())
 
 
 def with_parsed_arguments(call: Any) -> Any:

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kuberl.chat.calls import ToolSchema
-from kuberl.chat.template import Chat, TemplateError
+from kuberl.chat.template import END, Chat, TemplateError
 from kuberl.episodes import Message, TokenLog
 from kuberl.errors import InputError
-
-# A noncharacter that marks where a reply ends in the template's output.
-_END = "\ufdd1"
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,10 @@ class Conversation:
         """Raises TemplateError if the template refuses these messages."""
         chat = self._chat
         # The reply goes in as the model wrote it. Parsed calls would come out with other spacing.
-        reply = chat.guarded({"role": "assistant", "content": self.reply.replace(_END, "\ufffd")})
+        reply = chat.guarded({"role": "assistant", "content": self.reply})
         added = [chat.guarded(message, observed=True) for message in observations]
-        marked = chat.render([*self._messages, reply | {"content": reply["content"] + _END}, *added], self._tools)
-        history, end, glue = marked.rpartition(_END)
+        marked = chat.render([*self._messages, reply | {"content": reply["content"] + END}, *added], self._tools)
+        history, end, glue = marked.rpartition(END)
         glue_ids = chat.glue(glue, closed=self._is_closed())
         messages = [*self._messages, reply, *added]
         # Templates trim replies. One that does more, as by dropping earlier thinking, has rewritten history.
@@ -78,6 +75,10 @@ class Conversation:
         self.tokens.add_given(continuation.token_ids)
         self._messages, self._text, self._prefill = continuation.messages, continuation.text, ""
         self._reply_start = len(self.tokens.token_ids)
+
+    def take_back(self) -> None:
+        """Forgets a reply that nobody received, so that it is not trained. The conversation cannot go on."""
+        self.tokens.cut(self._reply_start)
 
     def _is_closed(self) -> bool:
         return bool(self.reply_ids) and self.tokens.token_ids[-1] in self._chat.stop_token_ids

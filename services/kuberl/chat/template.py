@@ -13,12 +13,15 @@ from transformers import AutoTokenizer, GenerationConfig
 from kuberl.chat import calls
 from kuberl.chat.calls import ToolSchema
 from kuberl.episodes import Message
-from kuberl.errors import InputError
+from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
 from kuberl.spec.job import Model
 
 # A noncharacter, so no real text holds it. Put inside a control token's text, it keeps that from becoming the token.
 _BREAK = "\ufdd0"
+# Another, which marks where a reply ends in the template's output.
+END = "\ufdd1"
+_OURS = re.compile(f"[{_BREAK}{END}]")
 _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
@@ -34,6 +37,7 @@ def load_tokenizer(model: Model) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(model.name, **hub_options(model))
     except (OSError, ValueError) as error:
+        check_reachable(error, model.name)
         raise InputError(f"spec.model.name: cannot load the tokenizer of {model.name}: {error}") from None
     if template := model.chat_template:
         try:
@@ -57,8 +61,7 @@ class Chat:
         self._control = _any_of(self._control_ids)
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
-        source = self._tokenizer.get_chat_template()
-        tags = [token.content for token in added.values() if token.content[:1] in "<[" and token.content in source]
+        tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
         self._control_or_tag = _any_of([*self._control_ids, *tags])
         self.stop_token_ids = sorted(_declared_stops(model, config, self._tokenizer) | self._end_of_turn())
 
@@ -73,7 +76,7 @@ class Chat:
 
         def guard(value: Any) -> Any:
             if isinstance(value, str):
-                return tokens.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value.replace(_BREAK, "\ufffd"))
+                return tokens.sub(lambda match: match[0][0] + _BREAK + match[0][1:], _OURS.sub("\ufffd", value))
             if isinstance(value, dict):
                 return {guard(key): guard(each) for key, each in value.items()}
             return [guard(each) for each in value] if isinstance(value, list) else value

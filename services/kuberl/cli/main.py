@@ -106,7 +106,10 @@ def main() -> NoReturn:
         dispatch(parser().parse_args())
     except JobError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        sys.exit(error.exit_status if isinstance(error, InputError) else JobError.exit_status)
+    except ModuleNotFoundError as error:
+        print(f"error: this needs {error.name}; install KubeRL with its `train` extra", file=sys.stderr)
+        sys.exit(JobError.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:  # as with `| head`

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from kuberl.cli.machine import default_environment
 from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER
-from kuberl.errors import CRASHED, InputError
+from kuberl.errors import CRASHED, InputError, OutageError
 from kuberl.spec import manifest
 
 _PIP_SECONDS = 3600
@@ -69,7 +69,7 @@ def install(requirements: list[str], folder: Path) -> str:
     print(result.stderr, end="", file=sys.stderr)
     if result.returncode:
         # An index that is out of reach may be back for the next pod.
-        kind = ConnectionError if "Retrying" in result.stderr else InputError
+        kind = OutageError if "Retrying" in result.stderr else InputError
         raise kind(f"spec.code.requirements: pip failed:\n{result.stderr.strip()[-2000:]}")
     return python
 

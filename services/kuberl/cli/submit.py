@@ -5,6 +5,7 @@ import base64
 import hashlib
 import sys
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 from kubernetes.aio.config import ConfigException
@@ -37,7 +38,9 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         checked, tasks = preflight(spec, folder, uses_vllm=spec.rollout.engine == "vllm")
         print(*summary(tasks), sep="\n", file=sys.stderr)
         sent = sent.model_copy(update={"sandbox": checked.sandbox})
-    wanted = job.model_copy(update={"spec": sent}).model_dump(exclude_defaults=True)
+    wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))
+    if sent.sandbox:
+        wanted["spec"].setdefault("sandbox", {})
     try:
         namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
         asyncio.run(_apply(wanted, packed))
@@ -51,6 +54,13 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         raise (InputError if error.code in (400, 404, 422) else JobError)(f"the cluster refuses: {error}") from None
     print(f"rljob/{job.metadata.name}")
     print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
+
+
+def _as_written(value: Any, written: Any) -> Any:
+    """Only the settings that the user gave, defaults included, so that a later `kubectl scale` or patch stands."""
+    if isinstance(written, dict):
+        return {key: _as_written(value[key], each) for key, each in written.items()}
+    return list(map(_as_written, value, written)) if isinstance(written, list) else value
 
 
 async def _apply(job: Object, packed: bytes | None) -> None:

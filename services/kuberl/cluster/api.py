@@ -3,11 +3,12 @@
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
@@ -42,7 +43,16 @@ def in_cluster() -> bool:
 def current_namespace() -> str:
     if in_cluster():
         return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
-    return str(config.list_kube_config_contexts()[1]["context"].get("namespace", "default"))
+    with _reading_the_kubeconfig():
+        return str(config.list_kube_config_contexts()[1]["context"].get("namespace", "default"))
+
+
+@contextlib.contextmanager
+def _reading_the_kubeconfig() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, AttributeError, yaml.YAMLError) as error:
+        raise config.ConfigException(f"the kubeconfig is empty or damaged: {error}") from None
 
 
 @contextlib.asynccontextmanager
@@ -52,7 +62,8 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
     if in_cluster():
         config.load_incluster_config(settings)
     else:
-        await config.load_kube_config(client_configuration=settings)
+        with _reading_the_kubeconfig():
+            await config.load_kube_config(client_configuration=settings)
     async with ApiClient(settings) as client:
         yield Api(client, manager)
 

@@ -33,6 +33,7 @@ class _Thread:
     conversation: Conversation
     tools: Sequence[ToolSchema]
     known: list[Any]  # the gist of each message that the agent has, our last reply included
+    given: int  # how many of them came before our first
 
 
 class AgentEpisode:
@@ -77,8 +78,8 @@ class AgentEpisode:
             )
         reply = self._as_message(conversation, stop, parse=parse and bool(tools))
         shown = reply | {"content": reply["content"] or ""}
-        self._idle.append(_Thread(conversation, tools, list(map(_gist, [*messages, shown]))))
-        play.given = next(index for index, each in enumerate([*messages, shown]) if each["role"] == "assistant")
+        play.given = thread.given if thread else len(messages)
+        self._idle.append(_Thread(conversation, tools, list(map(_gist, [*messages, shown])), play.given))
         play.messages = [*messages, shown]
         self.ending = self.ending if self.refused else ending
         sampled = len(conversation.reply_ids)

@@ -28,7 +28,8 @@ class Endpoint:
         self.url = ""
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.add_routes([web.get("/v1/models", self._models), web.post("/v1/chat/completions", self._complete)])
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        # A call that its client has given up is cancelled, and its reply is not trained.
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
 
     async def start(self, host: str, port: int) -> None:
         await self._runner.setup()

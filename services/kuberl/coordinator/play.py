@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Iterator, Sequence
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route
 from kuberl.episodes import Ending, Message, TokenLog, TokenSequence
-from kuberl.mesh.client import PeerError
+from kuberl.mesh.client import PeerError, SupersededError
+from kuberl.mesh.waiting import Changes
 from kuberl.v1.environment_pb2 import Outcome
+
+_TICK = 0.1
 
 
 class EpisodeError(Exception):
@@ -22,6 +26,7 @@ class Play:
         self._generator, self._decoding, self._route, self._seed = generator, decoding, route, seed
         self._conversations: list[Conversation] = []
         self._used = 0  # tokens after the prompt
+        self._numbers, self._in_flight, self._changes = itertools.count(), 0, Changes()
         self.turns = 0
         self.messages: list[Message] = []  # as rewards and the journal see them
         self.given = 0  # how many of those came before the first reply
@@ -35,26 +40,35 @@ class Play:
         """Shows the model the continuation, and samples its reply. None, with nothing changed, if there is no room."""
         limits, cost = self._decoding, continuation.cost if continuation else 0
         length = conversation.length_after(continuation) if continuation else len(conversation.tokens.token_ids)
-        rooms = [limits.max_new_tokens]
-        rooms += [limits.context - length] if limits.context else []
-        rooms += [limits.max_response_tokens - self._used - cost] if limits.max_response_tokens else []
-        if (room := min(rooms)) < 1:
+        room = min(limits.max_new_tokens, limits.context - length if limits.context else limits.max_new_tokens)
+        if most := limits.max_response_tokens:
+            # An agent's calls in flight have set aside more than they may come to use.
+            await self._changes.until(lambda: not self._in_flight or most - self._used - cost >= room, None)
+            room = min(room, most - self._used - cost)
+        if room < 1:
             return None
         if continuation:
             conversation.go_on(continuation)
         else:
             self._conversations.append(conversation)
-        seed = f"{self._seed}/turn {self.turns}" if self.turns else self._seed
+        seed = f"{self._seed}/turn {number}" if (number := next(self._numbers)) else self._seed
         # Set aside now, since an agent may have several calls in flight.
         self.turns, self._used = self.turns + 1, self._used + cost + room
         decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop])
+        self._in_flight += 1
         try:
             ending = await self._generator.reply(conversation.tokens, decoding, self._route, seed)
         except PeerError as error:
             raise EpisodeError(f"generation failed: {error}") from None
+        except asyncio.CancelledError:
+            conversation.take_back()
+            self.turns, self._used = self.turns - 1, self._used - cost
+            raise
+        finally:
+            self._in_flight, self._used = self._in_flight - 1, self._used - room + len(conversation.reply_ids)
+            self._changes.notify()
         # From here on it follows its own prefix, and not its group's.
         self._route, self.last_reply = dataclasses.replace(self._route), conversation.reply_ids
-        self._used -= room - len(self.last_reply)
         return ending
 
     def credit(self, name: str, outcome: Outcome) -> None:
@@ -69,34 +83,40 @@ class Play:
 
 
 class Clock:
-    """Runs only while users' code has the episode, so neither a busy pool nor an outage can time it out."""
+    """Runs only while users' code has the episode, so neither a busy service nor an outage can time it out."""
 
-    def __init__(self, seconds: float) -> None:
-        self._left, self._pauses = seconds, 0
-        self._timeout: asyncio.Timeout | None = None
+    def __init__(self, seconds: float, delay: Callable[[], Awaitable[float]]) -> None:
+        """`delay` says for how much of that time the episode was only held up by others."""
+        self._seconds, self._delay = seconds, delay
+        self._used = self._excused = 0.0
+        self._pauses = 0
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Raises TimeoutError when the time is used up."""
-        async with asyncio.timeout(self._left) as self._timeout:
+        async with asyncio.timeout(None) as timeout:
+            watching = asyncio.create_task(self._watch(timeout))
             try:
                 yield
             finally:
-                self._stop()
-                self._timeout = None
+                watching.cancel()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         self._pauses += 1
-        self._stop()
         try:
             yield
         finally:
             self._pauses -= 1
-            if not self._pauses and self._timeout and not self._timeout.expired():
-                self._timeout.reschedule(asyncio.get_running_loop().time() + self._left)
 
-    def _stop(self) -> None:
-        if self._timeout and not self._timeout.expired() and (deadline := self._timeout.when()) is not None:
-            self._left = deadline - asyncio.get_running_loop().time()
-            self._timeout.reschedule(None)
+    async def _watch(self, timeout: asyncio.Timeout) -> None:
+        # By ticks, so that time in which this process itself stood still is not counted either.
+        while True:
+            await asyncio.sleep(_TICK)
+            self._used += 0 if self._pauses else _TICK
+            if self._used - self._excused >= self._seconds:
+                # A service that does not answer is about to fail the call itself.
+                with contextlib.suppress(PeerError, SupersededError):
+                    self._excused = await self._delay()
+                    if self._used - self._excused >= self._seconds:
+                        return timeout.reschedule(0)

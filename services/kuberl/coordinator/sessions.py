@@ -21,6 +21,7 @@ from kuberl.mesh.node import Node, join_address
 from kuberl.v1 import environment_pb2 as pb
 from kuberl.v1.coordinator_pb2 import Member
 from kuberl.v1.environment_pb2_grpc import EnvironmentStub
+from kuberl.v1.lease_pb2 import Lease
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Session:
 
     def __init__(self, link: Link, lease: str, seconds: float) -> None:
         self._link, self._lease, self._stub = link, lease, EnvironmentStub(link.channel)
-        self.clock = Clock(seconds)
+        self.clock = Clock(seconds, self._delay)
         self.first_observation = ""
 
     @classmethod
@@ -66,6 +67,12 @@ class Session:
         request = pb.AgentRequest(lease=self._lease, base_url=base_url, api_key=api_key)
         async with self.clock.running():
             return await self._call(self._stub.RunAgent, request)
+
+    async def _delay(self) -> float:
+        with calling():
+            return float(
+                (await self._stub.GetDelay(Lease(id=self._lease), metadata=self._link.metadata, timeout=30)).seconds
+            )
 
     async def _call(self, method: Any, request: Any) -> pb.Outcome:
         with calling():

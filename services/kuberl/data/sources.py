@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kuberl import usercode
-from kuberl.errors import InputError, excerpt, suggest
+from kuberl.errors import InputError, check_reachable, excerpt, suggest
 from kuberl.spec.tasks import Data
 
 # Where a record came from, for messages, and the record.
@@ -98,6 +98,7 @@ def _hub(data: Data, place: str) -> Iterator[Record]:
     try:
         rows = datasets.load_dataset(data.hub, data.subset, split=data.split)
     except Exception as error:
+        check_reachable(error, str(data.hub))
         raise InputError(f"{place}.hub: cannot load {data.hub} (check subset and split too): {error}") from None
     for index, row in enumerate(rows):
         yield f"{data.hub}, row {index}", row

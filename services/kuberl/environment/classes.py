@@ -30,6 +30,11 @@ def load(settings: Environment, place: str, offered: Collection[str]) -> UserFun
             plain = inspect.isfunction(inspect.getattr_static(kind.function, name))
             function = UserFunction(method.__get__(object()) if plain else method, {})
             function.check([*offered, *_own_name(function, name), *["reply"] * (name == "step")], f"{place}.{name}")
+            if name == "step" and not ({"reply", "messages"} & set(function.declared) or _own_name(function, name)):
+                raise InputError(
+                    f"{place}.python: step never gets the model's reply; name that parameter `reply`, "
+                    "since `answer` and `prompt` are the row's own"
+                )
     return kind
 
 

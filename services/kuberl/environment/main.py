@@ -7,7 +7,8 @@ from pathlib import Path
 from kuberl.environment import catalogue
 from kuberl.environment.catalogue import Kit
 from kuberl.environment.session import Session
-from kuberl.executions import Sandbox
+from kuberl.environment.threads import Stalls
+from kuberl.executions import Sandbox, Waits
 from kuberl.mesh.guard import Context
 from kuberl.mesh.leases import Leases
 from kuberl.mesh.node import Node
@@ -22,14 +23,21 @@ class EnvironmentService(EnvironmentServicer):
     def __init__(self, kits: Mapping[str, Kit], identity: Path) -> None:
         self._kits, self._identity = kits, identity
         self.sessions = Leases[Session](Session.close)
+        self.stalls = Stalls()
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
         return pb.Description(tools_json={place: json.dumps(kit.schemas) for place, kit in self._kits.items()})
 
     async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
-        place = request.sandbox
-        sandbox = Sandbox(self._identity, place.address, place.lease) if place.lease else None
-        session = self.sessions.add(request.lease, lambda: Session(self._kits[request.task], request.row_json, sandbox))
+        place, waits, stalled = request.sandbox, Waits(), self.stalls.seconds()
+        sandbox = Sandbox(self._identity, place.address, place.lease, waits) if place.lease else None
+
+        def delay() -> float:
+            return waits.seconds() + self.stalls.seconds() - stalled
+
+        session = self.sessions.add(
+            request.lease, lambda: Session(self._kits[request.task], request.row_json, sandbox, delay)
+        )
         return await session.reset(request.seed)
 
     async def Renew(self, request: Lease, context: Context) -> Lease:
@@ -45,9 +53,12 @@ class EnvironmentService(EnvironmentServicer):
     async def RunAgent(self, request: pb.AgentRequest, context: Context) -> pb.Outcome:
         return await self.sessions.get(request.lease).run_agent(request.base_url, request.api_key)
 
+    async def GetDelay(self, request: Lease, context: Context) -> pb.Delay:
+        return pb.Delay(seconds=self.sessions.get(request.id).delay())
+
 
 async def main(node: Node, spec: JobSpec, manifest_folder: Path) -> None:
     service = EnvironmentService(await catalogue.load(spec, manifest_folder), node.placement.identity)
     add_EnvironmentServicer_to_server(service, node.server)
     await node.serve("kuberl.v1.Environment")
-    await first_of(service.sessions.expire(), node.heartbeats())
+    await first_of(service.sessions.expire(), service.stalls.watch(), node.heartbeats())

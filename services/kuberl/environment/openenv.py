@@ -48,6 +48,7 @@ class OpenEnvSession:
         self._settings, self._fields = settings, fields
         self._http = aiohttp.ClientSession()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
+        self._next: asyncio.Task[aiohttp.WSMessage] | None = None
 
     async def reset(self, offered: Mapping[str, Any], seed: int) -> Outcome:
         # One seed for the group, so that its episodes face the same problem.
@@ -56,6 +57,7 @@ class OpenEnvSession:
             self._socket = await self._http.ws_connect(
                 f"{str(self._settings.openenv).rstrip('/')}/ws", max_msg_size=32 << 20
             )
+            self._next = asyncio.create_task(self._socket.receive())
             answer = await self._ask("reset", arguments)
             if answer["type"] != "error" or answer["data"].get("code") != "CAPACITY_REACHED":
                 break
@@ -86,13 +88,15 @@ class OpenEnvSession:
         await self._http.close()
 
     async def _ask(self, kind: str, data: Mapping[str, Any]) -> dict[str, Any]:
-        assert self._socket
+        assert self._socket and self._next
         # A full server says so and hangs up, whether or not this has reached it.
         with contextlib.suppress(ConnectionError):
             await self._socket.send_json({"type": kind, "data": data})
-        message = await self._socket.receive()
+        message = await self._next
         if message.type is not aiohttp.WSMsgType.TEXT:
             raise ConnectionError(f"{self._settings.openenv} closed the session")
+        # The server's pings are answered only during a receive, and the model may take minutes.
+        self._next = asyncio.create_task(self._socket.receive())
         return dict(message.json())
 
     def _outcome(self, answer: Mapping[str, Any]) -> Outcome:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import aiohttp
@@ -11,7 +11,7 @@ import grpc
 
 from kuberl import usercode
 from kuberl.environment import threads
-from kuberl.environment.catalogue import Kit
+from kuberl.environment.catalogue import Instance, Kit
 from kuberl.environment.classes import clean
 from kuberl.environment.mcp_tools import McpConnection, McpServer
 from kuberl.errors import excerpt
@@ -22,10 +22,12 @@ from kuberl.v1.environment_pb2 import Outcome
 log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 10
+_closing: set[asyncio.Task[None]] = set()
 
 
 class Session:
-    def __init__(self, kit: Kit, row_json: str, sandbox: Sandbox | None) -> None:
+    def __init__(self, kit: Kit, row_json: str, sandbox: Sandbox | None, delay: Callable[[], float]) -> None:
+        self.delay = delay
         self._kit, self._sandbox = kit, sandbox
         self._offered = json.loads(row_json) | ({"sandbox": sandbox} if sandbox else {})
         self._environment = kit.new_environment() if kit.new_environment else None
@@ -68,13 +70,18 @@ class Session:
         for call in self._calls:
             call.cancel()
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+        if self._environment:
+            # It is not given up, since it may be waiting behind a step that is still running.
+            _closing.add(closing := asyncio.create_task(self._close(self._environment)))
+            closing.add_done_callback(_closing.discard)
+            if not (await asyncio.wait([closing], timeout=CLOSE_SECONDS))[0]:
+                log.warning("an environment has not closed within %d s", CLOSE_SECONDS)
+
+    async def _close(self, environment: Instance) -> None:
         try:
-            if self._environment:
-                await asyncio.wait_for(self._environment.close(self._offered), CLOSE_SECONDS)
+            await environment.close(self._offered)
         except threads.UserError as error:
             log.warning("an environment's close raised:\n%s", usercode.describe(error.__cause__ or error))
-        except TimeoutError:
-            log.warning("an environment did not close within %d s", CLOSE_SECONDS)
 
     async def _guarded(self, who: str, work: Coroutine[Any, Any, Outcome]) -> Outcome:
         self._calls.add(call := asyncio.create_task(work))

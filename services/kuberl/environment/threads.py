@@ -1,13 +1,18 @@
-"""Users' code runs away from the service's event loop, so that a blocking call in it holds up no heartbeat."""
+"""Users' code runs away from the service's event loop, so that a call that waits there holds up no heartbeat."""
 
 import asyncio
 import functools
 import inspect
+import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
+log = logging.getLogger(__name__)
+
+_STALL_SECONDS, _STUCK_SECONDS = 0.5, 120
 # A thread is made only when all are busy, so no call waits for another.
 _shared = ThreadPoolExecutor(16384, "user")
 
@@ -23,6 +28,29 @@ def _user_loop() -> asyncio.AbstractEventLoop:
     loop.set_default_executor(_shared)
     threading.Thread(target=loop.run_forever, name="user-loop", daemon=True).start()
     return loop
+
+
+class Stalls:
+    """Time in which no episode could go on, since async code blocked its loop or a computation held the interpreter."""
+
+    def __init__(self) -> None:
+        self._total, self._asked = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        late = time.monotonic() - self._asked
+        return self._total + (late if late > _STALL_SECONDS else 0)
+
+    async def watch(self) -> None:
+        """Raises if a stall does not end. Only a new process can put that right."""
+        while True:
+            ping = asyncio.run_coroutine_threadsafe(asyncio.sleep(0.1), _user_loop())
+            try:
+                await asyncio.wait_for(asyncio.wrap_future(ping), _STUCK_SECONDS)
+            except TimeoutError:
+                raise RuntimeError(f"async code has blocked its event loop for {_STUCK_SECONDS} s") from None
+            if (total := self.seconds()) > self._total + 2:
+                log.warning("users' code held up every episode for %.0f s", total - self._total)
+            self._total, self._asked = total, time.monotonic()
 
 
 async def call(function: Callable[..., Any], arguments: dict[str, Any], thread: Executor | None = None) -> Any:

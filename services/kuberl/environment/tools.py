@@ -54,10 +54,12 @@ class FunctionTool:
         described = {each.arg_name: each.description for each in words.params}
         if not words.description:
             raise InputError(f"{place}.python: the function needs a docstring, which is what the model is told of it")
-        if not asked and (name := next((name for name in ("answer", "prompt") if name in described), None)):
+        # With submit(answer: str), every episode would be right.
+        spelt_out = {*described, *getattr(self._function.function, "__annotations__", ())}
+        if not asked and (name := next((name for name in ("answer", "prompt") if name in spelt_out), None)):
             raise InputError(
                 f"{place}.python: the parameter {name!r} is given the row's own {name}, and never the model's; "
-                "rename it for the model to fill in, or else leave it out of the docstring"
+                "rename it for the model to fill in, or else take `row`"
             )
         try:
             self._arguments = _model_of(self._function.function, asked, described)

@@ -14,7 +14,7 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
-    async def until(self, condition: Callable[[], object], seconds: float) -> bool:
+    async def until(self, condition: Callable[[], object], seconds: float | None) -> bool:
         """Waits until `condition` holds, or `seconds` have passed. Returns whether it holds."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from kuberl.errors import InputError
+from kuberl.errors import InputError, check_reachable
 from kuberl.models.attention import IMPLEMENTATION, Bundle, Packed
 from kuberl.models.forward import hidden_states, logits
 from kuberl.models.source import hub_options, load_config
@@ -19,6 +19,7 @@ def pretrained(model: Model, dtype: torch.dtype) -> PreTrainedModel:
             model.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **hub_options(model)
         )
     except OSError as error:
+        check_reachable(error, model.name)
         raise InputError(f"spec.model.name: cannot load the weights of {model.name}: {error}") from None
     built: PreTrainedModel = result[0]
     if missing := sorted(result[1]["missing_keys"]):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from kuberl.errors import InputError
+from kuberl.errors import InputError, check_reachable
 from kuberl.spec.job import Model
 
 
@@ -24,6 +24,7 @@ def load_config(model: Model) -> PreTrainedConfig:
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(model.name, **hub_options(model))
     except (OSError, ValueError) as error:
+        check_reachable(error, model.name)
         cure = (
             "set model.trustRemoteCode"
             if "trust_remote_code" in str(error)

@@ -6,8 +6,10 @@ nothing but the chance to give its answers another way.
 
 import json
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from fractions import Fraction
 from typing import Any
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -27,6 +29,12 @@ def encode(value: Any) -> Any:
     for name, kind in (*_COLLECTIONS.items(), ("iterator", Iterator | range)):
         if isinstance(value, kind):
             return [name, [encode(each) for each in value]]
+    if isinstance(value, KeysView | ValuesView | ItemsView):
+        return encode(list(value))
+    if isinstance(value, re.Match):
+        return True
+    if isinstance(value, Fraction):
+        return ["fraction", [hex(value.numerator), hex(value.denominator)]]
     if type(value).__module__ == "numpy":
         return encode(value.tolist())
     raise TypeError(f"a {type(value).__name__} is not plain data")
@@ -42,6 +50,8 @@ def decode(value: Any) -> Any:
             return int(content, 16)
         case "complex":
             return complex(*map(float, content))
+        case "fraction":
+            return Fraction(*(int(each, 16) for each in content))
         case "bytes":
             return bytes.fromhex(content)
         case "dict":

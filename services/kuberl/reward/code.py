@@ -30,9 +30,7 @@ def last_block(reply: str) -> str:
     """The whole reply, if it has no code block."""
     answer = reply.rpartition("</think>")[2].replace("\r\n", "\n")
     if blocks := [
-        block
-        for block in _FENCE.findall(re.sub(r"(?<=\S)[ \t]*(```(?:python|py)\n)", r"\n\1", answer))
-        if block[1].strip()
+        block for block in _FENCE.findall(re.sub(r"(?<=\S)[ \t]*(```\w+[ \t]*\n)", r"\n\1", answer)) if block[1].strip()
     ]:
         indent, text = blocks[-1]
         return textwrap.dedent(text) if indent else str(text)
@@ -56,9 +54,10 @@ def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float)
         return [line.rstrip() for line in text.rstrip().splitlines()]
 
     for index, (given, wanted) in enumerate(tests.cases):
-        result = sandbox.run(
-            ["python", "solution.py"], files={"solution.py": code}, stdin=given, seconds=seconds, scratch=True
-        )
+        # From a file, as on a contest's judge, since fast readers ask for its size.
+        files = {"solution.py": code, ".input": given}
+        with executions.converse(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
+            result = process.finish()
         if result.limit == "seconds" or (seconds := seconds - result.seconds) <= 0:
             raise OutOfTime
         if result.limit or result.exit_code:
@@ -96,6 +95,8 @@ def _failure_on_assertions(code: str, tests: Assertions, process: Process, secon
         if broken:
             raise broken[0]
     except (_Broken, Exception, SystemExit) as error:
+        if isinstance(error, ImportError | NameError) and not hasattr(error, "from_the_code"):
+            raise  # the tests themselves cannot run
         return f"{type(error).__name__.strip('_')}: {error}".encode(errors="replace").decode().removesuffix(": ")
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -127,4 +128,5 @@ def _ask(process: Process, request: dict[str, Any]) -> Any:
         raised = (kind if plain else Exception)(str(reply["message"]))
     except Exception:
         raise _Broken("it sent something that is no answer" if line else "it ended before it had answered") from None
+    vars(raised)["from_the_code"] = True
     raise raised

@@ -9,6 +9,12 @@ from typing import Any
 
 from kuberl.errors import excerpt
 
+# What tests use without an import, counting on the reference solution's.
+_HELPERS = dict.fromkeys(("Counter", "OrderedDict", "defaultdict"), "collections") | {
+    "isclose": "math",
+    "Fraction": "fractions",
+}
+
 
 @dataclass(frozen=True)
 class Assertions:
@@ -82,13 +88,22 @@ def _mbpp(row: dict[str, Any]) -> Assertions:
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     own |= {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     bases = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
-    called = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    # Never set(), sorted() or the like, which the code could redefine; unless nothing else is called, as with sum().
-    functions = {name for name in called if name not in own and not hasattr(builtins, name)} or set(called[:1]) - own
-    if not functions:
+    called = [name for name in _called(nodes) if name not in own]
+    # Only what is under test is the code's to define: never set() or the like, nor what builds an expected value.
+    expected = _called(
+        [each for n in nodes if isinstance(n, ast.Compare) for side in n.comparators for each in ast.walk(side)]
+    )
+    free = [name for name in called if not hasattr(builtins, name)]
+    tested = [name for name in free if called.count(name) > expected.count(name)] or free
+    if not (functions := {name for name in tested if name not in _HELPERS} or set((tested or called)[:1])):
         raise ValueError("field 'test_list': calls no function that the model could write")
-    imports = "".join(f"import {name}\n" for name in sorted((bases - own) & sys.stdlib_module_names))
-    return Assertions(imports + source, frozenset(functions))
+    imports = [f"import {name}" for name in sorted((bases - own) & sys.stdlib_module_names)]
+    imports += [f"from {_HELPERS[name]} import {name}" for name in sorted(set(free) - functions) if name in _HELPERS]
+    return Assertions("\n".join([*imports, source]), frozenset(functions))
+
+
+def _called(nodes: list[ast.AST]) -> list[str]:
+    return [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
 
 
 def _pairs(field: str, value: Any) -> Pairs:

@@ -23,7 +23,7 @@ ATTEMPTS = 6
 # A judge that asks for a longer wait is out of quota, and the episode fails.
 LONGEST_WAIT = 300.0
 _MOST_BYTES = 8 << 20
-_NUMBER = r"-?\d+(?:\.\d+)?"
+_NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
 
 
 def check_keys(spec: JobSpec) -> None:
@@ -36,9 +36,20 @@ def check_keys(spec: JobSpec) -> None:
 def question(template: str, episode: Mapping[str, Any]) -> str:
     """In one pass, so that braces in a reply or a row stay as they are."""
 
+    def spoken(message: Mapping[str, Any]) -> str:
+        # An agent's calls are not in its messages' text.
+        calls = [
+            each["function"]
+            for each in message.get("tool_calls", ())
+            if each["function"]["name"] not in message["content"]
+        ]
+        return "\n".join(
+            [f"{message['role']}: {message['content']}", *(f"{c['name']}({c['arguments']})" for c in calls)]
+        )
+
     def text(value: Any) -> str:
         if isinstance(value, list) and all(isinstance(each, dict) and "role" in each for each in value):
-            return "\n\n".join(f"{message['role']}: {message['content']}" for message in value)
+            return "\n\n".join(map(spoken, value))
         return str(value)
 
     fields = {"conversation": "messages", "prompt": "prompt", "completion": "completion", "answer": "answer"}
@@ -46,11 +57,11 @@ def question(template: str, episode: Mapping[str, Any]) -> str:
 
 
 def score_in(reply: str) -> float | None:
-    """The number after the last "score", or else the reply's only number."""
+    """The number after the last "score", or a reply that is only a number. Any other number may mean anything."""
     reply = reply.rpartition("</think>")[2]
     labelled = re.findall(rf"score(?:\s+(?:is|of))?[\s\"'*:=>\[]*({_NUMBER})", reply, re.IGNORECASE)
-    found = labelled[-1:] or re.findall(_NUMBER, reply)
-    return float(found[0]) if len(found) == 1 and math.isfinite(float(found[0])) else None
+    found = labelled[-1:] or re.findall(rf"\A[\s*\[]*({_NUMBER})[\s*\].]*\Z", reply)
+    return float(found[0]) if found and "<think>" not in reply and math.isfinite(float(found[0])) else None
 
 
 def retry_after(header: str | None, now: float) -> float | None:
@@ -122,9 +133,12 @@ class Judges:
             line.closed_until = max(line.closed_until, time.monotonic() + (wait or 0))
             raise _AskAgainError(said)
         try:
-            reply = json.loads(content)["choices"][0]["message"]["content"] or ""
+            choice = json.loads(content)["choices"][0]
+            reply = choice["message"]["content"] or ""
         except (ValueError, LookupError, TypeError):
             return {"error": f"answered {said}"}
+        if choice.get("finish_reason") == "length":
+            raise _AskAgainError("its reply was cut off; raise max_tokens in the reward's args")
         if (score := score_in(str(reply))) is None:
             raise _AskAgainError(f"no score in {excerpt(reply, 300)}; ask it to end with 'Score: NUMBER'")
         return {"score": score, "numbers": {}, "details": {"reply": reply}}

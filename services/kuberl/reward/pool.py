@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from kuberl.errors import InputError
+from kuberl.executions import Waits
 from kuberl.mesh.client import MAX_MESSAGE_BYTES
 from kuberl.usercode import NoSandboxError
 
@@ -91,21 +92,25 @@ class _Worker:
         assert process and process.stdin and process.stdout
         deadline, ceiling = time.monotonic() + seconds, self._memory() + memory
         process.stdin.write(json.dumps(request).encode() + b"\n")
-        reading = asyncio.create_task(process.stdout.readline())
-        try:
-            while not (await asyncio.wait([reading], timeout=min(0.2, seconds)))[0]:
-                if time.monotonic() > deadline:
-                    raise OverLimitError(f"it took over {seconds:g} s")
-                if self._memory() > ceiling:
-                    raise OverLimitError(f"it took over {memory >> 20} MiB")
-            line = reading.result()
-        except ValueError:
-            raise WorkerLostError("its result is too large") from None
-        finally:
-            reading.cancel()
-        if not line.endswith(b"\n"):
-            raise WorkerLostError(f"its process ended with status {await process.wait()}")
-        return dict(json.loads(line))
+        waits = Waits()  # for a turn in the sandbox, which is not the grading's own time
+        while True:
+            reading = asyncio.create_task(process.stdout.readline())
+            try:
+                while not (await asyncio.wait([reading], timeout=min(0.2, seconds)))[0]:
+                    if time.monotonic() > deadline + waits.seconds():
+                        raise OverLimitError(f"it took over {seconds:g} s")
+                    if self._memory() > ceiling:
+                        raise OverLimitError(f"it took over {memory >> 20} MiB")
+                line = reading.result()
+            except ValueError:
+                raise WorkerLostError("its result is too large") from None
+            finally:
+                reading.cancel()
+            if not line.endswith(b"\n"):
+                raise WorkerLostError(f"its process ended with status {await process.wait()}")
+            if "waiting" not in (said := dict(json.loads(line))):
+                return said
+            waits(said["waiting"])
 
     def kill(self) -> asyncio.subprocess.Process | None:
         process, self._process = self._process, None

@@ -14,7 +14,6 @@ from kuberl.v1.reward_pb2 import Verdict
 
 # An error may be passing, as when a reward calls out over a network.
 ATTEMPTS = 2
-SANDBOX_WAIT_SECONDS = 300
 
 
 class Scorer:
@@ -27,10 +26,11 @@ class Scorer:
         builtins_only: bool = False,
     ) -> None:
         """`columns`, by task's place in the manifest, lets batched functions be checked against their rows."""
+        self._sandbox = spec.sandbox_in_use
         self._tasks = {(task.name, evaluation): (place, task) for place, task, evaluation in spec.all_tasks()}
         rewards = {
             f"{place}.rewards.{index}": (
-                reward.model_dump(),
+                reward.model_dump() | {"timeoutSeconds": self._seconds(reward)},
                 sorted(columns[place]) if columns and place in columns else None,
                 spec.sandbox_in_use is not None,
             )
@@ -71,6 +71,11 @@ class Scorer:
                     return reward.builtin
         return None
 
+    def _seconds(self, reward: Reward) -> float:
+        if reward.builtin == "code" and self._sandbox:
+            return reward.timeout_seconds or self._sandbox.limits.seconds
+        return reward.seconds
+
     async def _grade(
         self, place: str, task: Task, index: int, episode: Mapping[str, Any], sandbox: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
@@ -78,8 +83,8 @@ class Scorer:
         if reward.judge:
             return await self._judges.grade(reward, episode)
         request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode, "sandbox": sandbox}
-        # The code reward keeps its own time, which leaves out the wait for a turn in the sandbox.
-        seconds = reward.seconds + (SANDBOX_WAIT_SECONDS if reward.builtin == "code" else 0)
+        # The code reward keeps its own time, which leaves out the cost of reaching the sandbox.
+        seconds = self._seconds(reward) + 300 * (reward.builtin == "code")
         for _ in range(ATTEMPTS):
             try:
                 result = await self._pool.grade(request, seconds)

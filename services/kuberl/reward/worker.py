@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +46,10 @@ def offer_batch(episode: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def grade(function: UserFunction, request: Mapping[str, Any]) -> dict[str, Any]:
+def grade(function: UserFunction, request: Mapping[str, Any], on_wait: Callable[[bool], None]) -> dict[str, Any]:
     """{score, numbers, details}, where score is None if the reward does not apply; or {error}, {timeout} or {lost}."""
     place = request.get("sandbox")
-    sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"]) if place else None
+    sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"], on_wait) if place else None
     handle = {"sandbox": sandbox} if "sandbox" in function.declared else {}
     result = _call(function, request["episode"], request["task"], handle)
     return {"lost": True} if sandbox and sandbox.lost else result
@@ -111,7 +111,8 @@ def main() -> None:
             line = json.dumps(content, default=str)
         except (TypeError, ValueError) as error:
             line = json.dumps({"error": f"returned something that JSON cannot hold: {error}"})
-        print(line, file=replies, flush=True)
+        replies.write(f"{line}\n")  # in one piece, since a reward may have threads
+        replies.flush()
 
     try:
         functions = {}
@@ -127,7 +128,7 @@ def main() -> None:
     reply({})
     for line in requests:
         request = json.loads(line)
-        reply(grade(functions[request["place"]], request))
+        reply(grade(functions[request["place"]], request, lambda waiting: reply({"waiting": waiting})))
     return None
 
 

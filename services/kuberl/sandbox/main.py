@@ -4,7 +4,7 @@ import asyncio
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ _WITH_PATH = 'PATH=$1:/usr/bin:/bin; command=$2; shift 2; eval "$command"'
 class _Folder:
     path: str
     limits: Limits
+    # So that one episode's calls cannot take every turn.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
@@ -73,18 +75,32 @@ class SandboxService(SandboxServicer):
         self, folder: _Folder, command: Any, stdin: AsyncIterator[bytes], output: asyncio.Queue[OutputPart | None]
     ) -> None:
         limits = folder.limits
-        async with self._turns:
+        async with folder.turns, self._turn(output):
             path = tempfile.mkdtemp(dir=self._runner.root) if command.scratch else folder.path
-            seconds = min(command.seconds or limits.seconds, limits.seconds)
+            seconds = (
+                command.seconds if command.output_bytes else min(command.seconds or limits.seconds, limits.seconds)
+            )
             bounds = (seconds, limits.memory_bytes, limits.processes, limits.disk_bytes)
             execution = Execution(_resolved(list(command.argv)), dict(command.files), path, *bounds)
             try:
-                async with aclosing(self._runner.execute(execution, stdin, limits.output_bytes)) as parts:
+                async with aclosing(
+                    self._runner.execute(execution, stdin, command.output_bytes or limits.output_bytes)
+                ) as parts:
                     async for part in parts:
                         output.put_nowait(part)
             finally:
                 if command.scratch:
                     await asyncio.to_thread(usage.remove, path)
+
+    @asynccontextmanager
+    async def _turn(self, output: asyncio.Queue[OutputPart | None]) -> AsyncIterator[None]:
+        """The caller is told of a wait, so that it is not held against the model."""
+        if waits := self._turns.locked():
+            output.put_nowait(OutputPart(waiting=True))
+        async with self._turns:
+            if waits:
+                output.put_nowait(OutputPart(waiting=False))
+            yield
 
     async def _free(self, folder: _Folder) -> None:
         for call in folder.calls:

@@ -99,7 +99,10 @@ class Reward(Section):
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for the function. `regex` takes `pattern`, and a judge further fields of its request."""
     timeout_seconds: float | None = Field(None, gt=0)
-    """A grading that runs longer is killed and scores 0; a judge is asked again. Unset: 10, or 120 for a judge."""
+    """A grading that runs longer is killed and scores 0; a judge is asked again.
+
+    Unset: 10; for a judge 120, and for `code` the sandbox's limit.
+    """
 
     @property
     def seconds(self) -> float:

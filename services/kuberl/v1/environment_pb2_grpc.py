@@ -66,6 +66,11 @@ class EnvironmentStub:
                 request_serializer=kuberl_dot_v1_dot_environment__pb2.AgentRequest.SerializeToString,
                 response_deserializer=kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
                 _registered_method=True)
+        self.GetDelay = channel.unary_unary(
+                '/kuberl.v1.Environment/GetDelay',
+                request_serializer=kuberl_dot_v1_dot_lease__pb2.Lease.SerializeToString,
+                response_deserializer=kuberl_dot_v1_dot_environment__pb2.Delay.FromString,
+                _registered_method=True)
 
 
 class EnvironmentServicer:
@@ -110,6 +115,12 @@ class EnvironmentServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDelay(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EnvironmentServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -142,6 +153,11 @@ def add_EnvironmentServicer_to_server(servicer, server):
                     servicer.RunAgent,
                     request_deserializer=kuberl_dot_v1_dot_environment__pb2.AgentRequest.FromString,
                     response_serializer=kuberl_dot_v1_dot_environment__pb2.Outcome.SerializeToString,
+            ),
+            'GetDelay': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDelay,
+                    request_deserializer=kuberl_dot_v1_dot_lease__pb2.Lease.FromString,
+                    response_serializer=kuberl_dot_v1_dot_environment__pb2.Delay.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -307,6 +323,33 @@ class Environment:
             '/kuberl.v1.Environment/RunAgent',
             kuberl_dot_v1_dot_environment__pb2.AgentRequest.SerializeToString,
             kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDelay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kuberl.v1.Environment/GetDelay',
+            kuberl_dot_v1_dot_lease__pb2.Lease.SerializeToString,
+            kuberl_dot_v1_dot_environment__pb2.Delay.FromString,
             options,
             channel_credentials,
             insecure,

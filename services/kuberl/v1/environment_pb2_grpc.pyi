@@ -42,6 +42,7 @@ class EnvironmentStub:
     Step: _grpc.UnaryUnaryMultiCallable[_environment_pb2.StepRequest, _environment_pb2.Outcome]
     RunAgent: _grpc.UnaryUnaryMultiCallable[_environment_pb2.AgentRequest, _environment_pb2.Outcome]
     """Returns when the agent does."""
+    GetDelay: _grpc.UnaryUnaryMultiCallable[_lease_pb2.Lease, _environment_pb2.Delay]
 
 @_typing.type_check_only
 class EnvironmentAsyncStub(EnvironmentStub):
@@ -56,6 +57,7 @@ class EnvironmentAsyncStub(EnvironmentStub):
     Step: _aio.UnaryUnaryMultiCallable[_environment_pb2.StepRequest, _environment_pb2.Outcome]  # type: ignore[assignment]
     RunAgent: _aio.UnaryUnaryMultiCallable[_environment_pb2.AgentRequest, _environment_pb2.Outcome]  # type: ignore[assignment]
     """Returns when the agent does."""
+    GetDelay: _aio.UnaryUnaryMultiCallable[_lease_pb2.Lease, _environment_pb2.Delay]  # type: ignore[assignment]
 
 class EnvironmentServicer(metaclass=_abc_1.ABCMeta):
     """Hosts users' tools, environments and agents. A call that names a lease which has ended gets NOT_FOUND."""
@@ -103,5 +105,12 @@ class EnvironmentServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_environment_pb2.Outcome, _abc.Awaitable[_environment_pb2.Outcome]]:
         """Returns when the agent does."""
+
+    @_abc_1.abstractmethod
+    def GetDelay(
+        self,
+        request: _lease_pb2.Lease,
+        context: _ServicerContext,
+    ) -> _typing.Union[_environment_pb2.Delay, _abc.Awaitable[_environment_pb2.Delay]]: ...
 
 def add_EnvironmentServicer_to_server(servicer: EnvironmentServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kuberl.v1 import lease_pb2 as kuberl_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/sandbox.proto\x12\tkuberl.v1\x1a\x15kuberl/v1/lease.proto\"P\n\nOpenFolder\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.Lease\x12!\n\x06limits\x18\x02 \x01(\x0b\x32\x11.kuberl.v1.Limits\"l\n\x06Limits\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x11\n\tprocesses\x18\x03 \x01(\x05\x12\x12\n\ndisk_bytes\x18\x04 \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x05 \x01(\x03\".\n\x0cSandboxPlace\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\"M\n\x0b\x45xecutePart\x12%\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.kuberl.v1.CommandH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xa4\x01\n\x07\x43ommand\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12,\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1d.kuberl.v1.Command.FilesEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x0f\n\x07scratch\x18\x05 \x01(\x08\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"Y\n\nOutputPart\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x1f\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x0f.kuberl.v1.ExitH\x00\x42\x06\n\x04part\"4\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\r\n\x05limit\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x32\xa5\x01\n\x07Sandbox\x12/\n\x04Open\x12\x15.kuberl.v1.OpenFolder\x1a\x10.kuberl.v1.Lease\x12+\n\x05Renew\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Lease\x12<\n\x07\x45xecute\x12\x16.kuberl.v1.ExecutePart\x1a\x15.kuberl.v1.OutputPart(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/sandbox.proto\x12\tkuberl.v1\x1a\x15kuberl/v1/lease.proto\"P\n\nOpenFolder\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.Lease\x12!\n\x06limits\x18\x02 \x01(\x0b\x32\x11.kuberl.v1.Limits\"l\n\x06Limits\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x11\n\tprocesses\x18\x03 \x01(\x05\x12\x12\n\ndisk_bytes\x18\x04 \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x05 \x01(\x03\".\n\x0cSandboxPlace\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\"M\n\x0b\x45xecutePart\x12%\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.kuberl.v1.CommandH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xba\x01\n\x07\x43ommand\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12,\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1d.kuberl.v1.Command.FilesEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x0f\n\x07scratch\x18\x05 \x01(\x08\x12\x14\n\x0coutput_bytes\x18\x06 \x01(\x03\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"l\n\nOutputPart\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x1f\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x0f.kuberl.v1.ExitH\x00\x12\x11\n\x07waiting\x18\x04 \x01(\x08H\x00\x42\x06\n\x04part\"4\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\r\n\x05limit\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x32\xa5\x01\n\x07Sandbox\x12/\n\x04Open\x12\x15.kuberl.v1.OpenFolder\x1a\x10.kuberl.v1.Lease\x12+\n\x05Renew\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Lease\x12<\n\x07\x45xecute\x12\x16.kuberl.v1.ExecutePart\x1a\x15.kuberl.v1.OutputPart(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,13 +43,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXECUTEPART']._serialized_start=301
   _globals['_EXECUTEPART']._serialized_end=378
   _globals['_COMMAND']._serialized_start=381
-  _globals['_COMMAND']._serialized_end=545
-  _globals['_COMMAND_FILESENTRY']._serialized_start=501
-  _globals['_COMMAND_FILESENTRY']._serialized_end=545
-  _globals['_OUTPUTPART']._serialized_start=547
-  _globals['_OUTPUTPART']._serialized_end=636
-  _globals['_EXIT']._serialized_start=638
-  _globals['_EXIT']._serialized_end=690
-  _globals['_SANDBOX']._serialized_start=693
-  _globals['_SANDBOX']._serialized_end=858
+  _globals['_COMMAND']._serialized_end=567
+  _globals['_COMMAND_FILESENTRY']._serialized_start=523
+  _globals['_COMMAND_FILESENTRY']._serialized_end=567
+  _globals['_OUTPUTPART']._serialized_start=569
+  _globals['_OUTPUTPART']._serialized_end=677
+  _globals['_EXIT']._serialized_start=679
+  _globals['_EXIT']._serialized_end=731
+  _globals['_SANDBOX']._serialized_start=734
+  _globals['_SANDBOX']._serialized_end=899
 # @@protoc_insertion_point(module_scope)

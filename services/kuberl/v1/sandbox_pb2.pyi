@@ -154,11 +154,14 @@ class Command(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     SCRATCH_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     seconds: _builtins.float
     """If set, and less than the folder's limit."""
     scratch: _builtins.bool
     """Runs in a new, empty folder instead of the episode's."""
+    output_bytes: _builtins.int
+    """If set, this and `seconds` stand in place of the folder's limits, even if they are higher."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"python" is the sandbox's own interpreter."""
@@ -175,10 +178,11 @@ class Command(_message.Message):
         files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         seconds: _builtins.float = ...,
         scratch: _builtins.bool = ...,
+        output_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "files", b"files", "lease", b"lease", "scratch", b"scratch", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "files", b"files", "lease", b"lease", "output_bytes", b"output_bytes", "scratch", b"scratch", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -191,8 +195,11 @@ class OutputPart(_message.Message):
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     stderr: _builtins.bytes
+    waiting: _builtins.bool
+    """True if it has to wait for its turn, and then false when it gets it."""
     @_builtins.property
     def exit(self) -> Global___Exit: ...
     def __init__(
@@ -201,12 +208,13 @@ class OutputPart(_message.Message):
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
         exit: Global___Exit | None = ...,
+        waiting: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "part", b"part", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "part", b"part", "stderr", b"stderr", "stdout", b"stdout", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "part", b"part", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "part", b"part", "stderr", b"stderr", "stdout", b"stdout", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["stdout", "stderr", "exit"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["stdout", "stderr", "exit", "waiting"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
