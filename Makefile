@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-cluster test-images bench-operator bench-episodes images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-cluster test-images bench-operator bench-episodes chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -55,6 +55,9 @@ bench-operator: install ## The operator's latency, memory and writes with many j
 
 bench-episodes: install ## The sandbox's overhead, and 1,000 episodes open at once
 	$(BIN)/python -m benchmarks.episodes
+
+chaos: install ## One run through 100 seeded faults (slow)
+	$(BIN)/python -m benchmarks.chaos
 
 images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 

@@ -7,8 +7,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from kuberl.errors import SupersededError
 from kuberl.mesh import guard, identity
-from kuberl.mesh.client import PeerError, SupersededError, calling, connect
+from kuberl.mesh.client import PeerError, calling, connect
 from kuberl.mesh.members import EXPIRY_SECONDS, Members
 from kuberl.v1 import broadcast_pb2, coordinator_pb2, reward_pb2, rollout_pb2
 from kuberl.v1.coordinator_pb2 import Member
@@ -123,6 +124,17 @@ def test_every_method_has_its_callers():
     assert {f"/{service.full_name}/{method.name}" for service in services for method in service.methods} == set(
         guard.CALLERS
     )
+
+
+def test_a_silent_replica_is_dropped_sooner_if_another_can_take_its_work():
+    members = Members()
+    quiet, trainer = Member(id="a", role="rollout", name="a"), Member(id="t", role="trainer", name="t")
+    for member in (quiet, trainer):
+        members.renew(member, 0)
+    assert members.expire(5) == []
+    for role in ("rollout", "trainer"):
+        members.renew(Member(id=role, role=role, name=role), 5)
+    assert members.expire(5) == [quiet]
 
 
 def test_members_expire_come_back_and_are_replaced():

@@ -26,6 +26,8 @@ CASES = {
     "a checkpoint waits for its metrics": ({"version": 10}, {"journalled": 11, "recorded": 9}, "WAIT"),
     "a stop saves": ({}, {"stopping": True, "journalled": 6}, "CHECKPOINT"),
     "and then trains no more": ({"saved": 5}, {"stopping": True, "journalled": 6}, "WAIT"),
+    "a trainer that is told to stop saves": ({}, {"trainer_stopping": True, "journalled": 6}, "CHECKPOINT"),
+    "and then stops": ({"saved": 5}, {"trainer_stopping": True, "journalled": 6}, "STOP"),
     "the last step is saved": ({}, {"final": True}, "CHECKPOINT"),
     "and exported": ({"saved": 5}, {"final": True}, "EXPORT"),
     "once": ({"saved": 5, "exported": True}, {"final": True}, "WAIT"),

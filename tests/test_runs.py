@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kuberl.episodes import Episode, GroupId, TokenLog
-from kuberl.errors import InputError
+from kuberl.errors import InputError, SupersededError
 from kuberl.runs import checkpoints, journal
 from kuberl.runs.files import LineLog
 from kuberl.runs.folder import RunFolder
@@ -73,7 +73,9 @@ def test_only_whole_checkpoints_count_and_the_log_says_why(tmp_path, caplog):
 def test_each_start_claims_a_higher_incarnation(tmp_path):
     run = RunFolder(tmp_path)
     assert [run.claim(role) for role in ("trainer", "coordinator", "trainer")] == [1, 1, 2]
-    assert [run.is_newest("trainer", number) for number in (1, 2)] == [False, True]
+    run.check_newest("trainer", 2)
+    with pytest.raises(SupersededError):
+        run.check_newest("trainer", 1)
 
 
 def test_a_run_binds_its_settings_and_rows_from_its_first_step(project):

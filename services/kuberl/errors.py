@@ -27,11 +27,17 @@ class OutageError(JobError):
     exit_status = CRASHED
 
 
+class SupersededError(JobError):
+    """A newer start has taken this process's place, and this one must not touch the run again."""
+
+    exit_status = CRASHED
+
+
 def check_reachable(error: BaseException, name: str) -> None:
     """Raises if this error in loading `name` comes from the way to the hub, and not from the name."""
     cause: BaseException | None = error
     while cause is not None:
-        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        status = getattr(getattr(cause, "response", None), "status_code", None) or 0
         if (
             isinstance(cause, ConnectionError | TimeoutError)
             or "couldn't connect" in str(cause).lower()

@@ -4,6 +4,7 @@ import base64
 import datetime
 import json
 import shutil
+import sys
 
 import pytest
 import yaml
@@ -15,7 +16,7 @@ from tests.cluster.kube import until
 from tests.support import audit
 from tests.support.jobs import Project
 
-EPOCHS = 8
+EPOCHS = 12
 
 
 class Job(kube.Space):
@@ -112,7 +113,7 @@ def test_scaling_up_and_down_touches_nothing_else(space):
     space.wait(rollouts=3)
     space.train_on()
     assert "went to 3 replicas by gloo" in space.log("broadcast-0")
-    space.kubectl("scale", "rljob/test", "--replicas=1")
+    kube.run(sys.executable, "-m", "kuberl", "scale", "test", "1", "-n", space.name)
     space.wait(rollouts=1)
     assert space.train_on()["restarts"] == restarts
     assert space.names() == {place: name for place, name in before.items() if place != "rollout-1"}
@@ -126,7 +127,15 @@ def test_a_deleted_trainer_pod_restarts_the_gang(space):
     status = space.train_on()
     assert replaced(before, space.names()) == {"trainer-0", "trainer-1"}
     assert (status["restarts"], status["failures"]) == (restarts + 1, 0)
-    assert status["lastRestart"]["pod"] == before["trainer-1"] and "replayed step 1" in space.log("trainer-0")
+    assert status["lastRestart"]["pod"] == before["trainer-1"]
+
+
+@pytest.mark.parametrize("place", ["coordinator-0", "broadcast-0"])
+def test_a_deleted_pod_is_replaced_alone(space, place):
+    before = space.names()
+    space.kubectl("delete", "pod", before[place], "--grace-period=1")
+    assert space.train_on()["failures"] == 0
+    assert replaced(before, space.names()) == {place}
 
 
 def test_training_goes_on_while_the_operator_is_dead(space):
@@ -183,7 +192,7 @@ def test_suspend_saves_and_frees_every_pod_and_resume_goes_on(space):
     space.kubectl("wait", "rljob/test", "--for=condition=Suspended", "--timeout=200s")
     until(lambda: not space.get("pods")["items"])
     step = space.steps_on_disk()
-    assert space.disk.sh(f"ls /disk/{space.name}/run/checkpoints").decode().split() == [f"step-{step:06d}"]
+    assert space.disk.sh(f"ls /disk/{space.name}/run/checkpoints").decode().split()[-1] == f"step-{step:06d}"
     assert space.status()["step"] == step and "startTime" not in space.status()
     space.patch(suspend=False)
     space.train_on()

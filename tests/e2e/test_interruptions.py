@@ -65,3 +65,4 @@ def test_an_asynchronous_job_survives_the_death_of_each_role_and_of_the_launcher
     assert max(line["staleness_max"] for line in project.lines()) == 1
     audit.assert_each_row_once(project, rows=12, epochs=5, group_size=4)
     audit.assert_trained_as_journalled(project)
+    audit.assert_replay_gives_the_same_bits(project)

@@ -57,6 +57,15 @@ def assert_trained_as_journalled(project):
     assert (found - expected).norm() < 2e-3 * (expected - first).norm()
 
 
+def assert_replay_gives_the_same_bits(project):
+    project.kuberl("replay", "run", "--dir=replayed")
+    first, second = (folder / "model/model.safetensors" for folder in (project.run, project.folder / "replayed"))
+    assert first.read_bytes() == second.read_bytes()
+    assert [line["grad_norm"] for line in project.lines("../replayed/metrics.jsonl")] == [
+        line["grad_norm"] for line in project.lines()
+    ]
+
+
 def assert_each_row_once(project, rows, epochs, group_size):
     journal = project.journal()
     assert [line["step"] for line in project.lines()] == list(journal) == list(range(1, len(journal) + 1))

@@ -1,9 +1,11 @@
 """A user's folder with a small job in it, and the command line run on it."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import time
+import urllib.request
 
 import psutil
 import pyarrow.parquet as pq
@@ -120,6 +122,13 @@ class Project:
     def pids(self):
         listed = json.loads((self.run / "processes.json").read_text())
         return {f"{entry['role']}-{entry['index']}": entry["pid"] for entry in listed}
+
+    def is_ready(self, name):
+        listed = json.loads((self.run / "processes.json").read_text())
+        url = next((each["metrics_url"] for each in listed if f"{each['role']}-{each['index']}" == name), None)
+        with contextlib.suppress(OSError):
+            return bool(url and urllib.request.urlopen(url.replace("/metrics", "/readyz"), timeout=1))
+        return False
 
     def log(self, name):
         return (self.run / "logs" / f"{name}.log").read_text()

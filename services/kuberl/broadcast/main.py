@@ -48,15 +48,25 @@ class Broadcaster:
                 self._pushed = version
             self._start_catching_up(version)
 
+    async def drop_the_silent(self) -> None:
+        """Even in mid-push, which a frozen replica would hold up. Its call fails, and that ends the push."""
+        while True:
+            await self._node.changes.until(self._gone, 1)
+            await self._follow_membership()
+
+    def _gone(self) -> set[str]:
+        return self._replicas.keys() - {member.id for member in self._node.peers}
+
     async def _follow_membership(self) -> None:
         members = {member.id: member for member in self._node.peers}
-        for gone in self._replicas.keys() - members.keys():
-            await self._replicas.pop(gone).link.close()
+        gone = [self._replicas.pop(each) for each in self._gone()]
         for member in members.values():
             if (known := self._replicas.get(member.id)) is None:
                 self._replicas[member.id] = Replica(member, self._node.connect("rollout", member.address))
             elif known.suspect and self._node.is_outdated(known.link):
                 known.link = self._node.connect("rollout", member.address)
+        for replica in gone:
+            await replica.link.close()
 
     async def _push(self, version: Version) -> None:
         """Gives a new version to every replica that is ready for it, and then tells the coordinator."""
@@ -94,4 +104,4 @@ async def main(node: Node, transport: str) -> None:
     broadcaster = Broadcaster(node, transport)
     add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold), node.server)
     await node.serve("kuberl.v1.Broadcast")
-    await first_of(broadcaster.run(), node.heartbeats())
+    await first_of(broadcaster.run(), broadcaster.drop_the_silent(), node.heartbeats())

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that a mistake is reported before torch loads."""
 
 import argparse
+import errno
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NoReturn
 from kuberl import __version__
 from kuberl.cli import serve
 from kuberl.errors import InputError, JobError, printable
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
 
@@ -51,6 +53,13 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    replay = command("replay", "Train again from a run's journal alone, with no generation.", takes_job=False)
+    replay.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    replay.add_argument("--dir", type=Path, required=True, help="a new or empty folder")
+    scale = command("scale", "Set the rollout replicas of a job that is running.", takes_job=False)
+    scale.add_argument("run", metavar="RUN", help="a run folder, or the name of an RLJob in the current cluster")
+    scale.add_argument("replicas", type=int, metavar="N")
+    scale.add_argument("-n", "--namespace", help="the RLJob's (default: that of the current context)")
     serve.add_arguments(
         command("serve", "Run one service of a job. `kuberl run` and the operator start these.", takes_job=False)
     )
@@ -64,6 +73,14 @@ def dispatch(args: argparse.Namespace) -> None:
         from kuberl.cli.export import export_run
 
         export_run(args.run, args.step, args.to)
+    elif args.command == "replay":
+        from kuberl.cli.run import replay
+
+        replay(RunFolder(args.run), args.dir)
+    elif args.command == "scale":
+        from kuberl.cli.scale import scale
+
+        scale(args.run, args.replicas, args.namespace)
     else:
         job = manifest.load(args.job, args.set)
         try:
@@ -114,4 +131,11 @@ def main() -> NoReturn:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:  # as with `| head`
         os._exit(0)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(
+            f"error: {error.filename or 'the run folder'}: the disk is full; make room, and try again", file=sys.stderr
+        )
+        sys.exit(JobError.exit_status)
     sys.exit(0)

@@ -1,6 +1,7 @@
 """A job's services as processes of this machine: their commands, ports and identities."""
 
 import contextlib
+import dataclasses
 import datetime
 import itertools
 import os
@@ -11,12 +12,17 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
+
+import psutil
 
 from kuberl.cli.machine import default_environment
-from kuberl.errors import STOPPED
+from kuberl.errors import STOPPED, InputError
 from kuberl.mesh import identity
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec, RLJob
+
+Mode = Literal["train", "evaluate", "replay"]
 
 HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -31,6 +37,7 @@ class Process:
     http_port: int
     log: Path
     exit_file: Path
+    gpus: list[str]
     child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
 
     @property
@@ -57,6 +64,16 @@ class Process:
     def status(self) -> int | None:
         """Its exit status, once it has ended."""
         return self.child.poll() if self.child else None
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return float(sum(psutil.Process(self.child.pid).cpu_times()[:2])) if self.child else 0
+        return 0
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.child is not None and psutil.Process(self.child.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def terminate(self) -> None:
         if self.child:
@@ -95,12 +112,12 @@ class LocalJob:
         run: Path,
         private: Path,
         gpus: Sequence[str],
-        *,
-        evaluate_only: bool,
+        mode: Mode,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._run, self._private = run, private
-        workloads = roles.workloads(fitted, evaluate_only=evaluate_only)
+        self._run, self._private, self._gpus = run, private, gpus
+        workloads = roles.workloads(fitted, evaluate_only=mode == "evaluate")[: 2 if mode == "replay" else None]
+        self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
         ports = {
             (each.role, index): self._reserve_port()
@@ -115,13 +132,13 @@ class LocalJob:
         (private / "job.yaml").write_text(manifest.dump(job), "utf-8")
         (private / "fitted.yaml").write_text(manifest.dump(job.model_copy(update={"spec": fitted})), "utf-8")
         (run / "logs").mkdir(parents=True, exist_ok=True)
-        common = [
+        self._common = common = [
             f"--job={private / 'job.yaml'}",
             f"--fitted={private / 'fitted.yaml'}",
             f"--manifest-folder={manifest_folder}",
             f"--dir={run.resolve()}",
             f"--coordinator={self.coordinator_address}",
-            *(["--evaluate-only"] if evaluate_only else []),
+            f"--mode={mode}",
         ]
         own = {
             "coordinator": [*common, *(f"--{role}={HOST}:{port}" for (role, _), port in ports.items())],
@@ -133,9 +150,23 @@ class LocalJob:
             identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
             for replica in range(workload.replicas):
                 arguments = [*own.get(workload.role, common), f"--port={ports.get((workload.role, replica), 0)}"]
-                env = _environment(workload, list(itertools.islice(next_gpus, workload.gpus)) if gpus else None)
+                its_gpus = list(itertools.islice(next_gpus, workload.gpus))
                 for index in range(replica * workload.processes, (replica + 1) * workload.processes):
-                    self.processes.append(self._process(workload.role, index, arguments, env))
+                    self.processes.append(self._process(workload, index, arguments, its_gpus))
+
+    def add_replicas(self, indices: Sequence[int]) -> list[Process]:
+        """Rollout replicas, not yet started. Raises if this machine has no room for them."""
+        if (workload := self._rollout) is None:
+            raise InputError("a replay has no rollout replicas")
+        free = [gpu for gpu in self._gpus if not any(gpu in process.gpus for process in self.processes)]
+        if len(free) < len(indices) * workload.gpus:
+            raise InputError(f"that takes {len(indices) * workload.gpus} more GPUs, and {len(free)} are free")
+        shared = dataclasses.replace(workload, replicas=max(indices, default=0) + 1)
+        added = [
+            self._process(shared, index, self._common, [free.pop(0) for _ in range(workload.gpus)]) for index in indices
+        ]
+        self.processes += added
+        return added
 
     def close(self) -> None:
         for process in self.processes:
@@ -143,7 +174,8 @@ class LocalJob:
         for reserved in self._reserved:
             reserved.close()
 
-    def _process(self, role: str, index: int, arguments: list[str], env: dict[str, str]) -> Process:
+    def _process(self, workload: roles.Workload, index: int, arguments: list[str], gpus: list[str]) -> Process:
+        role, env = workload.role, _environment(workload, gpus if self._gpus else None)
         name, http_port = f"{role}-{index}", self._reserve_port()
         exit_file = self._private / f"{name}.exit"
         command = [
@@ -162,7 +194,7 @@ class LocalJob:
             f"--http-port={http_port}",
             f"--exit-file={exit_file}",
         ]
-        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", exit_file)
+        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", exit_file, gpus)
 
     def _reserve_port(self) -> int:
         """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""

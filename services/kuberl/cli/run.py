@@ -1,6 +1,7 @@
-"""`kuberl run` and `kuberl eval`: check the job, fit it to this machine, and see it through."""
+"""`kuberl run`, `eval` and `replay`: check the job, fit it to this machine, and see it through."""
 
 import asyncio
+import contextlib
 import fcntl
 import shutil
 import sys
@@ -11,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kuberl.cli import machine
-from kuberl.cli.processes import LocalJob
+from kuberl.cli.processes import LocalJob, Mode
 from kuberl.cli.progress import Progress, summary
 from kuberl.cli.supervisor import Supervisor
 from kuberl.errors import InputError, JobError
@@ -31,8 +32,9 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
         fitted, digests = _prepare(job.spec, manifest_folder, evaluate_only=False)
         with _locked(path) as lock:
             folder.open(job, manifest_folder, digests)
+            folder.scale_request.unlink(missing_ok=True)
             _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
-            if not _launch(job, fitted, manifest_folder, folder, [lock], evaluate_only=False):
+            if not _launch(job, fitted, manifest_folder, folder, [lock], "train"):
                 folder.update(state="stopped")
                 _say("Stopped. The same command goes on from here.")
                 raise KeyboardInterrupt
@@ -46,12 +48,37 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
     # Left behind on a failure, since the error points to its logs.
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     folder.open(job, manifest_folder, {})
-    complete = _launch(job, fitted, manifest_folder, folder, [], evaluate_only=True)
+    complete = _launch(job, fitted, manifest_folder, folder, [], "evaluate")
     results = folder.evaluations.read_text() if complete else ""
     shutil.rmtree(folder.path)
     if not complete:
         raise KeyboardInterrupt
     print(results, end="")
+
+
+def replay(source: RunFolder, path: Path) -> None:
+    from kuberl.runs import journal
+
+    job, state, steps, folder = source.job(), source.state(), source.journalled_steps(), RunFolder(path)
+    if not steps or steps[0] != 1:
+        raise InputError(
+            f"{source.path}: its journal {'was pruned up to step ' + str(steps[0]) if steps else 'is empty'}"
+        )
+    if path.is_file() or any(path.glob("*")):
+        raise InputError(f"{path}: is in use; choose a new or empty folder")
+    # So that the new run is complete, even where the old one stopped short.
+    training = job.spec.training.model_copy(update={"steps": steps[-1], "epochs": None})
+    if state.state != "complete":
+        job = job.model_copy(update={"spec": job.spec.model_copy(update={"training": training})})
+    fit = machine.fit(job.spec, len(machine.visible_gpus()), machine.cores())
+    with _locked(path) as lock:
+        folder.open(job, Path(state.manifest_folder), state.data_digests)
+        journal.copy(source, folder)
+        _say(f"Replaying {len(steps)} steps of {source.path} in {path}")
+        if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay"):
+            folder.update(state="stopped")
+            raise KeyboardInterrupt
+    print(summary(folder))
 
 
 def _prepare(spec: JobSpec, folder: Path, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
@@ -75,8 +102,7 @@ def _launch(
     manifest_folder: Path,
     folder: RunFolder,
     inherit: Sequence[int],
-    *,
-    evaluate_only: bool,
+    mode: Mode,
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
         local = LocalJob(
@@ -86,12 +112,13 @@ def _launch(
             folder.path,
             Path(private),
             machine.visible_gpus(),
-            evaluate_only=evaluate_only,
+            mode,
         )
         try:
             return asyncio.run(Supervisor(local, folder, progress, inherit).run())
         except JobError as error:
-            folder.update(state="failed", error=str(error))
+            with contextlib.suppress(OSError):  # as on a full disk
+                folder.update(state="failed", error=str(error))
             raise
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 from kuberl.cli import pod
 from kuberl.cli.machine import cores, reward_workers, visible_gpus
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
+from kuberl.runs import space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pod", action="store_true", help=argparse.SUPPRESS)
     add("--fitted", type=Path, help=argparse.SUPPRESS)
     add("--manifest-folder", type=Path, help=argparse.SUPPRESS)
-    add("--evaluate-only", action="store_true", help=argparse.SUPPRESS)
+    add("--mode", default="train", help=argparse.SUPPRESS)
     add("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -79,11 +80,14 @@ def serve(args: argparse.Namespace) -> NoReturn:
     except (Exception, asyncio.CancelledError) as error:
         log.exception("%s crashed", args.role)
         status, message = CRASHED, f"{type(error).__name__}: {error}"
+        if args.role in ("coordinator", "trainer") and args.dir and (full := space.full_disk(error, args.dir)):
+            status, message = full.exit_status, str(full)
     if message and args.exit_file:
         with contextlib.suppress(OSError):
             args.exit_file.write_bytes(_shortened(message.encode(errors="replace")))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     # A thread may be blocked in a collective, and the interpreter would wait for it.
     os._exit(status)
 
@@ -143,6 +147,10 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
     _check_gpus(args.role, spec)
     match args.role:
+        case "coordinator" if args.mode == "replay":
+            from kuberl.coordinator import replay
+
+            await replay.main(node, spec, RunFolder(args.dir))
         case "coordinator":
             from google.protobuf.json_format import MessageToJson
 
@@ -157,7 +165,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
                 spec,
                 RunFolder(args.dir),
                 folder,
-                evaluate_only=args.evaluate_only,
+                evaluate_only=args.mode == "evaluate",
                 stop_seconds=STOP_SECONDS if launched else 3600,
                 check_labels=None if launched else functools.partial(check_labels, spec),
             )
@@ -179,7 +187,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, evaluate_only=args.evaluate_only)
+            await rollout.main(node, spec, evaluate_only=args.mode == "evaluate")
         case "reward":
             from kuberl.reward import main as reward
 

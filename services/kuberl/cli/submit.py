@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import contextlib
 import hashlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,19 +43,27 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
     wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))
     if sent.sandbox:
         wanted["spec"].setdefault("sandbox", {})
-    try:
+    with talking_to_the_cluster():
         namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
         asyncio.run(_apply(wanted, packed))
+    print(f"rljob/{job.metadata.name}")
+    print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def talking_to_the_cluster(preface: str = "") -> Iterator[None]:
+    try:
+        yield
     except ConfigException as error:
-        raise InputError(f"no cluster to submit to: {error}") from None
+        raise InputError(f"{preface}no cluster is configured: {error}") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise JobError(f"cannot reach the cluster: {error or 'timed out'}") from None
     except ApiError as error:
-        if error.code == 404 and "namespace" not in str(error):
+        if error.code == 404 and "page not found" in str(error):
             raise JobError("this cluster has no RLJob resource; install the Helm chart") from None
-        raise (InputError if error.code in (400, 404, 422) else JobError)(f"the cluster refuses: {error}") from None
-    print(f"rljob/{job.metadata.name}")
-    print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
+        raise (InputError if error.code in (400, 404, 422) else JobError)(
+            f"{preface}the cluster refuses: {error}"
+        ) from None
 
 
 def _as_written(value: Any, written: Any) -> Any:

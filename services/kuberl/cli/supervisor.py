@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import math
 import signal
 import time
 import uuid
@@ -15,7 +14,7 @@ import aiohttp
 from kuberl.cli.processes import LocalJob, Process
 from kuberl.cli.progress import Progress
 from kuberl.cli.serve import STOP_SECONDS
-from kuberl.errors import InputError, JobError
+from kuberl.errors import STOPPED, InputError, JobError
 from kuberl.mesh.client import PeerError, calling, connect
 from kuberl.mesh.waiting import first_of
 from kuberl.runs import files
@@ -24,8 +23,10 @@ from kuberl.v1.coordinator_pb2 import StatusRequest
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
 # Restarts of one process with no step in between.
-MAX_RESTARTS = 3
-FROZEN_SECONDS = 60
+MAX_RESTARTS = 5
+# How long a process may leave its probe unanswered: if it does nothing at all meanwhile, and if it is busy.
+FROZEN_SECONDS, BUSY_SECONDS = 6, 60
+DRAIN_SECONDS = 5
 
 
 class Supervisor:
@@ -38,6 +39,8 @@ class Supervisor:
         self._step = 0
         self._ever_ready: set[str] = set()
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
+        self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
+        self._draining: dict[str, float] = {}  # replicas that were scaled away, and until when they may take
 
     async def run(self) -> bool:
         """Returns whether the job is complete, as opposed to interrupted. No process outlives this."""
@@ -59,8 +62,12 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         while not self._signals:
-            for process in self._job.processes:
+            self._follow_scale()
+            for process in list(self._job.processes):
                 status = process.status()
+                if process.name in self._draining:
+                    self._retire(process)
+                    continue
                 if status == 0 and process is self._coordinator and self._run.state().state == "complete":
                     self._complete = True
                     return
@@ -68,9 +75,53 @@ class Supervisor:
                     continue  # the coordinator has told it that the job is over
                 if status is not None:
                     self._restart(process, process.error())
-                elif time.monotonic() > self._last_answer.get(process.name, math.inf) + FROZEN_SECONDS:
-                    self._restart(process, f"it has not answered for {FROZEN_SECONDS} s")
+                elif seconds := self._frozen_for(process):
+                    self._restart(process, f"it has not answered for {seconds} s")
             await asyncio.sleep(0.1)
+
+    def _frozen_for(self, process: Process) -> int | None:
+        now = time.monotonic()
+        silent = now - self._last_answer.get(process.name, now)
+        if silent > BUSY_SECONDS:
+            return BUSY_SECONDS
+        # While it starts, only a stopped process is sure to be frozen: one that waits for a download is idle too.
+        if silent > 1 or (process.name not in self._last_answer and process.is_stopped()):
+            cpu, since = self._last_work.get(process.name, (-1, now))
+            if (used := process.cpu_seconds()) != cpu:
+                self._last_work[process.name] = (used, now)
+            elif now - since > FROZEN_SECONDS - 1:
+                return FROZEN_SECONDS
+        else:
+            self._last_work.pop(process.name, None)
+        return None
+
+    def _follow_scale(self) -> None:
+        # A request waits while replicas drain, since their names and GPUs are not yet free.
+        if self._draining or not self._run.scale_request.exists():
+            return
+        try:
+            self._scale(int(self._run.scale_request.read_text()))
+        except InputError as refusal:
+            files.replace(self._run.scale_refusal, str(refusal).encode())
+        except FileNotFoundError:
+            return
+        self._run.scale_request.unlink(missing_ok=True)
+
+    def _scale(self, wanted: int) -> None:
+        replicas = [process for process in self._job.processes if process.role == "rollout"]
+        self._start(self._job.add_replicas(range(len(replicas), wanted)))
+        for process in replicas[wanted:]:
+            process.terminate()
+            self._draining[process.name] = time.monotonic() + DRAIN_SECONDS
+        self._progress.note(f"Scaling from {len(replicas)} to {wanted} rollout replicas")
+
+    def _retire(self, process: Process) -> None:
+        if process.status() is not None or time.monotonic() > self._draining[process.name]:
+            process.kill()
+            self._job.processes.remove(process)
+            del self._draining[process.name]
+            self._last_answer.pop(process.name, None)
+            self._write_processes()
 
     def _restart(self, process: Process, reason: str) -> None:
         status = process.status()
@@ -78,7 +129,12 @@ class Supervisor:
             raise InputError(reason)
         if process.exit_file.exists() and status == JobError.exit_status:
             raise JobError(reason)
-        if process.name not in self._ever_ready and (status or 0) > 0:
+        if (
+            process.name not in self._ever_ready
+            and (status or 0) > 0
+            and status != STOPPED
+            and not self._is_effect(process)
+        ):
             raise JobError(f"{process.name} failed to start: {reason}\nIts log is {process.log}")
         # The trainer's ranks live and die together.
         gang = [each for each in self._job.processes if each is process or each.role == process.role == "trainer"]
@@ -89,7 +145,13 @@ class Supervisor:
         for each in gang:
             each.kill()
             self._last_answer.pop(each.name, None)
+            self._last_work.pop(each.name, None)
         self._start(gang)
+
+    def _is_effect(self, process: Process) -> bool:
+        """Whether it is a rank that fell with another, which was killed."""
+        ranks = [each for each in self._job.processes if each.role == process.role == "trainer"]
+        return any((rank.status() or 0) < 0 or rank.status() == STOPPED for rank in ranks)
 
     def _start(self, processes: Sequence[Process]) -> None:
         gang = uuid.uuid4().hex
@@ -103,7 +165,8 @@ class Supervisor:
             for each in self._job.processes
             if each.child
         ]
-        files.replace(self._run.path / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+        with contextlib.suppress(OSError):  # a service will say what is wrong with the disk
+            files.replace(self._run.path / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
 
     async def _probe(self) -> None:
         async def ask(process: Process) -> None:

@@ -115,6 +115,10 @@ class Api:
         """Fails with 409 if the object has changed since it was read."""
         return await self._json("PUT", f"{_path_of(changed)}/status", self._writing, changed)
 
+    async def scale(self, namespace: str, job: str, replicas: int) -> None:
+        path, change = f"{_path('RLJob', namespace, job)}/scale", {"spec": {"replicas": replicas}}
+        await self._call("PATCH", path, {}, change, "application/merge-patch+json")
+
     async def delete(self, seen: Object, grace_seconds: int | None = None) -> None:
         """That very object, and never a later one of the same name."""
         options: Object = {"preconditions": {"uid": seen["metadata"]["uid"]}, "propagationPolicy": "Background"}

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kuberl.coordinator import summaries
-from kuberl.mesh.client import SupersededError
+from kuberl.errors import JobError, SupersededError
 from kuberl.runs import checkpoints, journal
 from kuberl.runs.files import LineLog
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.journal import Batch
 from kuberl.v1.coordinator_pb2 import StepReport, Sync
+
+# Rounding in bfloat16 gives a few hundredths.
+MAX_FRESH_GAP = 0.3
 
 
 class History:
@@ -23,6 +26,7 @@ class History:
         self.latest: dict[str, Any] = next(reversed(self._log.read_new()), {"step": 0})
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
+        self._limits = journal.micro_batch_limits(run)
         self._step_started: float | None = None
 
     @property
@@ -44,6 +48,14 @@ class History:
     async def batch(self, step: int) -> Batch:
         return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
 
+    def micro_batch_limit(self, step: int, lowered_to: int | None) -> int:
+        """0 for none. It is kept with the journal, so that a replay does not meet the same death."""
+        if lowered_to and lowered_to < self._limits.get(step, lowered_to + 1):
+            self._fence()
+            self._limits[step] = lowered_to
+            journal.limit_micro_batches(self._run, self._limits)
+        return self._limits.get(step, 0)
+
     async def record(self, reports: Sequence[StepReport], syncs: Sequence[Sync], *, wait_for_sync: bool) -> None:
         """A step ends when its weights, or newer ones, have reached the replicas."""
         for report in reports:
@@ -61,6 +73,13 @@ class History:
             self._log.append(line)
             self.latest, self._step_started = line, now
             self._unrecorded.pop(report.step, None)
+            if (gap := line["fresh_logprob_gap"] or 0) > MAX_FRESH_GAP:
+                raise JobError(
+                    f"step {report.step}: sampler and trainer disagree about the same weights, by {gap:.2f} "
+                    f"in log-probability on average (the limit is {MAX_FRESH_GAP}). Likely causes: rollout.engineArgs "
+                    "that change the distribution, such as quantization or kv_cache_dtype; a model that vLLM and "
+                    "transformers compute differently; or a very low sampling.temperature in bfloat16."
+                )
 
     def prune(self, keep: int) -> None:
         """Never what a checkpoint needs to be replayed from."""

@@ -4,6 +4,7 @@ rows --> supply (rollout, reward) --> journal --> trainer --> broadcast --> a ne
 """
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,8 +22,7 @@ from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
 from kuberl.data.tasks import TaskRows, context_length, load_tasks
-from kuberl.errors import JobError
-from kuberl.mesh.client import SupersededError
+from kuberl.errors import JobError, SupersededError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.runs import journal
@@ -80,6 +80,7 @@ class Coordinator:
         try:
             while not self._node.stopping:
                 self.service.news = False
+                self.service.raise_failure()
                 await self._follow_members()
                 await self._record()
                 self._follow_versions()
@@ -185,6 +186,7 @@ class Coordinator:
             seconds_since_checkpoint=time.monotonic() - self.service.last_checkpoint,
             final=self._final(),
             stopping=self._node.stopping,
+            trainer_stopping=self.service.trainer_is_stopping,
         )
 
     def status(self) -> JobStatus:
@@ -240,10 +242,7 @@ async def main(
     incarnation = run.claim("coordinator")
     node.claim(incarnation)
 
-    def fence() -> None:
-        if not run.is_newest("coordinator", incarnation):
-            raise SupersededError("a newer coordinator has taken over this run")
-
+    fence = functools.partial(run.check_newest, "coordinator", incarnation)
     endpoint = Endpoint(spec.model.name)
     if any(source.task.agent for source in tasks):
         await endpoint.start(node.placement.host, node.placement.agent_port)

@@ -19,25 +19,29 @@ class Standing:
     seconds_since_checkpoint: float
     final: bool  # no more steps will be journalled
     stopping: bool
+    trainer_stopping: bool = False
 
 
 def next_action(trainer: TrainerState, standing: Standing, policy: Checkpoint) -> Order.Action.ValueType:
     version = trainer.version
     replaying = version < max(standing.recorded, standing.published)
     at_end = standing.final and version == standing.journalled
+    # The weights still go out, since the step's metrics wait for that.
+    leaving = standing.trainer_stopping and not standing.stopping
     if not (standing.stopping or replaying) and standing.broadcast not in ("", trainer.published_to):
         return Order.PUBLISH
     checkpoint_due = (
         at_end
         or standing.stopping
+        or leaving
         or (policy.every_steps is not None and version % policy.every_steps == 0)
         or standing.seconds_since_checkpoint >= policy.every_minutes * 60
     )
     if checkpoint_due and version > trainer.saved:
         # A step behind a checkpoint is never replayed, so its metrics must be on disk first.
         return Order.CHECKPOINT if standing.recorded >= version else Order.WAIT
-    if standing.stopping:
-        return Order.WAIT
+    if standing.stopping or leaving:
+        return Order.STOP if standing.trainer_stopping else Order.WAIT
     if version < standing.journalled:
         return Order.TRAIN
     return Order.EXPORT if at_end and not trainer.exported else Order.WAIT

@@ -10,7 +10,8 @@ from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route
 from kuberl.episodes import Ending, Message, TokenLog, TokenSequence
-from kuberl.mesh.client import PeerError, SupersededError
+from kuberl.errors import SupersededError
+from kuberl.mesh.client import PeerError
 from kuberl.mesh.waiting import Changes
 from kuberl.v1.environment_pb2 import Outcome
 

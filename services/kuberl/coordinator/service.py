@@ -1,7 +1,8 @@
 """The Coordinator service: what the rest of the job tells the main loop, and what it asks of it."""
 
+import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
@@ -10,6 +11,7 @@ from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing, next_action
 from kuberl.coordinator.router import Router
 from kuberl.coordinator.sessions import SANDBOX_CAPACITY
+from kuberl.coordinator.setbacks import Setbacks
 from kuberl.mesh.guard import Context, RefusedError, caller_role
 from kuberl.mesh.members import Members
 from kuberl.mesh.node import Node
@@ -51,11 +53,24 @@ class CoordinatorService(CoordinatorServicer):
         # Set whenever there is news for the main loop.
         self.news = False
         self.finished = False
+        self._setbacks = Setbacks(spec.training.max_tokens_per_micro_batch)
+        self._failure: Exception | None = None
 
     @property
     def broadcast(self) -> pb.Member:
         """An empty member if there is none."""
         return next(iter(self.members.of("broadcast")), pb.Member())
+
+    @property
+    def trainer_is_stopping(self) -> bool:
+        """A rank of an older gang does not count."""
+        ranks = self.members.of("trainer")
+        gangs = {rank.gang for rank in ranks if rank.rendezvous}
+        return any(rank.stopping and rank.gang in gangs for rank in ranks)
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
     def tell_main_loop(self) -> None:
         self.news = True
@@ -78,6 +93,10 @@ class CoordinatorService(CoordinatorServicer):
             self.tell_main_loop()
             return pb.Peers(members=self.members.of("rollout"))
         if request.role == "trainer":
+            self._setbacks.heard(request.name, list(request.working_on))
+            if request.stopping:
+                self._setbacks.excuse()
+                self.tell_main_loop()
             return pb.Peers(members=[member for member in self.members.of("trainer") if member.rendezvous])
         return pb.Peers()
 
@@ -87,8 +106,12 @@ class CoordinatorService(CoordinatorServicer):
         self.trainer, self.trainer_idle = request, True
         self.tell_main_loop()
 
+        with self._failing_the_job():
+            self._setbacks.came_back(request.incarnation)
+
         def action() -> pb.Order.Action.ValueType:
-            return next_action(request, self._standing(), self._policy)
+            waits = self._failure or self.finished
+            return pb.Order.WAIT if waits else next_action(request, self._standing(), self._policy)
 
         await self._node.changes.until(lambda: action() != pb.Order.WAIT, ORDER_WAIT_SECONDS)
         order = pb.Order(action=action(), recorded=self._history.recorded, broadcast=self.broadcast)
@@ -96,13 +119,28 @@ class CoordinatorService(CoordinatorServicer):
         if order.action != pb.Order.TRAIN:
             yield pb.OrderPart(order=order)
             return
-        batch = await self._history.batch(request.version + 1)
+        step = request.version + 1
+        with self._failing_the_job():
+            batch = await self._history.batch(step)
+            lowered = self._setbacks.give(step, request.incarnation)
+            order.max_tokens_per_micro_batch = self._history.micro_batch_limit(step, lowered)
         order.settings.CopyFrom(pb.StepSettings(**batch.settings))
         yield pb.OrderPart(order=order)
         for episode in batch.episodes:
             for tokens in () if episode.failed else episode.sequences:
-                arrays = {name: getattr(tokens, name).tobytes() for name in ("token_ids", "loss_mask", "logprobs")}
-                yield pb.OrderPart(sequence=pb.TrainingSequence(advantage=episode.advantage or 0.0, **arrays))
+                arrays = {name: getattr(tokens, name).tobytes() for name in vars(tokens)}
+                sequence = pb.TrainingSequence(advantage=episode.advantage or 0.0, episode=episode.id, **arrays)
+                yield pb.OrderPart(sequence=sequence)
+
+    @contextlib.contextmanager
+    def _failing_the_job(self) -> Iterator[None]:
+        """Hands an error to the main loop, whose it is to report."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+            self.tell_main_loop()
+            raise RefusedError(grpc.StatusCode.UNAVAILABLE, "the coordinator is failing") from None
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.JobStatus:
         return self._status()

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from kuberl.errors import CRASHED, JobError
+from kuberl.errors import SupersededError
 from kuberl.mesh.identity import Identity, server_name
 
 INCARNATION_HEADER = "kuberl-incarnation"
@@ -37,12 +37,6 @@ class PeerError(Exception):
     def lost(self) -> bool:
         """Whether the peer went away, as opposed to answering with an error."""
         return self.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
-
-
-class SupersededError(JobError):
-    """A newer start has taken this process's place, and this one must not touch the run again."""
-
-    exit_status = CRASHED
 
 
 @dataclass(frozen=True)

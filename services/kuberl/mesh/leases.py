@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from kuberl.mesh.client import Link, PeerError, SupersededError, calling
+from kuberl.errors import SupersededError
+from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.guard import RefusedError
 from kuberl.spec.services import Limits, size_in_bytes
 from kuberl.v1 import sandbox_pb2

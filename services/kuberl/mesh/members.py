@@ -6,6 +6,8 @@ from kuberl.v1.coordinator_pb2 import Member
 
 # Long enough for a busy machine. A process that died is noticed sooner, when a call to it fails.
 EXPIRY_SECONDS = 20.0
+# For a replica whose work another can take up at no loss.
+SHORT_EXPIRY_SECONDS = 3.5
 
 
 class Members:
@@ -28,7 +30,9 @@ class Members:
 
     def expire(self, now: float) -> list[Member]:
         """Removes the silent ones. They are members again if they come back."""
-        silent = [member for member, seen in self._by_name.values() if now - seen > EXPIRY_SECONDS]
+        ages = [(member, now - seen) for member, seen in self._by_name.values()]
+        spared = {"rollout", "reward"} & {member.role for member, age in ages if age < SHORT_EXPIRY_SECONDS / 2}
+        silent = [m for m, age in ages if age > (SHORT_EXPIRY_SECONDS if m.role in spared else EXPIRY_SECONDS)]
         for member in silent:
             del self._by_name[member.name]
         return silent

@@ -16,7 +16,8 @@ from aiohttp.typedefs import Handler
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, SupersededError, calling, connect
+from kuberl.errors import SupersededError
+from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, calling, connect
 from kuberl.mesh.guard import Guard
 from kuberl.mesh.identity import Identity
 from kuberl.mesh.waiting import Changes
@@ -151,12 +152,13 @@ class Node:
     async def close(self) -> None:
         """Turns new calls away, and gives those in flight a moment to end."""
         self.ready = False
+        with contextlib.suppress(grpc.aio.UsageError):
+            await self._health.enter_graceful_shutdown()
+            await self.server.stop(grace=1)
+        # Only now, since the coordinator then hangs up on whatever it has not read.
         if self.member.address and self.placement.role not in ("coordinator", "sandbox"):
             self.member.leaving = True
             with contextlib.suppress(SupersededError, TimeoutError):
                 await asyncio.wait_for(self.announce(), 1)
-        with contextlib.suppress(grpc.aio.UsageError):
-            await self._health.enter_graceful_shutdown()
-            await self.server.stop(grace=1)
         if self._http:
             await self._http.cleanup()

@@ -30,8 +30,12 @@ def export(model: Model, saved: Saved, target: Path) -> None:
     staged, old = target.with_name(f".{target.name}.new"), target.with_name(f".{target.name}.old")
     for leftover in (staged, old):
         shutil.rmtree(leftover, ignore_errors=True)
-    built.save_pretrained(staged)
-    load_tokenizer(model).save_pretrained(staged)
+    try:
+        built.save_pretrained(staged)
+        load_tokenizer(model).save_pretrained(staged)
+    except Exception:
+        shutil.rmtree(staged, ignore_errors=True)
+        raise
     for path in staged.iterdir():
         files.sync(path)
     if target.exists():

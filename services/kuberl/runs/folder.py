@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kuberl import __version__
-from kuberl.errors import InputError
+from kuberl.errors import InputError, SupersededError
 from kuberl.runs import files
 from kuberl.spec import continuation, manifest
 from kuberl.spec.job import RLJob
@@ -38,6 +38,7 @@ class RunFolder:
         self.journal = path / "journal"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.scale_request, self.scale_refusal = path / ".scale", path / ".scale-refused"
         self._state = path / "run.json"
         self._job = path / "job.yaml"
 
@@ -103,7 +104,7 @@ class RunFolder:
             self.evaluations.unlink(missing_ok=True)
         try:
             self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
-        except OSError as error:
+        except PermissionError as error:
             raise InputError(f"{self.path}: user {os.getuid()} cannot write the run here: {error.strerror}") from None
         files.replace(self._job, manifest.dump(job).encode())
 
@@ -117,8 +118,9 @@ class RunFolder:
             break
         return number
 
-    def is_newest(self, role: str, incarnation: int) -> bool:
-        return not (self._claims / f"{role}-{incarnation + 1:06d}").exists()
+    def check_newest(self, role: str, incarnation: int) -> None:
+        if (self._claims / f"{role}-{incarnation + 1:06d}").exists():
+            raise SupersededError(f"a newer {role} has taken over this run")
 
     @property
     def _claims(self) -> Path:

@@ -40,6 +40,7 @@ _ARRAYS = [field.name for field in dataclasses.fields(TokenSequence)]
 _SETTINGS = b"kuberl.settings"
 # The groups of steps that were pruned. Parquet readers pass over names that begin with an underscore.
 _PRUNED = "_pruned.parquet"
+_LIMITS = "_micro-batches.json"
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,21 @@ def read(run: RunFolder, step: int) -> Batch:
             )
         )
     return Batch(step, episodes, json.loads(table.schema.metadata[_SETTINGS]))
+
+
+def micro_batch_limits(run: RunFolder) -> dict[int, int]:
+    """For steps that could be trained only in smaller micro-batches than the manifest's: the most tokens in one."""
+    path = run.journal / _LIMITS
+    return {int(step): most for step, most in json.loads(path.read_bytes()).items()} if path.exists() else {}
+
+
+def limit_micro_batches(run: RunFolder, limits: dict[int, int]) -> None:
+    files.replace(run.journal / _LIMITS, json.dumps(limits).encode())
+
+
+def copy(source: RunFolder, target: RunFolder) -> None:
+    for path in sorted(source.journal.glob("[!.]*")):
+        files.replace(target.journal / path.name, path.read_bytes())
 
 
 def settled(run: RunFolder) -> set[GroupId]:

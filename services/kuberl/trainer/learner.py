@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ from kuberl.weights.layout import Layout
 log = logging.getLogger(__name__)
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+_MEANS = ("loss", "entropy", "logprob_gap")
+
+Watcher = Callable[[MicroBatch], None]
 
 
 class Learner:
@@ -42,8 +46,8 @@ class Learner:
             for moment in ("exp_avg", "exp_avg_sq")
         }
 
-    def step(self, share: Share, settings: StepSettings) -> dict[str, float]:
-        metrics = self.backward(share, settings)
+    def step(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
+        metrics = self.backward(share, settings, before_each)
         gradients = [
             _local(p.grad) if p.grad is not None else torch.zeros_like(_local(p)) for p in self.parameters.values()
         ]
@@ -57,22 +61,27 @@ class Learner:
         self._policy.zero_grad()
         return metrics | {"grad_norm": norm}
 
-    def backward(self, share: Share, settings: StepSettings) -> dict[str, float]:
+    def backward(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
         """Leaves the gradient of the whole step's mean loss in the parameters."""
-        sums = torch.zeros(3, dtype=torch.float64, device=self._device)
+        sums = torch.zeros(5, dtype=torch.float64, device=self._device)
         for micro_batch in share.micro_batches:
+            if before_each:
+                before_each(micro_batch)
             with torch.set_grad_enabled(micro_batch.learns):
-                loss, entropy, gap = self._sums(micro_batch, settings)
+                loss, entropy, gaps = self._sums(micro_batch, settings)
                 if micro_batch.learns:
                     # FSDP averages over ranks, and we want their sum.
                     (loss * self._ranks / share.step_tokens).backward()
-            sums += torch.stack([loss.detach(), entropy, gap])
+            fresh = torch.tensor(micro_batch.fresh, device=self._device)
+            sums += torch.stack([loss.detach(), entropy, gaps.sum(), gaps[fresh].sum(), fresh.sum()])
         # Without a backward pass nothing else frees the gathered weights, and the next step would reuse them.
         for module in self._policy.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
         dist.all_reduce(sums)
-        return dict(zip(("loss", "entropy", "logprob_gap"), (sums / max(share.step_tokens, 1)).tolist(), strict=True))
+        *totals, fresh_gap, fresh_tokens = sums.tolist()
+        metrics = {name: total / max(share.step_tokens, 1) for name, total in zip(_MEANS, totals, strict=True)}
+        return metrics | {"fresh_logprob_gap": fresh_gap / fresh_tokens if fresh_tokens else math.nan}
 
     def _sums(self, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor, Tensor]:
         arrays = (batch.token_ids, batch.sources, batch.targets, batch.sampler_logprobs, batch.advantages)
@@ -81,7 +90,7 @@ class Learner:
         # A step is one update, so the proximal policy is the current one and needs no pass of its own.
         tokens = TrainedTokens(logprobs, logprobs.detach(), sampler, advantages)
         losses = behavior_weights(tokens, settings.behavior_weight_cap) * clipped_surrogate(tokens)
-        return losses.sum(), entropy.sum(), (logprobs.detach() - sampler).abs().sum()
+        return losses.sum(), entropy.sum(), (logprobs.detach() - sampler).abs()
 
     @torch.no_grad()
     def _update(self, gradients: list[Tensor], scale: float, settings: StepSettings) -> None:

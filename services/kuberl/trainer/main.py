@@ -2,23 +2,25 @@
 
 import asyncio
 import logging
+import shutil
 import time
 import uuid
 from dataclasses import dataclass
 
 import numpy as np
+from torch.distributed.checkpoint.api import CheckpointException
 
 from kuberl.errors import JobError
-from kuberl.mesh.client import PeerError, SupersededError, calling
+from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.runs import checkpoints
+from kuberl.runs import checkpoints, space
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
-from kuberl.trainer.packing import Sample, Share, divide
+from kuberl.trainer.packing import MicroBatch, Sample, Share, divide
 from kuberl.trainer.publisher import Publisher
 from kuberl.v1.coordinator_pb2 import Order, StepReport, TrainerState, TrainingSequence
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
@@ -26,6 +28,8 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 log = logging.getLogger(__name__)
 
 ORDER_SECONDS = 600
+# Within a pod's default grace period.
+STOP_SECONDS = 25
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Trainer:
     def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
         self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
         self._publisher = Publisher(node, learner.layout, gang.rank.index, gang.rank.size)
-        self._state = TrainerState()
+        self._state = TrainerState(incarnation=gang.incarnation)
 
     async def run(self) -> None:
         await self._restore()
@@ -57,6 +61,8 @@ class Trainer:
                     await self._checkpoint()
                 case Order.EXPORT if self._gang.leads:
                     await self._export()
+                case Order.STOP:
+                    return
 
     async def _restore(self) -> None:
         newest = None
@@ -84,13 +90,25 @@ class Trainer:
         del state.reports[: sum(report.step <= order.recorded for report in state.reports)]
         if order.action != Order.TRAIN:
             return [Instruction(uuid.uuid4().hex, order)] * ranks
-        samples = [_sample(part.sequence) for part in rest]
-        shares = await self._gang.call(divide, samples, ranks, self._spec.training.max_tokens_per_micro_batch)
+        samples = [_sample(part.sequence, state.version) for part in rest]
+        most = self._spec.training.max_tokens_per_micro_batch
+        shares = await self._gang.call(divide, samples, ranks, min(most, order.max_tokens_per_micro_batch or most))
         return [Instruction("", order, share) for share in shares]
 
     async def _train(self, instruction: Instruction) -> None:
-        started = time.monotonic()
-        metrics = await self._gang.call(self._learner.step, instruction.share, instruction.order.settings)
+        started, loop, member = time.monotonic(), asyncio.get_running_loop(), self._node.member
+
+        async def tell(episodes: list[str]) -> None:
+            member.working_on[:] = episodes
+            await self._node.announce()
+
+        # On a last try the coordinator hears of each sequence first, so that it can name the one that kills.
+        def watch(micro_batch: MicroBatch) -> None:
+            asyncio.run_coroutine_threadsafe(tell(micro_batch.episodes), loop).result()
+
+        watcher = watch if instruction.order.max_tokens_per_micro_batch == 1 else None
+        metrics = await self._gang.call(self._learner.step, instruction.share, instruction.order.settings, watcher)
+        member.ClearField("working_on")
         metrics["train_seconds"] = time.monotonic() - started
         self._state.version += 1
         self._state.exported = False
@@ -109,9 +127,15 @@ class Trainer:
     async def _checkpoint(self) -> None:
         step = self._state.version
         staged = checkpoints.staging(self._run, step, self._gang.incarnation)
-        await self._gang.call(self._learner.save, staged)
+        try:
+            await self._gang.call(self._learner.save, staged)
+        except (Exception, CheckpointException) as error:
+            # Looked at first, since what was written is in the way of all else.
+            full = space.full_disk(error, self._run.path)
+            shutil.rmtree(staged, ignore_errors=True)
+            raise full or RuntimeError(f"saving step {step} failed: {error}") from error
         if self._gang.leads:
-            self._check_newest()
+            self._run.check_newest("trainer", self._gang.incarnation)
             await self._gang.call(
                 checkpoints.commit, self._run, staged, step, self._learner.updates, self._learner.layout.dtype
             )
@@ -121,21 +145,19 @@ class Trainer:
         self._state.saved = step
 
     async def _export(self) -> None:
-        self._check_newest()
+        self._run.check_newest("trainer", self._gang.incarnation)
         await self._gang.call(export, self._spec.model, checkpoints.whole(self._run)[-1], self._run.model)
         self._state.exported = True
 
-    def _check_newest(self) -> None:
-        if not self._run.is_newest("trainer", self._gang.incarnation):
-            raise SupersededError("a newer trainer has taken over this run")
 
-
-def _sample(sequence: TrainingSequence) -> Sample:
+def _sample(sequence: TrainingSequence, version: int) -> Sample:
     return Sample(
         np.frombuffer(sequence.token_ids, np.int32),
         np.frombuffer(sequence.loss_mask, np.bool_),
         np.frombuffer(sequence.logprobs, np.float32),
         sequence.advantage,
+        np.frombuffer(sequence.versions, np.int32) == version,
+        sequence.episode,
     )
 
 
@@ -146,12 +168,19 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank) -> None:
         learner = await gang.call(Learner, spec, rank.device)
         await Trainer(node, spec, run, gang, learner).run()
 
+    async def heartbeats() -> None:
+        await node.heartbeats()
+        # Told to stop, it asks for a checkpoint and an order to. What there is no time to save will be replayed.
+        node.member.stopping, deadline = True, time.monotonic() + STOP_SECONDS
+        while node.ready and not node.finished and time.monotonic() < deadline and await node.announce():
+            await asyncio.sleep(1)
+
     await node.serve()
     node.ready = False  # until the model is loaded
     try:
-        await first_of(train(), node.heartbeats())
+        await first_of(train(), heartbeats())
     except RuntimeError:
         # A rank that hears first of the job's end breaks the others' collective.
         await node.announce()
-        if not node.finished:
+        if not node.stopping:
             raise

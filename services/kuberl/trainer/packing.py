@@ -18,6 +18,8 @@ class Sample:
     loss_mask: NDArray[np.bool_]
     logprobs: NDArray[np.float32]
     advantage: float
+    fresh: NDArray[np.bool_] | None = None  # which tokens were sampled by the very weights that train on them
+    episode: str = ""
 
     @property
     def prompt_length(self) -> int:
@@ -38,6 +40,8 @@ class MicroBatch:
     targets: NDArray[np.int64]
     sampler_logprobs: NDArray[np.float32]
     advantages: NDArray[np.float32]
+    fresh: NDArray[np.bool_]
+    episodes: list[str]
     learns: bool  # False if every advantage is 0, on every rank, so that no backward pass is needed
 
 
@@ -105,7 +109,17 @@ def _assemble(parts: list[_Part], learns: bool) -> MicroBatch:
     if not parts:
         # A rank with nothing to do still takes part in the collectives.
         nothing, no_floats = np.empty(0, np.int64), np.empty(0, np.float32)
-        return MicroBatch([Bundle(1)], np.zeros(1, np.int64), nothing, nothing, no_floats, no_floats, learns)
+        return MicroBatch(
+            [Bundle(1)],
+            np.zeros(1, np.int64),
+            nothing,
+            nothing,
+            no_floats,
+            no_floats,
+            np.empty(0, np.bool_),
+            [],
+            learns,
+        )
     bundles, inputs, sources, offset = [], [], [], 0
     for part in parts:
         prompt = part[0].prompt_length
@@ -125,5 +139,7 @@ def _assemble(parts: list[_Part], learns: bool) -> MicroBatch:
         np.concatenate([sample.token_ids[sample.loss_mask] for sample in samples], dtype=np.int64),
         np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples]),
         np.concatenate([np.full(sample.loss_mask.sum(), sample.advantage, np.float32) for sample in samples]),
+        np.concatenate([(s.loss_mask if s.fresh is None else s.fresh)[s.loss_mask] for s in samples]),
+        [sample.episode for sample in samples],
         learns,
     )

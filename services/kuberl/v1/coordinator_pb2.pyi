@@ -32,6 +32,8 @@ class Member(_message.Message):
     GANG_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
+    WORKING_ON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique to one start of one process."""
     role: _builtins.str
@@ -43,6 +45,8 @@ class Member(_message.Message):
     rendezvous: _builtins.str
     leaving: _builtins.bool
     """Set on the last heartbeat of a process that is about to exit."""
+    stopping: _builtins.bool
+    """Trainer: it has been told to stop, and would like its gang to save first."""
     @_builtins.property
     def weights(self) -> Global___WeightsId:
         """Rollout: the weights that it serves."""
@@ -50,6 +54,10 @@ class Member(_message.Message):
     @_builtins.property
     def syncs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sync]:
         """Broadcast: its latest syncs, oldest first."""
+
+    @_builtins.property
+    def working_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Trainer: the episodes that it is computing, while it takes one sequence at a time."""
 
     def __init__(
         self,
@@ -63,10 +71,12 @@ class Member(_message.Message):
         gang: _builtins.str = ...,
         rendezvous: _builtins.str = ...,
         leaving: _builtins.bool = ...,
+        stopping: _builtins.bool = ...,
+        working_on: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "syncs", b"syncs", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -157,6 +167,7 @@ class TrainerState(_message.Message):
     PUBLISHED_TO_FIELD_NUMBER: _builtins.int
     EXPORTED_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The steps that its weights have taken."""
     saved: _builtins.int
@@ -165,6 +176,7 @@ class TrainerState(_message.Message):
     """The id of the broadcast service that has, or is being sent, this version."""
     exported: _builtins.bool
     """Whether it has written this version as the run's final model."""
+    incarnation: _builtins.int
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReport]:
         """Steps that the coordinator has not yet acknowledged with Order.recorded."""
@@ -177,10 +189,11 @@ class TrainerState(_message.Message):
         published_to: _builtins.str = ...,
         exported: _builtins.bool = ...,
         reports: _abc.Iterable[Global___StepReport] | None = ...,
+        incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exported", b"exported", "published_to", b"published_to", "reports", b"reports", "saved", b"saved", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exported", b"exported", "incarnation", b"incarnation", "published_to", b"published_to", "reports", b"reports", "saved", b"saved", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -244,6 +257,7 @@ class Order(_message.Message):
         PUBLISH: Order._Action.ValueType  # 2
         CHECKPOINT: Order._Action.ValueType  # 3
         EXPORT: Order._Action.ValueType  # 4
+        STOP: Order._Action.ValueType  # 5
 
     class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
     WAIT: Order.Action.ValueType  # 0
@@ -251,14 +265,18 @@ class Order(_message.Message):
     PUBLISH: Order.Action.ValueType  # 2
     CHECKPOINT: Order.Action.ValueType  # 3
     EXPORT: Order.Action.ValueType  # 4
+    STOP: Order.Action.ValueType  # 5
 
     ACTION_FIELD_NUMBER: _builtins.int
     RECORDED_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     BROADCAST_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_PER_MICRO_BATCH_FIELD_NUMBER: _builtins.int
     action: Global___Order.Action.ValueType
     recorded: _builtins.int
     """The last step in metrics.jsonl."""
+    max_tokens_per_micro_batch: _builtins.int
+    """For TRAIN, if set: a lower limit than the manifest's, since this step has killed a trainer."""
     @_builtins.property
     def settings(self) -> Global___StepSettings:
         """For TRAIN."""
@@ -274,10 +292,11 @@ class Order(_message.Message):
         recorded: _builtins.int = ...,
         settings: Global___StepSettings | None = ...,
         broadcast: Global___Member | None = ...,
+        max_tokens_per_micro_batch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "broadcast", b"broadcast", "recorded", b"recorded", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "broadcast", b"broadcast", "max_tokens_per_micro_batch", b"max_tokens_per_micro_batch", "recorded", b"recorded", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -326,6 +345,8 @@ class TrainingSequence(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOSS_MASK_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    EPISODE_FIELD_NUMBER: _builtins.int
     advantage: _builtins.float
     token_ids: _builtins.bytes
     """int32"""
@@ -333,6 +354,9 @@ class TrainingSequence(_message.Message):
     """bool"""
     logprobs: _builtins.bytes
     """float32"""
+    versions: _builtins.bytes
+    """int32"""
+    episode: _builtins.str
     def __init__(
         self,
         *,
@@ -340,10 +364,12 @@ class TrainingSequence(_message.Message):
         token_ids: _builtins.bytes = ...,
         loss_mask: _builtins.bytes = ...,
         logprobs: _builtins.bytes = ...,
+        versions: _builtins.bytes = ...,
+        episode: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "episode", b"episode", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

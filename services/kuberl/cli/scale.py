@@ -1,0 +1,44 @@
+"""`kuberl scale`."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from kuberl.errors import InputError, JobError
+from kuberl.runs import files
+from kuberl.runs.folder import RunFolder
+
+_ANSWER_SECONDS = 10
+
+
+def scale(run: str, replicas: int, namespace: str | None) -> None:
+    if replicas < 1:
+        raise InputError(f"N: a job needs at least 1 rollout replica, not {replicas}")
+    if Path(run).is_dir() or "/" in run:
+        _scale_here(RunFolder(Path(run)), replicas)
+    else:
+        from kuberl.cli.submit import talking_to_the_cluster
+        from kuberl.cluster import api
+
+        async def patch() -> None:
+            async with api.connect("kuberl") as cluster:
+                await cluster.scale(namespace or api.current_namespace(), run, replicas)
+
+        with talking_to_the_cluster(f"{run} is not a run folder, and "):
+            asyncio.run(patch())
+    print(f"{run}: {replicas} rollout replicas")
+
+
+def _scale_here(run: RunFolder, replicas: int) -> None:
+    """The launcher takes the request away, and leaves its refusal if it has one."""
+    run.state()
+    run.scale_refusal.unlink(missing_ok=True)
+    files.replace(run.scale_request, str(replicas).encode())
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while run.scale_request.exists():
+        if time.monotonic() > deadline:
+            run.scale_request.unlink(missing_ok=True)
+            raise JobError(f"{run.path}: no `kuberl run` is running there")
+        time.sleep(0.05)
+    if run.scale_refusal.exists():
+        raise InputError(run.scale_refusal.read_text())

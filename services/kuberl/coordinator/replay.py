@@ -1,0 +1,47 @@
+"""The coordinator of `kuberl replay`: the journal is already whole, so it has only to see the trainer through."""
+
+import time
+
+from kuberl.coordinator.history import History
+from kuberl.coordinator.orders import Standing
+from kuberl.coordinator.service import CoordinatorService
+from kuberl.mesh.node import Node
+from kuberl.runs.folder import RunFolder
+from kuberl.spec.job import JobSpec
+from kuberl.v1.coordinator_pb2 import JobStatus
+from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+
+
+async def main(node: Node, spec: JobSpec, run: RunFolder) -> None:
+    node.claim(incarnation := run.claim("coordinator"))
+    history = History(run, lambda: run.check_newest("coordinator", incarnation))
+
+    def standing() -> Standing:
+        return Standing(
+            journalled=history.journalled,
+            recorded=history.recorded,
+            published=0,
+            broadcast="",
+            seconds_since_checkpoint=time.monotonic() - service.last_checkpoint,
+            final=True,
+            stopping=False,
+        )
+
+    def status() -> JobStatus:
+        return JobStatus(activity="training", step=history.recorded, steps=history.journalled)
+
+    service = CoordinatorService(node, history, spec, standing, status)
+    add_CoordinatorServicer_to_server(service, node.server)
+    await node.serve("kuberl.v1.Coordinator")
+    while not node.stopping:
+        service.news = False
+        service.raise_failure()
+        if trainer := service.trainer:
+            history.start_clock()
+            await history.record(trainer.reports, (), wait_for_sync=False)
+            if trainer.exported:
+                run.update(state="complete")
+                node.finished = True
+                return
+        node.changes.notify()
+        await node.changes.until(lambda: service.news or node.stopping, 0.5)

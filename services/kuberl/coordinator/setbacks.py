@@ -1,0 +1,44 @@
+"""A batch that kills the trainer is tried in ever smaller micro-batches, and then fails the job. No I/O here."""
+
+from kuberl.errors import JobError
+
+
+class Setbacks:
+    def __init__(self, max_tokens: int) -> None:
+        # For the first try and each later one. One death is most often a pre-emption, so the second try is the same.
+        self._sizes = (None, None, max(max_tokens // 4, 1), 1)
+        self._step, self._deaths = 0, 0
+        self._unfinished: int | None = None  # the incarnation that was given the step, and has not been back
+        self._working_on: dict[str, list[str]] = {}
+
+    def heard(self, name: str, episodes: list[str]) -> None:
+        """What a rank is computing. It says so only on the last try."""
+        if episodes:
+            self._working_on[name] = episodes
+
+    def excuse(self) -> None:
+        """The trainer was told to stop, so the batch is not to blame."""
+        self._unfinished = None
+
+    def came_back(self, incarnation: int) -> None:
+        """A trainer has asked for an order."""
+        if self._unfinished is not None and incarnation != self._unfinished:
+            self._deaths += 1
+        self._unfinished = None
+        if self._deaths >= len(self._sizes):
+            episodes = sorted({each for names in self._working_on.values() for each in names})
+            where = f", in episode {' or '.join(episodes)} (task/epoch/row/sample)" if episodes else ""
+            raise JobError(
+                f"the trainer died {self._deaths} times in step {self._step}, at last with one sequence at a time"
+                f"{where}. If it ran out of memory, set training.gradientCheckpointing or give it more, and the "
+                "same job goes on from this step."
+            )
+
+    def give(self, step: int, incarnation: int) -> int | None:
+        """Notes that the trainer has this step. Returns the most tokens for a micro-batch, if it must be smaller."""
+        if step < self._step and self._deaths:
+            return None  # on its way back, through steps that it has taken before
+        if step != self._step:
+            self._step, self._deaths, self._working_on = step, 0, {}
+        self._unfinished = incarnation
+        return self._sizes[min(self._deaths, len(self._sizes) - 1)]
