@@ -19,6 +19,8 @@ from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
 
 _CHUNK = 1 << 20
+# To one replica. gRPC's blocking calls poll, and a thousand of them would starve the rest of the process.
+_CALLS_AT_ONCE = 64
 # The service keeps the real limit. This is for the longest that it allows, and a wait for its turn.
 _CALL_SECONDS = 2 * 86400
 
@@ -113,11 +115,16 @@ class Sandbox:
             scratch=scratch,
             output_bytes=output_bytes,
         )
-        process = Process(self, _stub(Identity.read(self._identity), self._address), first)
+        stub, calls = _connection(Identity.read(self._identity), self._address)
+        if not calls.acquire(blocking=False):
+            self._on_wait(True)
+            calls.acquire()
+            self._on_wait(False)
         try:
-            yield process
+            with contextlib.closing(Process(self, stub, first)) as process:
+                yield process
         finally:
-            process.close()
+            calls.release()
 
 
 def converse(
@@ -128,8 +135,8 @@ def converse(
 
 
 @functools.lru_cache(64)
-def _stub(identity: Identity, address: str) -> Any:
-    return SandboxStub(connect_blocking(identity, "sandbox", address))
+def _connection(identity: Identity, address: str) -> tuple[Any, threading.Semaphore]:
+    return SandboxStub(connect_blocking(identity, "sandbox", address)), threading.Semaphore(_CALLS_AT_ONCE)
 
 
 class Process:
@@ -164,7 +171,8 @@ class Process:
 
     def close(self) -> None:
         self._input.put(None)
-        self._call.cancel()
+        if self.exit is None:
+            self._call.cancel()
         self._wait(False)
 
     def _wait(self, waiting: bool) -> None:
@@ -182,4 +190,7 @@ class Process:
             self._wait(part.waiting)
         self._stdout += part.stdout
         self._stderr += part.stderr
-        self.exit = part.exit if part.HasField("exit") else None
+        if part.HasField("exit"):
+            self.exit = part.exit
+            with contextlib.suppress(grpc.RpcError):
+                next(self._call, None)  # its status, so that it ends as OK
