@@ -226,6 +226,15 @@ def test_a_replica_that_cannot_start_does_not_block_a_drain():
     assert world.children["j-rollout-budget"]["spec"]["minAvailable"] == 0
 
 
+def test_autoscaling_holds_until_the_user_scales():
+    world = World(rollout={"autoscale": {"maxReplicas": 3}}).start()
+    world.step(progress=JobStatus(steps=9, wanted_rollouts=3))
+    assert world.made() == ["rollout-1", "rollout-2"]
+    assert world.start().step().rollouts == 3 and not world.deleted()
+    world.job["spec"]["rollout"]["replicas"] = 2
+    assert world.step().autoscaled is None and world.deleted() == ["rollout-2"]
+
+
 def test_progress_stands_while_the_coordinator_cannot_be_reached():
     world = World().start()
     world.step(progress=JobStatus(activity="training", step=7, steps=9))

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 
 from kuberl.cluster.api import Object
 from kuberl.spec import roles
-from kuberl.spec.job import JobSpec
+from kuberl.spec.job import JobSpec, RLJob
 from kuberl_operator import kueue, losses, obstacles
 from kuberl_operator.observed import Observed, holds_resources
-from kuberl_operator.status import Images, Loss, Phase, Reason, Slot, Status, with_conditions
+from kuberl_operator.status import Autoscaled, Images, Loss, Phase, Reason, Slot, Status, with_conditions
 
 _MESSAGE_LIMIT = 4000
 
@@ -36,6 +36,17 @@ def revised(status: Status, to: str) -> Status:
     if status.finished:
         status = status.but(completion_time=None, start_time=None, failures=0, first_failure=None)
     return status.but(revision=to, pods=[])
+
+
+def autoscaled(status: Status, job: RLJob, wanted: int) -> tuple[Status, RLJob]:
+    """The job with the replicas that its coordinator has asked for. The spec is the user's, and is never written."""
+    rollout = job.spec.rollout
+    chosen = Autoscaled(replicas=wanted, in_place_of=rollout.replicas) if wanted else status.autoscaled
+    if rollout.autoscale is None or chosen is None or chosen.in_place_of != rollout.replicas:
+        return status.but(autoscaled=None), job
+    replicas = min(max(chosen.replicas, rollout.autoscale.min_replicas), rollout.autoscale.max_replicas)
+    spec = job.spec.model_copy(update={"rollout": rollout.model_copy(update={"replicas": replicas})})
+    return status.but(autoscaled=chosen), job.model_copy(update={"spec": spec})
 
 
 def ended(status: Status, reason: Reason, message: str, now: datetime) -> Status:

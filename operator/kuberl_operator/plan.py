@@ -58,6 +58,8 @@ def parse(job: Object) -> RLJob | str:
 def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) -> Plan:
     before = Status.model_validate(seen.job.get("status", {}))
     status = report.with_progress(before.but(observed_generation=seen.job["metadata"]["generation"]), seen)
+    if not isinstance(job, str):
+        status, job = lifecycle.autoscaled(status, job, seen.progress.wanted_rollouts if seen.progress else 0)
     claims: dict[str, Object] = dict(seen.claims)
     if not isinstance(job, str) and (claim := storage.claim_to_make(job, claims)):
         claims[storage.run_claim(job)] = claim

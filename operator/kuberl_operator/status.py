@@ -108,6 +108,13 @@ class Images(_Part):
     """For roles with GPUs."""
 
 
+class Autoscaled(_Part):
+    replicas: int
+    """The number that the job last asked for."""
+    in_place_of: int
+    """What `spec.rollout.replicas` was then. Once that changes, it stands again."""
+
+
 class Status(_Part):
     observed_generation: int = 0
     """The generation that this status describes."""
@@ -131,6 +138,8 @@ class Status(_Part):
     """How the last weights reached the replicas."""
     rollouts: int = 0
     """Rollout pods that are ready."""
+    autoscaled: Autoscaled | None = None
+    """The rollout replicas that `rollout.autoscale` has chosen."""
     selector: str = ""
     """Selects the rollout pods, for the scale subresource."""
     restarts: int = 0

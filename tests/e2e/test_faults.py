@@ -52,6 +52,30 @@ def test_scaling_freezes_and_a_stop(project):
     audit.assert_trained_as_journalled(project)
 
 
+# Each replica takes a fixed time over a reply, and one reply at a time, so more of them do help.
+SLOW = """
+import asyncio
+from kuberl.rollout.replica import RolloutService
+
+original, turn = RolloutService._collect, asyncio.Lock()
+
+async def collect(*args):
+    async with turn:
+        await asyncio.sleep(0.1)
+    await original(*args)
+
+RolloutService._collect = collect
+"""
+
+
+def test_autoscaling_adds_a_replica_for_which_the_trainer_waits(project):
+    rollout = patched(project, SLOW) | {"autoscale": {"maxReplicas": 2}}
+    project.manifest(algorithm=ASYNC, training={"steps": 10_000}, rollout=rollout)
+    project.start()
+    project.wait_for(lambda: project.lines() and "went to 2 replicas" in project.log("broadcast-0"))
+    assert "Scaling from 1 to 2" in (project.folder / "launcher.log").read_text()
+
+
 KILLER = """
 import os, pathlib
 from kuberl.trainer.learner import Learner

@@ -1,4 +1,4 @@
-"""A run folder that was written in format 1, and must open for good. Never write it again: add a later one beside it."""
+"""A run folder in format 1, which must open for good. Never write it again: add a later one beside it."""
 
 import shutil
 from pathlib import Path

@@ -1156,6 +1156,25 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
+                  autoscale:
+                    description: Adds replicas while the trainer waits for them, and
+                      removes idle ones. `replicas` is the number to start with.
+                    type: object
+                    properties:
+                      minReplicas:
+                        description: The fewest.
+                        type: integer
+                        minimum: 1
+                        default: 1
+                      maxReplicas:
+                        description: The most.
+                        type: integer
+                        minimum: 2
+                    required:
+                    - maxReplicas
+                    x-kubernetes-validations:
+                    - rule: self.minReplicas < self.maxReplicas
+                      message: maxReplicas must be above minReplicas
                 x-kubernetes-validations:
                 - rule: self.engine != 'transformers' || self.gpus <= 1
                   message: engine transformers uses one GPU
@@ -1620,6 +1639,20 @@ spec:
               rollouts:
                 description: Rollout pods that are ready.
                 type: integer
+              autoscaled:
+                description: The rollout replicas that `rollout.autoscale` has chosen.
+                type: object
+                properties:
+                  replicas:
+                    description: The number that the job last asked for.
+                    type: integer
+                  inPlaceOf:
+                    description: What `spec.rollout.replicas` was then. Once that
+                      changes, it stands again.
+                    type: integer
+                required:
+                - replicas
+                - inPlaceOf
               selector:
                 description: Selects the rollout pods, for the scale subresource.
                 type: string

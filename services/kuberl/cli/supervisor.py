@@ -36,7 +36,7 @@ class Supervisor:
         self._signals = 0
         self._complete = False
         self._restarts: Counter[str] = Counter()
-        self._step = 0
+        self._step = self._wanted = 0
         self._ever_ready: set[str] = set()
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
         self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
@@ -114,6 +114,14 @@ class Supervisor:
             process.terminate()
             self._draining[process.name] = time.monotonic() + DRAIN_SECONDS
         self._progress.note(f"Scaling from {len(replicas)} to {wanted} rollout replicas")
+
+    def _autoscale(self, wanted: int) -> None:
+        self._wanted = wanted
+        try:
+            if wanted:
+                self._scale(wanted)
+        except InputError as refusal:
+            self._progress.note(f"Not scaling to {wanted} rollout replicas: {refusal}")
 
     def _retire(self, process: Process) -> None:
         if process.status() is not None or time.monotonic() > self._draining[process.name]:
@@ -194,6 +202,8 @@ class Supervisor:
                 if status and status.step > self._step:
                     self._step = status.step
                     self._restarts.clear()
+                if status and not self._draining and status.wanted_rollouts != self._wanted:
+                    self._autoscale(status.wanted_rollouts)
                 self._progress.show(status)
                 await asyncio.sleep(0.5)
         finally:

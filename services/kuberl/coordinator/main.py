@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from kuberl.chat.template import Chat
+from kuberl.coordinator.autoscale import Autoscaler
 from kuberl.coordinator.endpoint import Endpoint
 from kuberl.coordinator.evaluation import Evaluator
 from kuberl.coordinator.generation import Decoding
@@ -74,6 +75,7 @@ class Coordinator:
         self._evaluation: asyncio.Task[None] | None = None
         self._first_replica_time: float | None = None
         self._pruned_at = (0, 0)
+        self._autoscaler = Autoscaler(spec.rollout.autoscale) if spec.rollout.autoscale else None
 
     async def run(self) -> None:
         """Until the job is complete, or told to stop."""
@@ -96,6 +98,17 @@ class Coordinator:
             self._supply.cancel()
             if self._evaluation:
                 self._evaluation.cancel()
+
+    async def watch_the_pool(self) -> None:
+        rollouts, history, last = self.service.routers["rollout"], self._history, time.monotonic()
+        while True:
+            await asyncio.sleep(0.05 if self._autoscaler else 3600)
+            seconds, last = (now := time.monotonic()) - last, now
+            if self._autoscaler and self._activity() != "training":
+                self._autoscaler.disturb()
+            elif self._autoscaler and (trainer := self.service.trainer):
+                waits = self.service.trainer_idle and trainer.version == history.journalled
+                self._autoscaler.observe(seconds, history.recorded, rollouts.serving(Route(0)), rollouts.busy(), waits)
 
     async def wind_down(self, seconds: float) -> None:
         """Gives the trainer time to finish its step and save. What it does not save, it will replay."""
@@ -197,6 +210,7 @@ class Coordinator:
             steps=self._supply.ledger.last_step,
             reward_mean=self._history.latest.get("reward_mean"),
             transport=syncs[-1].transport if syncs else "",
+            wanted_rollouts=self._autoscaler.wanted if self._autoscaler else 0,
             members=self.service.members.of(*roles.ROLES),
         )
 
@@ -250,7 +264,11 @@ async def main(
     add_CoordinatorServicer_to_server(coordinator.service, node.server)
     await node.serve("kuberl.v1.Coordinator")
     try:
-        await first_of(coordinator.run(), find_sandboxes(node, coordinator.service.routers["sandbox"]))
+        await first_of(
+            coordinator.run(),
+            coordinator.watch_the_pool(),
+            find_sandboxes(node, coordinator.service.routers["sandbox"]),
+        )
         if not (complete := coordinator.is_complete()):
             await coordinator.wind_down(stop_seconds)
     except SupersededError:

@@ -56,6 +56,9 @@ class Router:
     def serving(self, route: Route) -> int:
         return sum(replica.serves(route) for replica in self._replicas.values())
 
+    def busy(self) -> int:
+        return sum(replica.load > 0 for replica in self._replicas.values())
+
     @asynccontextmanager
     async def lease(self, route: Route) -> AsyncIterator[Link]:
         """A replica for one call, whose failure comes out as PeerError."""

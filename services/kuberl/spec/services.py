@@ -98,6 +98,21 @@ class Trainer(ReplicatedRole):
         return self
 
 
+class Autoscale(Section):
+    CEL: ClassVar = {"self.minReplicas < self.maxReplicas": "maxReplicas must be above minReplicas"}
+
+    min_replicas: int = Field(1, ge=1)
+    """The fewest."""
+    max_replicas: int = Field(ge=2)
+    """The most."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.max_replicas <= self.min_replicas:
+            raise FieldError(("maxReplicas",), "must be above minReplicas")
+        return self
+
+
 class Rollout(ReplicatedRole):
     CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
 
@@ -107,6 +122,8 @@ class Rollout(ReplicatedRole):
     """`auto` is `vllm` where it is installed and has a GPU, else `transformers`."""
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     """vLLM's own engine arguments, such as `gpu_memory_utilization`."""
+    autoscale: Autoscale | None = None
+    """Adds replicas while the trainer waits for them, and removes idle ones. `replicas` is the number to start with."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
