@@ -73,6 +73,7 @@ def many(folder: Path) -> None:
         project.close()
     (line,) = project.lines()
     print("{episodes} episodes open at once, reward {reward_mean}, in a step of {step_seconds:.0f} s".format(**line))
+    assert "not renewed" not in project.logs()
     print(f"resident MiB with all open: {json.dumps(memory)}")
 
 

@@ -13,14 +13,12 @@ from typing import Any
 
 import grpc
 
-from kuberl.mesh.client import connect_blocking
+from kuberl.mesh.client import connect, connect_blocking
 from kuberl.mesh.identity import Identity
-from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit
+from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit, OutputPart
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
 
 _CHUNK = 1 << 20
-# To one replica. gRPC's blocking calls poll, and a thousand of them would starve the rest of the process.
-_CALLS_AT_ONCE = 64
 # The service keeps the real limit. This is for the longest that it allows, and a wait for its turn.
 _CALL_SECONDS = 2 * 86400
 
@@ -66,10 +64,20 @@ class Waits:
 
 
 class Sandbox:
-    def __init__(self, identity: Path, address: str, lease: str, on_wait: Callable[[bool], None]) -> None:
-        """`on_wait` hears when a command begins and ends to wait for its turn."""
-        self._on_wait = on_wait
-        self._identity, self._address, self._lease = identity, address, lease
+    def __init__(
+        self,
+        identity: Path,
+        address: str,
+        lease: str,
+        on_wait: Callable[[bool], None],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """`on_wait` hears when a command begins and ends to wait for its turn.
+
+        A service with many episodes gives its `loop` to make the calls on. gRPC's blocking calls poll in threads of
+        their own, and hundreds of those would starve it.
+        """
+        self._identity, self._address, self._lease, self._on_wait, self._loop = identity, address, lease, on_wait, loop
         # Kept here, since the user's code may catch the error.
         self.lost = False
 
@@ -83,114 +91,149 @@ class Sandbox:
         scratch: bool = False,
     ) -> Result:
         """A string is a shell command. `files` are written first. With `scratch`, it gets an empty folder."""
-        with self._start(command, files or {}, seconds, scratch) as process:
+        if self._loop:
+            return asyncio.run_coroutine_threadsafe(
+                self._run(command, stdin, files, seconds, scratch), self._loop
+            ).result()
+        with contextlib.closing(Process(self, self._command(command, files, seconds, scratch))) as process:
             process.write(stdin.encode(errors="replace"))
             return process.finish()
 
     async def arun(self, command: str | Sequence[str], **options: Any) -> Result:
+        if self._loop:
+            return await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(self._run(command, **options), self._loop)
+            )
         return await asyncio.to_thread(self.run, command, **options)
 
-    @contextlib.contextmanager
-    def _start(
+    async def _run(
         self,
         command: str | Sequence[str],
-        files: Mapping[str, str | bytes],
+        stdin: str = "",
+        files: Mapping[str, str | bytes] | None = None,
+        seconds: float | None = None,
+        scratch: bool = False,
+    ) -> Result:
+        first, output = ExecutePart(command=self._command(command, files, seconds, scratch)), _Output(self._on_wait)
+        call = self._stub().Execute(iter([first, *_input(stdin.encode(errors="replace"))]), timeout=_CALL_SECONDS)
+        try:
+            with self._calling():
+                async for part in call:
+                    output.add(part)
+            return output.result()
+        finally:
+            call.cancel()
+            output.set_waiting(False)
+
+    def _command(
+        self,
+        command: str | Sequence[str],
+        files: Mapping[str, str | bytes] | None,
         seconds: float | None,
         scratch: bool,
-        output_bytes: int = 0,
-    ) -> Iterator["Process"]:
-        argv = ["sh", "-c", command] if isinstance(command, str) else command
-        if not argv:
+    ) -> Command:
+        if not (argv := ["sh", "-c", command] if isinstance(command, str) else command):
             raise ValueError("the command is empty")
         encoded = {
-            name: text.encode(errors="replace") if isinstance(text, str) else text for name, text in files.items()
+            name: text.encode(errors="replace") if isinstance(text, str) else text
+            for name, text in (files or {}).items()
         }
         if sum(map(len, encoded.values())) > 32 << 20:
             raise ValueError("files may hold 32 MiB in all")
-        first = Command(
-            lease=self._lease,
-            argv=argv,
-            files=encoded,
-            seconds=seconds or 0,
-            scratch=scratch,
-            output_bytes=output_bytes,
-        )
-        stub, calls = _connection(Identity.read(self._identity), self._address)
-        if not calls.acquire(blocking=False):
-            self._on_wait(True)
-            calls.acquire()
-            self._on_wait(False)
+        return Command(lease=self._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
+
+    def _stub(self) -> Any:
+        return _stub(Identity.read(self._identity), self._address, self._loop)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
         try:
-            with contextlib.closing(Process(self, stub, first)) as process:
-                yield process
-        finally:
-            calls.release()
+            yield
+        except grpc.RpcError as error:
+            self.lost = True
+            raise SandboxLostError(f"{error.code().name}: {error.details()}") from None
 
 
 def converse(
     sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float
 ) -> contextlib.AbstractContextManager["Process"]:
     """A command in a scratch folder, with the caller's own limits. It is no part of the users' handle."""
-    return sandbox._start(argv, files, seconds, True, 64 << 20)
+    command = sandbox._command(argv, files, seconds, True)
+    command.output_bytes = 64 << 20
+    return contextlib.closing(Process(sandbox, command))
 
 
 @functools.lru_cache(64)
-def _connection(identity: Identity, address: str) -> tuple[Any, threading.Semaphore]:
-    return SandboxStub(connect_blocking(identity, "sandbox", address)), threading.Semaphore(_CALLS_AT_ONCE)
+def _stub(identity: Identity, address: str, loop: asyncio.AbstractEventLoop | None) -> Any:
+    if loop:
+        return SandboxStub(connect(identity, "sandbox", address).channel)
+    return SandboxStub(connect_blocking(identity, "sandbox", address))
 
 
-class Process:
-    def __init__(self, sandbox: Sandbox, stub: Any, command: Command) -> None:
-        self._sandbox, self._waiting = sandbox, False
-        self._input: queue.SimpleQueue[ExecutePart | None] = queue.SimpleQueue()
-        self._input.put(ExecutePart(command=command))
-        self._call = stub.Execute(iter(self._input.get, None), timeout=_CALL_SECONDS)
-        self._stdout, self._stderr = bytearray(), bytearray()
+def _input(data: bytes) -> Iterator[ExecutePart]:
+    return (ExecutePart(stdin=data[start : start + _CHUNK]) for start in range(0, len(data), _CHUNK))
+
+
+class _Output:
+    def __init__(self, on_wait: Callable[[bool], None]) -> None:
+        self._on_wait, self._waiting = on_wait, False
+        self.stdout, self.stderr = bytearray(), bytearray()
         self.exit: Exit | None = None
 
+    def add(self, part: OutputPart) -> None:
+        self.set_waiting(part.waiting)
+        self.stdout += part.stdout
+        self.stderr += part.stderr
+        self.exit = part.exit if part.HasField("exit") else None
+
+    def set_waiting(self, waiting: bool) -> None:
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._on_wait(waiting)
+
+    def result(self) -> Result:
+        assert self.exit is not None
+        stdout, stderr = (each.decode(errors="replace") for each in (self.stdout, self.stderr))
+        return Result(stdout, stderr, self.exit.code, self.exit.limit or None, self.exit.seconds)
+
+
+class Process(_Output):
+    """A command that is talked to by blocking calls."""
+
+    def __init__(self, sandbox: Sandbox, command: Command) -> None:
+        super().__init__(sandbox._on_wait)
+        self._sandbox = sandbox
+        self._input: queue.SimpleQueue[ExecutePart | None] = queue.SimpleQueue()
+        self._input.put(ExecutePart(command=command))
+        self._call = sandbox._stub().Execute(iter(self._input.get, None), timeout=_CALL_SECONDS)
+
     def write(self, data: bytes) -> None:
-        for start in range(0, len(data), _CHUNK):
-            self._input.put(ExecutePart(stdin=data[start : start + _CHUNK]))
+        for part in _input(data):
+            self._input.put(part)
 
     def read_line(self) -> bytes:
         """Empty once the command has ended."""
         searched = 0
-        while self._stdout.find(b"\n", searched) < 0 and self.exit is None:
-            searched = len(self._stdout)
+        while self.stdout.find(b"\n", searched) < 0 and self.exit is None:
+            searched = len(self.stdout)
             self._receive()
-        line = bytes(self._stdout[: self._stdout.find(b"\n") + 1])
-        del self._stdout[: len(line)]
+        line = bytes(self.stdout[: self.stdout.find(b"\n") + 1])
+        del self.stdout[: len(line)]
         return line
 
     def finish(self) -> Result:
         self._input.put(None)
         while self.exit is None:
             self._receive()
-        stdout, stderr = (each.decode(errors="replace") for each in (self._stdout, self._stderr))
-        return Result(stdout, stderr, self.exit.code, self.exit.limit or None, self.exit.seconds)
+        return self.result()
 
     def close(self) -> None:
         self._input.put(None)
-        if self.exit is None:
-            self._call.cancel()
-        self._wait(False)
-
-    def _wait(self, waiting: bool) -> None:
-        if waiting != self._waiting:
-            self._waiting = waiting
-            self._sandbox._on_wait(waiting)
+        self._call.cancel()
+        self.set_waiting(False)
 
     def _receive(self) -> None:
-        try:
-            part = next(self._call)
-        except grpc.RpcError as error:
-            self._sandbox.lost = True
-            raise SandboxLostError(f"{error.code().name}: {error.details()}") from None
-        if part.HasField("waiting"):
-            self._wait(part.waiting)
-        self._stdout += part.stdout
-        self._stderr += part.stderr
-        if part.HasField("exit"):
-            self.exit = part.exit
-            with contextlib.suppress(grpc.RpcError):
-                next(self._call, None)  # its status, so that it ends as OK
+        with self._sandbox._calling():
+            self.add(next(self._call))
+            if self.exit is not None:
+                next(self._call, None)  # its status, so that the call ends as OK

@@ -1,5 +1,6 @@
 """The environment service."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +31,11 @@ class EnvironmentService(EnvironmentServicer):
 
     async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
         place, waits, stalled = request.sandbox, Waits(), self.stalls.seconds()
-        sandbox = Sandbox(self._identity, place.address, place.lease, waits) if place.lease else None
+        sandbox = (
+            Sandbox(self._identity, place.address, place.lease, waits, asyncio.get_running_loop())
+            if place.lease
+            else None
+        )
 
         def delay() -> float:
             return waits.seconds() + self.stalls.seconds() - stalled

@@ -79,9 +79,12 @@ async def holding(link: Link, renew: Any) -> AsyncIterator[Lease]:
     lease = Lease(id=uuid.uuid4().hex, seconds=LEASE_SECONDS)
 
     async def send(seconds: float) -> None:
-        # The next call that needs the lease finds out if it is gone.
-        with contextlib.suppress(PeerError, SupersededError), calling():
-            await renew(Lease(id=lease.id, seconds=seconds), metadata=link.metadata, timeout=LEASE_SECONDS / 3)
+        try:
+            with calling():
+                await renew(Lease(id=lease.id, seconds=seconds), metadata=link.metadata, timeout=LEASE_SECONDS / 3)
+        except (PeerError, SupersededError) as error:
+            # The next call that needs the lease finds out if it is gone.
+            log.info("a lease on %s was not set to %g s: %s", link.address, seconds, error)
 
     async def keep() -> None:
         while True:
