@@ -49,8 +49,10 @@ class Leases(Generic[T]):
         return self._held[lease_id][0]
 
     async def renew(self, lease: Lease) -> Lease:
-        self._held[lease.id] = (self.get(lease.id), time.monotonic() + lease.seconds)
-        if lease.seconds <= 0:
+        thing = self.get(lease.id)
+        if lease.seconds > 0:
+            self._held[lease.id] = (thing, time.monotonic() + lease.seconds)
+        else:
             await asyncio.shield(self._end([lease.id]))
         return lease
 
