@@ -118,7 +118,7 @@ def test_set_changes_only_one_user_of_an_alias(load):
         (
             "builtin: math",
             "builtin: maths",
-            "job.yaml:10: spec.tasks.0.rewards.0.builtin: should be 'math', 'exact' or 'regex'",
+            "job.yaml:10: spec.tasks.0.rewards.0.builtin: should be 'math', 'exact', 'regex' or 'code'",
         ),
         (
             "answerField: answer",

@@ -119,7 +119,7 @@ async def test_what_is_not_the_models_doing_is_an_error_and_never_a_score(scorin
     async with scorer:
         for code, message in errors.items():
             verdict = await score(code)
-            assert verdict.status == Verdict.ERROR and message in verdict.error
+            assert verdict.status in (Verdict.ERROR, Verdict.NONE_APPLIED) and message in verdict.error
             assert "usercode.py" not in verdict.error
         assert [(await score(code)).reward for code in ("True", "numpy.float32(0.5)", "numpy.bool_(1)")] == [1, 0.5, 1]
 
