@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-cluster test-images bench-operator bench-episodes chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-cluster test-images bench-operator bench-episodes chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -39,7 +39,10 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install .venv-openenv/installed ## Unit and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/vllm --ignore tests/gpu --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults vllm gpu cluster)
+
+test-faults: install ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
+	$(BIN)/pytest --numprocesses 2 tests/faults
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest tests/vllm
