@@ -180,7 +180,7 @@ def test_completion_the_ttl_and_more_steps():
     world = World(ttlSecondsAfterFinished=60).start()
     world.step(progress=JobStatus(step=8, steps=9, transport="nccl"))
     world.end("rollout-0", 0)
-    assert world.step().restarts == 0
+    assert (world.step().phase, world.last.status.restarts) == ("Running", 0)
     world.end("coordinator-0", 0, '{"step": "9", "steps": "9", "rewardMean": 0.123456}')
     status = world.step()
     assert (status.phase, status.step, status.reward, status.transport) == ("Complete", 9, 0.1235, "nccl")

@@ -12,6 +12,7 @@ from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import JobStatus
 from kuberl_operator import kueue, obstacles
+from kuberl_operator.losses import has_completed
 from kuberl_operator.observed import Observed, holds_resources, is_ready, termination
 from kuberl_operator.obstacles import Obstacle
 from kuberl_operator.status import Phase, Reason, Status, with_conditions
@@ -67,7 +68,8 @@ def _phase(
         return "Suspended", Reason.SUSPENDED, f"suspended after step {status.step}"
     # The trainer's first, since the others may only be waiting for its node.
     slots = sorted(status.pods, key=lambda slot: slot.role != "trainer")
-    waiting = [slot for slot in slots if not is_ready(seen.pods.get(slot.name))]
+    # One that has exited 0 was told that the job is over, and is not missed.
+    waiting = [slot for slot in slots if not (is_ready(pod := seen.pods.get(slot.name)) or has_completed(pod))]
     stuck = (obstacles.of_pod(seen.pods[slot.name], seen) for slot in waiting if slot.name in seen.pods)
     obstacle = obstacle or next(filter(None, stuck), None)
     # Any one replica will do, but the trainer needs all of its pods.

@@ -78,7 +78,7 @@ E
 ctr oci spec | "$ROOT/.venv/bin/python" -c '
 import json, os, sys
 spec, root = json.load(sys.stdin), sys.argv[1]
-lent = {"/usr": "/usr", sys.base_prefix: sys.base_prefix, root: root, "/checkout-bin": f"{root}/.venv/bin"}
+lent = {path: path for path in ("/usr", "/etc/ld.so.cache", sys.base_prefix, root)} | {"/checkout-bin": f"{root}/.venv/bin"}
 for target, source in () if os.environ.get("REAL_IMAGES") else lent.items():
     spec["mounts"].append({"destination": target, "source": source, "type": "bind", "options": ["bind", "ro"]})
 del spec["process"]["rlimits"]
