@@ -68,7 +68,7 @@ sys.exit(3)
     result = box.python(code, stdin="é\n", files={"helper.py": "WORD = 'a'", "lib/data": b"\0\1"})
     assert (result.stdout, result.stderr, result.exit_code, result.limit) == ("3.0 a é\n", "2 lib/data\n", 3, None)
     assert (
-        box.run("touch x && cp x y && mv y lib && python -c 'import numpy; print(1)' | cat; ls lib").stdout
+        box.run("touch x && cp x y && mv y lib && python -c 'import py_landlock; print(1)' | cat; ls lib").stdout
         == "1\ndata\ny\n"
     )
     assert box.run("ls", scratch=True).stdout == "" and box.run(["no-such-program"]).exit_code == 127

@@ -22,8 +22,8 @@ from kuberl.v1.lease_pb2 import Lease
 from kuberl.v1.sandbox_pb2 import ExecutePart, Limits, OpenFolder, OutputPart
 from kuberl.v1.sandbox_pb2_grpc import SandboxServicer, add_SandboxServicer_to_server
 
-# Not exported, so commands still have no environment.
-_WITH_PATH = 'PATH=$1:/usr/bin:/bin; command=$2; shift 2; eval "$command"'
+# The one variable that a shell command gets. Without it, Python does not find its own packages.
+_WITH_PATH = 'export PATH=$1:/usr/bin:/bin; command=$2; shift 2; eval "$command"'
 
 
 @dataclass
