@@ -10,6 +10,11 @@ from kuberl.spec.job import JobSpec
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
 _GPU_ROLES = ("trainer", "broadcast", "rollout")
+TUNING = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
+    "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
 
 
 def cores() -> int:
@@ -20,14 +25,9 @@ def cores() -> int:
 
 def default_environment(role: str, processes: int) -> dict[str, str]:
     """For one of a role's `processes` on this machine."""
-    # Generation and training mostly take turns, so each role may use every core. Idle threads must not spin.
+    # Generation and training mostly take turns, so each role may use every core.
     threads = cores() // processes if role in ("trainer", "rollout") else 1
-    return {
-        "OMP_NUM_THREADS": str(max(1, threads)),
-        "OMP_WAIT_POLICY": "PASSIVE",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
+    return {**TUNING, "OMP_NUM_THREADS": str(max(1, threads)), "PYTHONUNBUFFERED": "1"}
 
 
 def reward_workers() -> int:

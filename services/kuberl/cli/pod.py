@@ -1,6 +1,8 @@
 """What a pod does for itself where a local run has a launcher: the job's files, its packages, and a trainer's ranks."""
 
 import argparse
+import contextlib
+import http.client
 import os
 import shutil
 import signal
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import threading
 import time
 import venv
 from pathlib import Path
@@ -20,6 +23,7 @@ from kuberl.errors import CRASHED, InputError, OutageError
 from kuberl.spec import manifest
 
 _PIP_SECONDS = 3600
+FROZEN_SECONDS = 60
 
 
 def start(args: argparse.Namespace) -> NoReturn:
@@ -38,7 +42,10 @@ def start(args: argparse.Namespace) -> NoReturn:
         [f"--rank={args.rank * ranks + n}", f"--http-port={args.http_port + n}", f"--port={0 if n else args.port}"]
         for n in range(ranks)
     )
-    os._exit(_first_exit([subprocess.Popen([*command, *place], env=env) for place in places]))
+    children = [subprocess.Popen([*command, *place], env=env) for place in places]
+    for n, child in enumerate(children[1:], 1):
+        threading.Thread(target=_end_if_frozen, args=(child, args.host, args.http_port + n), daemon=True).start()
+    os._exit(_first_exit(children))
 
 
 def unpack(config_map: Path, folder: Path) -> None:
@@ -72,6 +79,19 @@ def install(requirements: list[str], folder: Path) -> str:
         kind = OutageError if "Retrying" in result.stderr else InputError
         raise kind(f"spec.code.requirements: pip failed:\n{result.stderr.strip()[-2000:]}")
     return python
+
+
+def _end_if_frozen(rank: subprocess.Popen[bytes], host: str, port: int) -> None:
+    """The kubelet probes only the first rank of a pod."""
+    answered = None
+    while answered is None or time.monotonic() - answered < FROZEN_SECONDS:
+        time.sleep(FROZEN_SECONDS / 30)
+        probe = http.client.HTTPConnection(host, port, timeout=FROZEN_SECONDS / 6)
+        with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(probe):
+            probe.request("GET", "/readyz")
+            answered = time.monotonic() if probe.getresponse().status == 200 else answered
+    print(f"a rank has not answered for {FROZEN_SECONDS} s", file=sys.stderr)
+    rank.kill()
 
 
 def _first_exit(ranks: list[subprocess.Popen[bytes]]) -> int:

@@ -16,6 +16,7 @@ from typing import Literal
 
 import psutil
 
+from kuberl.cli import forks
 from kuberl.cli.machine import default_environment
 from kuberl.errors import STOPPED, InputError
 from kuberl.mesh import identity
@@ -32,13 +33,15 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 class Process:
     role: str
     index: int
-    command: list[str]
+    arguments: list[str]
     env: dict[str, str]
     http_port: int
     log: Path
     exit_file: Path
     gpus: list[str]
-    child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
+    template: forks.Template | None
+    child: subprocess.Popen[bytes] | forks.Forked | None = field(default=None, repr=False)
+    _lifeline: int = -1  # its input, which ends when the launcher does
 
     @property
     def name(self) -> str:
@@ -50,16 +53,21 @@ class Process:
     def start(self, gang: str, inherit: Sequence[int]) -> None:
         """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
         self.exit_file.unlink(missing_ok=True)
+        arguments, (stdin, self._lifeline) = [*self.arguments, f"--gang={gang}"], os.pipe()
         with self.log.open("ab") as log:
-            self.child = subprocess.Popen(
-                [*self.command, f"--gang={gang}"],
+            if self.template:
+                with contextlib.suppress(OSError):  # the template was killed
+                    self.child = self.template.start(arguments, self.env, [stdin, log.fileno(), *inherit])
+            self.child = self.child or subprocess.Popen(
+                [sys.executable, "-P", "-m", "kuberl", *arguments],
                 env=self.env,
-                stdin=subprocess.PIPE,
+                stdin=stdin,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
                 pass_fds=inherit,
             )
+        os.close(stdin)
 
     def status(self) -> int | None:
         """Its exit status, once it has ended."""
@@ -84,8 +92,7 @@ class Process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.child.pid, signal.SIGKILL)
             self.child.wait()
-            assert self.child.stdin
-            self.child.stdin.close()
+            os.close(self._lifeline)
             self.child = None
 
     def error(self) -> str:
@@ -113,9 +120,10 @@ class LocalJob:
         private: Path,
         gpus: Sequence[str],
         mode: Mode,
+        template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._run, self._private, self._gpus = run, private, gpus
+        self._run, self._private, self._gpus, self._template = run, private, gpus, template
         workloads = roles.workloads(fitted, evaluate_only=mode == "evaluate")[: 2 if mode == "replay" else None]
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
@@ -179,10 +187,6 @@ class LocalJob:
         name, http_port = f"{role}-{index}", self._reserve_port()
         exit_file = self._private / f"{name}.exit"
         command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "kuberl",
             "serve",
             role,
             *arguments,
@@ -194,7 +198,10 @@ class LocalJob:
             f"--http-port={http_port}",
             f"--exit-file={exit_file}",
         ]
-        return Process(role, index, command, env, http_port, self._run / "logs" / f"{name}.log", exit_file, gpus)
+        # A role's own variables may be ones that a library reads as it loads.
+        template = self._template if role in forks.ROLES and not (gpus or workload.settings.env) else None
+        log = self._run / "logs" / f"{name}.log"
+        return Process(role, index, command, env, http_port, log, exit_file, gpus, template)
 
     def _reserve_port(self) -> int:
         """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from kuberl.cli import machine
+from kuberl.cli import forks, machine
 from kuberl.cli.processes import LocalJob, Mode
 from kuberl.cli.progress import Progress, summary
 from kuberl.cli.supervisor import Supervisor
@@ -29,12 +29,13 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
     if folder.has_completed(job):
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
     else:
+        template = _template()
         fitted, digests = _prepare(job.spec, manifest_folder, evaluate_only=False)
         with _locked(path) as lock:
             folder.open(job, manifest_folder, digests)
             folder.scale_request.unlink(missing_ok=True)
             _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
-            if not _launch(job, fitted, manifest_folder, folder, [lock], "train"):
+            if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template):
                 folder.update(state="stopped")
                 _say("Stopped. The same command goes on from here.")
                 raise KeyboardInterrupt
@@ -44,11 +45,12 @@ def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
 def evaluate(job: RLJob, manifest_folder: Path) -> None:
     if job.spec.evaluation is None:
         raise InputError("spec.evaluation: there is nothing to evaluate; add evaluation.tasks")
+    template = _template()
     fitted, _ = _prepare(job.spec, manifest_folder, evaluate_only=True)
     # Left behind on a failure, since the error points to its logs.
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     folder.open(job, manifest_folder, {})
-    complete = _launch(job, fitted, manifest_folder, folder, [], "evaluate")
+    complete = _launch(job, fitted, manifest_folder, folder, [], "evaluate", template)
     results = folder.evaluations.read_text() if complete else ""
     shutil.rmtree(folder.path)
     if not complete:
@@ -70,15 +72,20 @@ def replay(source: RunFolder, path: Path) -> None:
     training = job.spec.training.model_copy(update={"steps": steps[-1], "epochs": None})
     if state.state != "complete":
         job = job.model_copy(update={"spec": job.spec.model_copy(update={"training": training})})
+    template = _template()
     fit = machine.fit(job.spec, len(machine.visible_gpus()), machine.cores())
     with _locked(path) as lock:
         folder.open(job, Path(state.manifest_folder), state.data_digests)
         journal.copy(source, folder)
         _say(f"Replaying {len(steps)} steps of {source.path} in {path}")
-        if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay"):
+        if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay", template):
             folder.update(state="stopped")
             raise KeyboardInterrupt
     print(summary(folder))
+
+
+def _template() -> forks.Template | None:
+    return forks.Template() if sys.platform == "linux" else None
 
 
 def _prepare(spec: JobSpec, folder: Path, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
@@ -103,17 +110,11 @@ def _launch(
     folder: RunFolder,
     inherit: Sequence[int],
     mode: Mode,
+    template: forks.Template | None,
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
-        local = LocalJob(
-            job,
-            fitted,
-            manifest_folder,
-            folder.path,
-            Path(private),
-            machine.visible_gpus(),
-            mode,
-        )
+        gpus = machine.visible_gpus()
+        local = LocalJob(job, fitted, manifest_folder, folder.path, Path(private), gpus, mode, template)
         try:
             return asyncio.run(Supervisor(local, folder, progress, inherit).run())
         except JobError as error:

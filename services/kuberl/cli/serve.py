@@ -57,10 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve(args: argparse.Namespace) -> NoReturn:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
     logging.getLogger("kuberl").setLevel(logging.INFO)
-    # Huge pages for large tensors: a step allocates the model's size several times, and page faults add up.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     # Thousands of episodes may be open, each with a connection or a pipe.

@@ -1,0 +1,126 @@
+"""Starting services from a process that has already imported torch, which saves each start and restart many seconds.
+
+launcher --fork, before any threads--> template --fork--> waiter --fork--> service
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from kuberl.cli.machine import TUNING
+
+ROLES = ("coordinator", "trainer", "broadcast", "rollout")
+
+
+class Forked:
+    """As much of subprocess.Popen as the launcher uses."""
+
+    def __init__(self, news: int) -> None:
+        self._news = news
+        self._status: int | None = None
+        self.pid = _read_number(news)
+
+    def poll(self) -> int | None:
+        return self.wait() if self._status is None and select.select([self._news], [], [], 0)[0] else self._status
+
+    def wait(self) -> int:
+        if self._status is None:
+            try:
+                self._status = _read_number(self._news)
+            except BrokenPipeError:  # its waiter was killed
+                self._status = -signal.SIGKILL
+            os.close(self._news)
+        return self._status
+
+    def terminate(self) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+
+
+class Template:
+    """Make it before users' code is loaded or a GPU is touched: neither survives a fork."""
+
+    def __init__(self) -> None:
+        os.environ.update({**TUNING, **os.environ})  # libraries read these as they load
+        for role in ROLES:
+            importlib.import_module(f"kuberl.{role}.main")
+        gc.freeze()
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        sys.stdout.flush()
+        if not os.fork():
+            try:
+                self._socket.close()
+                _take_requests(theirs)
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def start(self, arguments: Sequence[str], env: Mapping[str, str], descriptors: Sequence[int]) -> Forked:
+        """Runs `kuberl ARGUMENTS`. `descriptors` are its input, its output and any others. Raises OSError."""
+        news, theirs = os.pipe()
+        try:
+            changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
+            socket.send_fds(self._socket, [json.dumps([arguments, changed]).encode()], [theirs, *descriptors])
+        finally:
+            os.close(theirs)
+        return Forked(news)
+
+
+def _take_requests(requests: socket.socket) -> None:
+    os.setsid()
+    for stream in range(3):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that waiters leave no zombies
+    while (received := socket.recv_fds(requests, 1 << 20, 16))[0]:
+        news, *descriptors = received[1]
+        if not os.fork():
+            requests.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if not (service := os.fork()):
+                _become_service(news, descriptors, *json.loads(received[0]))
+            for each in descriptors:
+                os.close(each)
+            _write_number(news, os.waitstatus_to_exitcode(os.waitpid(service, 0)[1]))
+            return
+        for each in received[1]:
+            os.close(each)
+
+
+def _become_service(news: int, descriptors: list[int], arguments: list[str], env: dict[str, str]) -> NoReturn:
+    os.setsid()
+    _write_number(news, os.getpid())
+    os.close(news)
+    for stream, source in enumerate((descriptors[0], descriptors[1], descriptors[1])):
+        os.dup2(source, stream)
+    os.environ.update(env)
+    try:
+        import torch
+
+        from kuberl.cli.main import main
+
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        sys.argv = ["kuberl", *arguments]
+        main()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _write_number(pipe: int, number: int) -> None:
+    os.write(pipe, number.to_bytes(4, signed=True))
+
+
+def _read_number(pipe: int) -> int:
+    if not (data := os.read(pipe, 4)):
+        raise BrokenPipeError
+    return int.from_bytes(data, signed=True)
