@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-cluster test-images bench-operator bench-episodes chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-cluster test-images bench-operator bench-episodes bench-learning bench-leaks bench-loading chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -17,7 +17,7 @@ help:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) pip
-	$(BIN)/python $(INSTALL) --editable '.[train,operator]' --group dev
+	$(BIN)/python $(INSTALL) --editable '.[train,s3,operator]' --group dev
 	touch $@
 
 # vLLM's wheel asks for a CUDA torch and GPU libraries, which the CPU suite does without.
@@ -33,6 +33,10 @@ help:
 	.venv-openenv/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
 
+STORE := .cache/seaweedfs/bin/weed
+$(STORE):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/seaweedfs --channel conda-forge seaweedfs=4.18
+
 install: .venv/installed ## Set up .venv
 
 demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
@@ -41,16 +45,16 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 test: install .venv-openenv/installed ## Unit and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults vllm gpu cluster)
 
-test-faults: install ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
+test-faults: install $(STORE) ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
 	$(BIN)/pytest --numprocesses 2 tests/faults
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest tests/vllm
 
-test-cluster: install ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
+test-cluster: install $(STORE) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
 	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
 
-test-images: install ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
+test-images: install $(STORE) ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
 	tests/cluster/node/images.sh
 
 bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
@@ -58,6 +62,15 @@ bench-operator: install ## The operator's latency, memory and writes with many j
 
 bench-episodes: install ## The sandbox's overhead, and 1,000 episodes open at once
 	$(BIN)/python -m benchmarks.episodes
+
+bench-learning: install ## The quickstart's accuracy when asynchronous, and with dapo, ppo and LoRA (slow)
+	$(BIN)/python -m benchmarks.learning
+
+bench-leaks: install ## Each process's memory and open files over 2,000 steps
+	$(BIN)/python -m benchmarks.leaks
+
+bench-loading: install ## Each trainer rank's peak memory while it loads a model
+	$(BIN)/python -m benchmarks.loading
 
 chaos: install ## One run through 100 seeded faults (slow)
 	$(BIN)/python -m benchmarks.chaos
@@ -67,7 +80,7 @@ images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 image-operator image-cpu image-cuda: image-%:
 	$(BUILDER) build $(BUILD_OPTIONS) --tag $(REGISTRY)/kuberl-$*:$(TAG) $(RECIPE_$*) .
 RECIPE_operator := --file images/services.Dockerfile --build-arg EXTRA=operator
-RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train
+RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3
 RECIPE_cuda := --file images/cuda.Dockerfile
 
 push: ## Push the images

@@ -1,4 +1,4 @@
-# The operator (EXTRA=operator), or the services for CPUs (EXTRA=train). BASE is Debian with Python 3.11+ and venv.
+# The operator (EXTRA=operator), or the services for CPUs (EXTRA=train,s3). BASE is Debian with Python 3.11+ and venv.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -6,7 +6,7 @@ ARG EXTRA
 # Such as an index of torch's CPU builds, which saves several GB.
 ARG PIP_OPTIONS=""
 # reasoning-gym needs pycosat, which has no wheel. Debian's own Python comes without headers.
-RUN if [ "$EXTRA" = train ]; then apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+RUN if [ "$EXTRA" != operator ]; then apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
       $([ -e /usr/bin/python3 ] && echo python3-dev); fi
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY services /src/services

@@ -7,6 +7,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or a client without keys would ask the cloud for some
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -18,9 +20,10 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, tiny_model):
+def project(tmp_path, tiny_model, monkeypatch):
     from tests.support.jobs import Project
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     made = Project(tmp_path, tiny_model)
     yield made
     made.close()

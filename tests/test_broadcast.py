@@ -37,7 +37,7 @@ class Job:
     async def Heartbeat(self, request, context):
         return Peers(members=[node.member for node, _, _ in self.replicas])
 
-    NextOrder = Status = None
+    NextOrder = Status = GetModel = None
 
     def node(self, role):
         self.nodes.append(self.mesh.node(role, len(self.nodes)))
@@ -47,7 +47,7 @@ class Job:
         add_CoordinatorServicer_to_server(self, self.node("coordinator").server)
         await self.nodes[0].serve()
         self.broadcast = self.node("broadcast")
-        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport))
+        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport, None))
         await until(lambda: self.broadcast.ready)
 
     async def add_replica(self):

@@ -7,7 +7,7 @@ from kuberl.chat.calls import Call
 from kuberl.chat.conversation import Conversation, check_glue
 from kuberl.chat.template import Chat
 from kuberl.errors import InputError
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 from tests.support.templates import QWEN3, STYLES
 from tests.support.tiny import CHATML, END_OF_TURN
 

@@ -12,7 +12,7 @@ from kuberl.chat.template import Chat
 from kuberl.data import order
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 from tests.support import tiny
 
 ROWS = [{"prompt": "1 + 1, café?", "answer": "2"}, {"prompt": "2 + 2?", "answer": "4"}]

@@ -8,7 +8,7 @@ from kuberl.errors import InputError
 from kuberl.models import loading, source
 from kuberl.rollout import embedded
 from kuberl.rollout.sampling import sample
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 from tests.support import tiny

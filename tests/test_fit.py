@@ -4,6 +4,7 @@ import pytest
 
 from kuberl.cli.machine import fit
 from kuberl.cli.processes import LocalJob
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 
 RECIPE = Path(__file__).parents[1] / "examples/gsm8k/job.yaml"
@@ -22,7 +23,7 @@ RECIPE = Path(__file__).parents[1] / "examples/gsm8k/job.yaml"
 def test_the_recipe_is_fitted_to_the_machine(tmp_path, gpus, devices, transport):
     job = manifest.load(RECIPE)
     fitted = fit(job.spec, gpus, cpu_cores=2)
-    local = LocalJob(job, fitted.spec, tmp_path, tmp_path / "run", tmp_path, list("01234567")[:gpus], "train")
+    local = LocalJob(job, fitted.spec, tmp_path, RunFolder(tmp_path), tmp_path, list("01234567")[:gpus], "train", None)
     local.close()
     assert {
         role: [p.env.get("CUDA_VISIBLE_DEVICES", "") for p in local.processes if p.role == role] for role in devices

@@ -9,7 +9,7 @@ from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route, Router
 from kuberl.episodes import TokenLog
 from kuberl.mesh.client import PeerError
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import Chunk
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
 from tests.support.services import Mesh

@@ -148,7 +148,7 @@ def test_a_bad_manifest_names_the_place_and_the_cure(load, old, new, message):
         ("tasks.3.name=x", "spec.tasks is a list of 1"),
         ("training.steps.x=1", "is a single value"),
         ("training={steps: 1, epochs: 1}", "found steps and epochs"),
-        ("algorithm.groupSize=1", "greater than or equal to 2"),
+        ("algorithm.groupSize=1", "must be at least 2"),
         ("sampling.temperature=0", "greater than 0"),
         ("sampling.topP=0.7", "it belongs under spec.evaluation"),
         ("tasks.0.weight=2", "spec.tasks.0.weight: has no effect with one task"),
@@ -184,3 +184,32 @@ def test_what_a_run_may_be_continued_with(load, tmp_path):
     moved = manifest.with_absolute_paths(manifest.read(tmp_path / "job.yaml"), Path("/elsewhere")).spec
     assert forbidden_changes(before, moved, (str(tmp_path), "/elsewhere")) == []
     assert len(forbidden_changes(before, moved, here)) == 1
+
+
+def test_a_preset_fills_in_what_is_not_set(load):
+    job = load("algorithm={name: dapo, miniBatches: 4, clipLow: 0.1, overlongBuffer: {penalty: 0}}")
+    algorithm = job.spec.algorithm
+    assert (algorithm.clip_low, algorithm.clip_high, algorithm.filters.metric) == (0.1, 0.28, "reward")
+    assert algorithm.overlong_buffer.penalty == 0 and load(text=manifest.dump(job)) == job
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("algorithm.clipHigh=0.3", "algorithm.clipHigh: has no effect with one mini-batch"),
+        ("algorithm={name: gspo, miniBatches: 2, dualClip: 5}", "algorithm.dualClip: has no effect with gspo"),
+        ("algorithm.critic.gamma=0.9", "algorithm.critic: has no effect with grpo"),
+        ("algorithm={name: rloo, groupSize: 1}", "algorithm.groupSize: must be at least 2"),
+        ("algorithm.miniBatches=257", "a step has only 256 episodes"),
+        ("algorithm.filterGroups.metric=maths", "has no such score; did you mean 'math'"),
+        ("algorithm.overlongBuffer.length=513", "a response is at most 512 tokens"),
+        ("algorithm.name=sft", "tasks.0.rewards: has no effect with sft"),
+        ("tasks.0.data.messagesField=talk", "messagesField: has no effect except in a task that sft trains"),
+        ("trainer={offload: true}", "trainer.offload: has no effect without gpus"),
+        ("reward.gpus=1", "reward.gpus: has no effect unless a reward is a model"),
+        ("storage={uri: 's3://runs', size: 1Gi}", "storage.size: has no effect with uri"),
+    ],
+)
+def test_a_setting_that_can_do_nothing_is_refused(load, setting, message):
+    with pytest.raises(InputError, match=message):
+        load(setting)

@@ -327,3 +327,15 @@ async def test_the_queue_gives_a_key_to_one_worker_at_a_time_and_urgent_ones_fir
     assert not waiting.done()
     queue.done(("ns", "a"), None)
     assert await waiting == ("ns", "a")
+
+
+def test_the_claim_of_the_run_that_a_job_starts_from_is_needed_only_until_its_first_step():
+    def claims_of_coordinator(planned):
+        (pod,) = (pod for pod in planned.create if "coordinator" in pod["metadata"]["name"])
+        return [v["persistentVolumeClaim"]["claimName"] for v in pod["spec"]["volumes"] if "persistentVolumeClaim" in v]
+
+    world = World(model={"from": {"run": "first"}})
+    assert "claim first-runs does not exist" in world.plan().status.message
+    assert claims_of_coordinator(world.plan(progress=JobStatus(step=1, steps=9))) == ["j-runs"]
+    world.claims["first-runs"] = world.claims["j-runs"]
+    assert claims_of_coordinator(world.plan()) == ["j-runs", "first-runs"]

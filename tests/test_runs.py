@@ -6,8 +6,7 @@ import pytest
 
 from kuberl.episodes import Episode, GroupId, TokenLog
 from kuberl.errors import InputError, SupersededError
-from kuberl.runs import checkpoints, journal
-from kuberl.runs.files import LineLog
+from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
 
 
@@ -50,9 +49,17 @@ def test_pruning_remembers_what_was_settled(tmp_path):
 
 def test_a_line_cut_short_is_written_over(tmp_path):
     (tmp_path / "log").write_text('{"step": 1}\n{"step": 2, "rew')
-    assert LineLog(tmp_path / "log").read_new() == [{"step": 1}]
-    LineLog(tmp_path / "log").append({"step": 2})
+    assert lines.read(tmp_path / "log") == [{"step": 1}]
+    lines.LineWriter(tmp_path / "log", lambda: None).append({"step": 2})
     assert (tmp_path / "log").read_text() == '{"step": 1}\n{"step": 2}\n'
+
+
+def test_a_writer_that_wakes_up_after_its_fence_cannot_add_a_line(tmp_path):
+    def frozen_while_another_takes_over():
+        lines.LineWriter(tmp_path / "log", lambda: None).append({"step": 1, "by": "new"})
+
+    lines.LineWriter(tmp_path / "log", frozen_while_another_takes_over).append({"step": 1, "by": "old"})
+    assert lines.read(tmp_path / "log") == [{"step": 1, "by": "new"}]
 
 
 def test_only_whole_checkpoints_count_and_the_log_says_why(tmp_path, caplog):

@@ -1,46 +1,104 @@
 import math
-import random
 
-import numpy as np
 import pytest
 import torch
 
-from kuberl.trainer.packing import Sample, divide
 from kuberl.weights.layout import covers
-from tests.support import ranks, tiny
+from tests.support import ranks, reference, tiny
 from tests.support.jobs import Project
+
+LORA = "model.lora={rank: 3, alpha: 12}"
+ALGORITHMS = {
+    "grpo": ["algorithm={}"],
+    "dapo": ["algorithm={name: dapo, miniBatches: 2, dualClip: 1.1}"],
+    "dr-grpo": ["algorithm={name: dr-grpo, miniBatches: 2}"],
+    "token-sum": ["algorithm={lossAggregation: seq-mean-token-sum, miniBatches: 3}"],
+    "gspo": ["algorithm={name: gspo, miniBatches: 2, clipLow: 0.1, clipHigh: 0.1}"],
+    "cispo": ["algorithm={name: cispo, miniBatches: 2}"],
+    "kl and entropy": ["algorithm={klCoefficient: 0.5, entropyCoefficient: 0.1, miniBatches: 2}"],
+    "ppo": ["algorithm={name: ppo, miniBatches: 2, critic: {learningRate: 1e-3, gamma: 0.9, lambda: 0.8}}"],
+    "sft": ["algorithm={name: sft}", "tasks.0.rewards=null", "sampling=null"],
+    "own loss": ["algorithm={loss: {python: 'own.py:loss'}, miniBatches: 2}"],
+    "lora with kl": [LORA, "algorithm={klCoefficient: 0.5, miniBatches: 2}"],
+    "recomputed": [LORA, "training.gradientCheckpointing=true"],
+}
+STEPS = {"ppo": 2, "recomputed": 2}
+OWN = """
+def loss(logprobs, proximal_logprobs, advantages):
+    return (logprobs - proximal_logprobs).square() - advantages * logprobs
+"""
+# Ranks, and tokens in a micro-batch.
+LAYOUTS = [(1, 1), (1, 4096), (2, 4096), (3, 40)]
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory, tiny_model):
-    """By rank count. Two ranks save a checkpoint; one and three go on from it, and one recomputes activations."""
+def home(tmp_path_factory, tiny_model):
     project = Project(tmp_path_factory.mktemp("ranks"), tiny_model)
-    found = {2: ranks.run(project.path, project.folder / "2", 2)}
-    found[3] = ranks.run(project.path, project.folder / "3", 3, project.folder / "2/checkpoint")
-    project.manifest(training={"steps": 1, "gradientCheckpointing": True})
-    found[1] = ranks.run(project.path, project.folder / "1", 1, project.folder / "2/checkpoint")
-    return found
+    project.write("own.py", OWN)
+    return project
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.parametrize("case", [*ranks.MICRO_BATCHES, "one sample"])
-def test_the_gradient_is_that_of_plain_transformers(reports, tiny_model, count, case):
-    loss, expected = ranks.reference_gradient(tiny_model, ranks.samples()[: 1 if case == "one sample" else None])
-    metrics, gradient = reports[count][0][case]
-    assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
-    torch.testing.assert_close(gradient, expected, atol=5e-6, rtol=1e-4)
+@pytest.fixture(scope="module")
+def cases(home):
+    made = {name: (home.job(*settings).spec, ranks.samples()) for name, settings in ALGORITHMS.items()}
+    return made | {"one sample": (home.job().spec, ranks.samples()[:1])}
+
+
+@pytest.fixture(scope="module")
+def computed(home, cases):
+    def on(count, size):
+        sized = {name: (*case, size, STEPS.get(name, 1)) for name, case in cases.items()}
+        return ranks.run(home.folder / f"{count}-{size}", count, ranks.gradients, sized)
+
+    return {layout: on(*layout) for layout in LAYOUTS}
+
+
+def flat(tensors):
+    return torch.cat([each.detach().flatten() for each in tensors])
+
+
+@pytest.mark.parametrize("name", [*ALGORITHMS, "one sample"])
+def test_every_gradient_is_that_of_plain_transformers_on_any_ranks_and_micro_batches(cases, computed, name):
+    first = computed[LAYOUTS[0]][0][name]
+    expected, policy = reference.gradients(*cases[name], STEPS.get(name, 1), first["first"])
+    for reports in computed.values():
+        report = reports[0][name]
+        for update, (found, wanted) in enumerate(zip(report["updates"], expected, strict=True)):
+            # Later updates follow one of Adam's, which magnifies rounding in the gradients that are almost 0.
+            error = flat(found[key] - wanted[key] for key in wanted).norm() / (flat(wanted.values()).norm() + 1e-9)
+            assert found.keys() == wanted.keys() and error < (2e-3 if update else 1e-5), (update, error)
+        assert report["metrics"][0] == pytest.approx(first["metrics"][0], rel=2e-3, abs=1e-5, nan_ok=True)
+        assert report["metrics"][0]["clip_fraction"] > 0 or name not in ("dapo", "gspo", "cispo", "ppo")
+        if cases[name][0].model.lora:
+            assert_served_merged([each[name]["shards"] for each in reports], policy, cases[name][0])
+
+
+def assert_served_merged(shards, adapted, spec):
+    served, tokens = tiny.plain(spec.model.name), range(20)
+    data = torch.cat([data for _, data in sorted((each for rank in shards for each in rank), key=lambda s: s[0])])
+    before = tiny.logprobs(served, tokens, 1)
+    torch.nn.utils.vector_to_parameters(data.view(torch.float32), served.parameters())
+    torch.testing.assert_close(tiny.logprobs(served, tokens, 1), tiny.logprobs(adapted, tokens, 1), atol=1e-3, rtol=0)
+    assert (tiny.logprobs(served, tokens, 1) - before).abs().max() > 0.02
+
+
+@pytest.fixture(scope="module")
+def reports(home):
+    """By rank count. Two ranks save a checkpoint; one and three go on from it."""
+    spec = home.job("training.weightDecay=0.1", "training.maxGradNorm=0.05").spec
+    return {n: ranks.run(home.folder / str(n), n, ranks.updates, spec, home.folder / "saved") for n in (2, 3, 1)}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_updates_are_plain_adamw_across_a_checkpoint_and_skipped_steps(reports, tiny_model, count):
-    model, settings, norms = tiny.plain(tiny_model), ranks.SETTINGS, []
-    optimiser = torch.optim.AdamW(model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay)
+    model, norms = tiny.plain(tiny_model), []
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1)
     for batch in (ranks.samples(), ranks.samples()[9:], ranks.samples()):
-        tiny.reference_loss(model, [vars(sample) for sample in batch], settings.temperature).backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm).item())
+        tiny.reference_loss(model, [vars(sample) for sample in batch], 0.7).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05).item())
         optimiser.step()
         optimiser.zero_grad()
-    assert norms[0] > settings.max_grad_norm
+    assert norms[0] > 0.05
     assert [step["grad_norm"] for step in reports[2][0]["steps"]] == pytest.approx(norms[:2], rel=1e-4)
     assert not any(math.isfinite(report["poisoned"]["grad_norm"]) for report in reports[count])
     torch.testing.assert_close(reports[count][0]["weights"], dict(model.named_parameters()), atol=3e-5, rtol=0)
@@ -48,39 +106,7 @@ def test_updates_are_plain_adamw_across_a_checkpoint_and_skipped_steps(reports, 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_the_ranks_shards_make_up_the_weights(reports, count):
-    expected = torch.cat([tensor.flatten() for tensor in reports[count][0]["weights"].values()]).view(torch.uint8)
+    expected = flat(reports[count][0]["weights"].values()).view(torch.uint8)
     shards = [shard for report in reports[count] for shard in report["shards"]]
     assert covers([(offset, offset + len(data)) for offset, data in shards], len(expected))
     assert all(torch.equal(data, expected[offset : offset + len(data)]) for offset, data in shards)
-
-
-def test_a_groups_prompt_is_packed_once_and_nothing_is_padded():
-    group = ranks.samples()[:3]
-    (share,) = divide(group, 1, 4096)
-    (micro_batch,) = share.micro_batches
-    assert len(micro_batch.token_ids) == 9 + sum(len(sample.token_ids) - 9 - 1 for sample in group)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_packing_keeps_each_token_with_its_own_sample(seed):
-    draw, batch = random.Random(seed), []
-    count, limit = draw.randint(1, 5), draw.randint(1, 120)
-    for index in range(draw.randint(1, 30)):
-        prompt = [7] * draw.choice([1, 4, 25])
-        token_ids = np.array(prompt + [1000 * (index + 1) + n for n in range(draw.randint(1, 30))], np.int32)
-        mask = token_ids >= 1000
-        batch.append(Sample(token_ids, mask, -token_ids.astype(np.float32), float(index % 5 and index)))
-    shares = divide(batch, count, limit)
-    assert len({tuple(micro_batch.learns for micro_batch in share.micro_batches) for share in shares}) == 1
-    found = []
-    for micro_batch in (micro_batch for share in shares for micro_batch in share.micro_batches):
-        assert len(micro_batch.token_ids) <= limit or sum(len(bundle.replies) for bundle in micro_batch.bundles) == 1
-        before = micro_batch.token_ids[micro_batch.sources]
-        found += zip(micro_batch.targets, before, micro_batch.sampler_logprobs, micro_batch.advantages, strict=True)
-    expected = [
-        (s.token_ids[i], s.token_ids[i - 1], s.logprobs[i], s.advantage)
-        for s in batch
-        for i in np.flatnonzero(s.loss_mask)
-    ]
-    assert sorted(found) == sorted(expected)
-    assert {share.step_tokens for share in shares} == {len(expected)}

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic.alias_generators import to_camel
 
 from kuberl.spec import continuation, document
 from kuberl.spec.job import JobSpec, Metadata
@@ -128,7 +127,7 @@ def _default(converted: Schema, field: Schema) -> Any:
 
 def _rules(section: type[Section]) -> list[Schema]:
     rules = dict(section.CEL)
-    if names := [to_camel(field) for field in section.ONE_OF]:
+    if names := [section.key(field) for field in section.ONE_OF]:
         count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
         rules[f"{count} == 1"] = f"set exactly one of {', '.join(names)}"
     return [{"rule": rule, "message": message} for rule, message in rules.items()]

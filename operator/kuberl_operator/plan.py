@@ -71,7 +71,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         status = with_conditions(status, status.phase, ready.reason, ready.message, now)
         return _after_the_end(status, list(report.events(before, status, seen)), seen, now)
 
-    hindrance = _hindrance(job, seen, claims)
+    hindrance = _hindrance(job, seen, claims, status.step)
     refused = obstacles.of_refusal(seen.refusal) if seen.refusal else None
     status = report.with_phase(status, job.spec, seen, hindrance or refused, now)
     events, stop = list(report.events(before, status, seen)), list(_retired(status, seen, now))
@@ -120,13 +120,13 @@ def _decide(
     return lifecycle.advance(status, job.spec, seen, settings.images, now)
 
 
-def _hindrance(job: RLJob, seen: Observed, claims: Mapping[str, Object]) -> Obstacle | None:
+def _hindrance(job: RLJob, seen: Observed, claims: Mapping[str, Object], step: int) -> Obstacle | None:
     for name, child in seen.children.items():
         if not owns(seen.job, child):
             return Obstacle(
                 Reason.NAME_TAKEN, f"{child['kind']} {name} is not this job's; delete it, or rename the job"
             )
-    for name in storage.claim_names(job):
+    for name in storage.claim_names(job, step):
         if name not in claims:
             return Obstacle(Reason.VOLUME_UNBOUND, f"claim {name} does not exist in namespace {job.metadata.namespace}")
     return None

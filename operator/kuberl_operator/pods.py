@@ -15,6 +15,7 @@ from kuberl_operator.status import Slot, Status
 GPU = "nvidia.com/gpu"
 USER = 10001
 MANIFEST = "kuberl.dev/manifest"
+_STORAGE, _ORIGIN = f"{POD_ROOT}/storage", f"{POD_ROOT}/origin"
 _TIED = "kuberl.dev/tied-to-node"
 # For lists that a pod template merges into, what names an item.
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
@@ -22,7 +23,7 @@ _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 
 def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping[str, Object]) -> Object:
     workload = next(each for each in roles.workloads(job.spec) if each.role == slot.role)
-    volumes, mounts = _volumes(owner, job, slot.role, claims)
+    volumes, mounts = _volumes(owner, job, slot.role, claims, status.step)
     pod: Object = {
         "spec": {
             "automountServiceAccountToken": False,
@@ -88,13 +89,14 @@ def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
         flags |= {
             "job": f"{POD_ROOT}/job/job.yaml",
             "manifest-folder": f"{POD_ROOT}/home/files",
-            "dir": f"{POD_ROOT}/storage/{job.metadata.namespace}/{job.metadata.name}",
+            "dir": f"{(job.spec.storage.uri or _STORAGE).rstrip('/')}/{job.metadata.namespace}/{job.metadata.name}",
             "coordinator": service("coordinator"),
             "gang": slot.name.rpartition("-")[2],
         }
     if slot.role == "coordinator":
         peers = [each.role for each in roles.workloads(job.spec) if each.role in ("environment", "sandbox")]
         flags |= {"agent-port": AGENT_PORT, **{role: service(role) for role in peers}}
+        flags |= {"neighbours": f"{_ORIGIN}/{job.metadata.namespace}"} if storage.origin_claim(job) else {}
     return [*switches, *(f"--{flag}={value}" for flag, value in flags.items())]
 
 
@@ -133,7 +135,9 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     }
 
 
-def _volumes(owner: Object, job: RLJob, role: str, claims: Mapping[str, Object]) -> tuple[list[Object], list[Object]]:
+def _volumes(
+    owner: Object, job: RLJob, role: str, claims: Mapping[str, Object], step: int
+) -> tuple[list[Object], list[Object]]:
     keys = [{"key": key, "path": path} for path, key in children.secret_keys(role).items()]
     manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{MANIFEST}']"}}
     sources: dict[str, tuple[str, Object]] = {
@@ -152,13 +156,16 @@ def _volumes(owner: Object, job: RLJob, role: str, claims: Mapping[str, Object])
     volumes = [{"name": name, **source} for name, (_, source) in sources.items()]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in sources.items()]
     paths = {mount.path: mount.claim_name for mount in job.spec.mounts if role != "sandbox"}
-    if role in ("coordinator", "trainer"):
-        paths[f"{POD_ROOT}/storage"] = storage.run_claim(job)
+    if roles.uses_run_folder(job.spec, role) and storage.run_claim(job):
+        paths[_STORAGE] = storage.run_claim(job)
     # A claim that is mounted twice must still be one volume.
     for index, claim in enumerate(dict.fromkeys(paths.values())):
         source = {"claimName": claim, "readOnly": storage.is_read_only(claims[claim])}
         volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": source})
         mounts += [{"name": f"claim-{index}", "mountPath": path} for path in paths if paths[path] == claim]
+    if role == "coordinator" and (claim := storage.origin_claim(job, step)):
+        volumes.append({"name": "origin", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+        mounts.append({"name": "origin", "mountPath": _ORIGIN})
     return volumes, mounts
 
 

@@ -78,11 +78,12 @@ class Episode:
     sequences: Sequence[TokenSequence]
     messages: Sequence[Message]
     ending: Ending
-    reward: float | None  # None if it failed; then `error` says why
+    reward: float | None  # None if it failed, and for a row that is trained as it is
     scores: Mapping[str, float] = field(default_factory=dict)
     details_json: str = "{}"
     error: str | None = None
     advantage: float | None = None
+    filtered: bool = False
 
     @property
     def id(self) -> str:
@@ -90,4 +91,8 @@ class Episode:
 
     @property
     def failed(self) -> bool:
-        return self.reward is None
+        return self.error is not None
+
+    @property
+    def trained(self) -> bool:
+        return not (self.failed or self.filtered)

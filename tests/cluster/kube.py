@@ -1,15 +1,18 @@
 """A real cluster, driven as a user would: by kubectl and helm."""
 
+import functools
 import io
 import json
 import os
 import subprocess
 import tarfile
-import time
 import uuid
 from pathlib import Path
 
+import pytest
+
 from kuberl import __version__
+from tests.support import jobs
 
 CHART = Path(__file__).parents[2] / "charts/kuberl"
 SYSTEM = "kuberl-system"
@@ -18,6 +21,12 @@ TAG = os.environ.get("KUBERL_TEST_TAG", __version__)
 # Keeps a role's pods off every node, where a test does not need them to run.
 PARKED = {"podTemplate": {"spec": {"nodeSelector": {"kuberl.dev/test": "nowhere"}}}}
 ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward")
+# The node's own address, in the cluster that the suite starts. A test that uses it is skipped in any other.
+NODE = "10.244.0.1"
+needs_own_node = pytest.mark.skipif(
+    TAG not in ("thin", "built"), reason="must run inside the node that the suite starts"
+)
+until = functools.partial(jobs.until, every=0.5)
 
 
 def run(*command, stdin=None, fails=False):
@@ -47,14 +56,6 @@ def make_namespace(name, level="restricted"):
         "apply", "-f-", stdin={"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
     )
     until(lambda: kubectl("get", "serviceaccount/default", "-n", name, "--ignore-not-found"))
-
-
-def until(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.5)
-    return result
 
 
 class Disk:
@@ -97,6 +98,7 @@ class Space:
 
     def __init__(self, disk=None):
         self.name, self.disk = f"kuberl-test-{uuid.uuid4().hex[:6]}", disk
+        self._volumes = []
         make_namespace(self.name)
 
     def kubectl(self, *args, **options):
@@ -108,12 +110,12 @@ class Space:
     def make(self, version, kind, name, **content):
         self.kubectl("apply", "-f-", stdin={"apiVersion": version, "kind": kind, "metadata": {"name": name}, **content})
 
-    def volume(self, mode):
-        """Of a storage class that is named for the namespace."""
-        place = {"hostPath": {"path": f"{Disk.FOLDER}/{self.name}"}, "capacity": {"storage": "1Ti"}}
-        self.make(
-            "v1", "PersistentVolume", self.name, spec={**place, "accessModes": [mode], "storageClassName": self.name}
-        )
+    def volume(self, mode, claim="", folder=""):
+        """Of a storage class that is named for the namespace. It may be kept for one claim."""
+        place = {"hostPath": {"path": f"{Disk.FOLDER}/{self.name}/{folder}"}, "capacity": {"storage": "1Ti"}}
+        place |= {"claimRef": {"namespace": self.name, "name": claim}} if claim else {}
+        self._volumes.append(name := self.name + folder)
+        self.make("v1", "PersistentVolume", name, spec={**place, "accessModes": [mode], "storageClassName": self.name})
 
     def claim(self, mode="ReadWriteMany"):
         spec = {"accessModes": [mode], "storageClassName": self.name, "resources": {"requests": {"storage": "1Gi"}}}
@@ -185,4 +187,4 @@ class Space:
 
     def close(self):
         self.kubectl("delete", "rljobs", "--all")
-        kubectl("delete", f"namespace/{self.name}", f"pv/{self.name}", "--ignore-not-found", "--wait=false")
+        kubectl("delete", f"namespace/{self.name}", *(f"pv/{name}" for name in self._volumes), "--wait=false")

@@ -1,10 +1,12 @@
 """One job with two trainer pods and two rollout pods, to which one thing after another is done while it trains."""
 
 import base64
+import contextlib
 import datetime
 import json
 import shutil
 import sys
+import time
 
 import pytest
 import yaml
@@ -16,7 +18,7 @@ from tests.cluster.kube import until
 from tests.support import audit
 from tests.support.jobs import Project
 
-EPOCHS = 12
+EPOCHS = 15
 
 
 class Job(kube.Space):
@@ -56,6 +58,18 @@ class Job(kube.Space):
 
     def log(self, place):
         return self.kubectl("logs", self.names()[place])
+
+    @contextlib.contextmanager
+    def cut_off(self, place):
+        """From other pods, but not from the kubelet or the volume, so that nothing ends it."""
+        address = self.pods()[place]["status"]["podIP"]
+        for side in ("-s", "-d"):
+            kube.run("iptables", "-w", "-I", "FORWARD", side, address, "-j", "DROP")
+        try:
+            yield
+        finally:
+            for side in ("-s", "-d"):
+                kube.run("iptables", "-w", "-D", "FORWARD", side, address, "-j", "DROP")
 
     def evict(self, pod, **options):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
@@ -105,6 +119,21 @@ def test_an_eviction_is_no_failure_and_takes_one_replica_at_a_time(space):
     space.train_on()
     space.wait(rollouts=2)
     assert replaced(before, space.names()) == {"rollout-0"}
+
+
+@kube.needs_own_node
+def test_pods_that_are_cut_off_come_back_by_themselves(space):
+    before = space.names()
+    with space.cut_off("rollout-1"):
+        space.train_on()
+        space.wait(rollouts=1)
+    space.wait(rollouts=2)
+    for place in ("coordinator-0", "trainer-1", "broadcast-0"):
+        with space.cut_off(place):
+            space.hold_at(space.steps_on_disk() + 2)
+            time.sleep(6)  # longer than a member may be silent
+        space.train_on()
+    assert space.names() == before
 
 
 def test_scaling_up_and_down_touches_nothing_else(space):

@@ -124,7 +124,7 @@ def test_a_terminal_gets_a_live_display(project):
 
     threading.Thread(target=read, daemon=True).start()
     project.hold_at(2)
-    project.start("broadcast.transport=stream", stderr=terminal)
+    project.start("broadcast.transport=stream", stderr=os.ttyname(terminal))
     project.wait_for(lambda: b"step 2/3  reward" in shown)
     project.hold_at(None)
     project.finish()

@@ -12,13 +12,6 @@ from tests.support.jobs import alive, until
 ASYNC = {"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1}
 
 
-def patched(project, code):
-    """A role's `env` that runs this code as each of its processes starts."""
-    project.write("site/sitecustomize.py", code)
-    path = os.pathsep.join(filter(None, [str(project.folder / "site"), os.environ.get("PYTHONPATH")]))
-    return {"env": [{"name": "PYTHONPATH", "value": path}]}
-
-
 def test_scaling_freezes_and_a_stop(project):
     def train_on():
         project.hold_at(goal := len(project.lines()) + 4)
@@ -34,7 +27,7 @@ def test_scaling_freezes_and_a_stop(project):
     assert "went to 2 replicas by gloo" in project.log("broadcast-0")
 
     for victim in ("rollout-0", "trainer-1"):
-        os.kill(frozen := project.pids()[victim], signal.SIGSTOP)
+        project.freeze(frozen := project.pids()[victim])
         train_on()
         project.wait_for(lambda frozen=frozen: not alive(frozen))
     assert "rollout-0 has gone silent" in project.log("coordinator-0")
@@ -69,8 +62,8 @@ RolloutService._collect = collect
 
 
 def test_autoscaling_adds_a_replica_for_which_the_trainer_waits(project):
-    rollout = patched(project, SLOW) | {"autoscale": {"maxReplicas": 2}}
-    project.manifest(algorithm=ASYNC, training={"steps": 10_000}, rollout=rollout)
+    project.patch = SLOW
+    project.manifest(algorithm=ASYNC, training={"steps": 10_000}, rollout={"autoscale": {"maxReplicas": 2}})
     project.start()
     project.wait_for(lambda: project.lines() and "went to 2 replicas" in project.log("broadcast-0"))
     assert "Scaling from 1 to 2" in (project.folder / "launcher.log").read_text()
@@ -80,33 +73,33 @@ KILLER = """
 import os, pathlib
 from kuberl.trainer.learner import Learner
 
-original = Learner._sums
+original = Learner._logprobs
 
-def sums(self, batch, settings):
-    fatal = pathlib.Path(__file__).with_name("fatal").read_text()
-    if self.updates == 1 and (fatal in batch.episodes or len(batch.episodes) > 1):
+def logprobs(self, policy, batch, settings):
+    fatal = pathlib.Path("fatal").read_text()
+    if self.optimiser.updates == 1 and (fatal in batch.episodes or len(batch.episodes) > 1):
         os._exit(9)
-    return original(self, batch, settings)
+    return original(self, policy, batch, settings)
 
-Learner._sums = sums
+Learner._logprobs = logprobs
 """
 
 
 def test_a_batch_that_kills_the_trainer(project):
     project.rows("train.jsonl", [{"prompt": "question"}])
-    project.manifest(algorithm={"groupSize": 4, "groupsPerStep": 1}, trainer=patched(project, KILLER))
-    project.write("site/fatal", "letters/1/0/2")
+    project.manifest(algorithm={"groupSize": 4, "groupsPerStep": 1})
+    project.patch = KILLER
+    project.write("fatal", "letters/1/0/2")
     error = project.train("algorithm.maxStaleness=0", status=1).stderr
     assert "died 4 times in step 2" in error and "in episode letters/1/0/2 " in error
     # Once no single sequence is fatal, the step goes through in the micro-batches that it was last tried in.
-    project.write("site/fatal", "none")
+    project.write("fatal", "none")
     assert "Restarting" not in project.train("algorithm.maxStaleness=0").stderr
     audit.assert_trained_as_journalled(project)
 
 
 def test_a_sampler_that_disagrees_stops_the_job(project):
-    skewed = "from kuberl.rollout import embedded as e; real = e.sample; e.sample = lambda s, t, *r: real(s, t / 9, *r)"
-    project.manifest(rollout=patched(project, skewed))
+    project.patch = "import kuberl.rollout.embedded as e; f = e.sample; e.sample = lambda s, t, *r: f(s, t / 9, *r)"
     error = project.train(status=1).stderr
     assert "step 1: sampler and trainer disagree" in error and "Likely causes" in error
     assert len(project.lines()) == 1

@@ -4,8 +4,11 @@ import os
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
-from tests.support import audit, ranks
+from kuberl.reward.classifier import Classifier
+from kuberl.spec.tasks import Reward
+from tests.support import audit, ranks, reference, tiny
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
 
 GPUS = torch.cuda.device_count()
@@ -35,12 +38,14 @@ class TestEngines(EngineContract):
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=needs(2))])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
-def test_the_gradient_is_that_of_plain_transformers(project, count, dtype, tolerance):
-    project.manifest(model={"name": str(project.model), "dtype": dtype}, trainer={"gpus": count})
-    report = ranks.run(project.path, project.folder / "ranks", count)[0]
-    _, expected = ranks.reference_gradient(project.model, ranks.samples())
-    for size in ranks.MICRO_BATCHES:
-        for name, gradient in report[size][1].items():
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_gradient_is_that_of_plain_transformers(project, count, dtype, tolerance, offload):
+    project.manifest(model={"name": str(project.model), "dtype": dtype}, trainer={"gpus": count, "offload": offload})
+    spec = project.job().spec
+    cases = {size: (spec, ranks.samples(), size, 1) for size in ranks.MICRO_BATCHES}
+    (expected,), _ = reference.gradients(spec, ranks.samples(), 1, {})
+    for report in ranks.run(project.folder / "ranks", count, ranks.gradients, cases, gpus=True)[0].values():
+        for name, gradient in report["updates"][0].items():
             assert (gradient - expected[name]).norm() < tolerance * expected[name].norm(), name
 
 
@@ -55,6 +60,22 @@ def test_a_job_trains_in_bfloat16(project):
     project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1}, training={"steps": 3, "gradientCheckpointing": True})
     project.train()
     assert [line["logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in project.lines()] == [True] * 3
+
+
+@pytest.mark.parametrize("settings", [["algorithm.name=ppo", "algorithm.klCoefficient=0.1"], ["model.lora.rank=4"]])
+def test_a_critic_a_reference_and_adapters_train_offloaded_in_bfloat16(project, settings):
+    project.manifest(trainer={"gpus": 1, "offload": True}, rollout={"gpus": 1})
+    project.train(*settings)
+    assert [line["logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in project.lines()] == [True] * 3
+
+
+async def test_a_reward_model_gives_the_cpus_scores(tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(tiny.save(tmp_path), num_labels=1).save_pretrained(tmp_path)
+    episode, scores = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}, []
+    for gpu in (False, True):
+        (grader := Classifier(Reward(model=str(tmp_path)), "here")).load(gpu)
+        scores.append((await grader.grade(episode))["score"])
+    assert scores[1] == pytest.approx(scores[0], abs=1e-2)
 
 
 @needs(4)

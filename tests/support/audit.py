@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from kuberl.runs import checkpoints
+from kuberl.runs import checkpoints, origin
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
 from tests.support import tiny
@@ -13,9 +13,9 @@ from tests.support import tiny
 def versions(project):
     """The model at step 0 and at each checkpoint."""
     run = RunFolder(project.run)
-    models = {0: tiny.plain(project.model)}
+    model, models = origin.first_weights(run.job().spec.model, run), {0: tiny.plain(project.model)}
     for saved in checkpoints.whole(run):
-        export(run.job().spec.model, saved, project.folder / f"exported-{saved.step}")
+        export(model, saved, project.folder / f"exported-{saved.step}", "float32")
         models[saved.step] = tiny.plain(project.folder / f"exported-{saved.step}")
     return models
 
@@ -58,7 +58,7 @@ def assert_trained_as_journalled(project):
 
 
 def assert_replay_gives_the_same_bits(project):
-    project.kuberl("replay", "run", "--dir=replayed")
+    project.kuberl("replay", project.run, "--dir=replayed")
     first, second = (folder / "model/model.safetensors" for folder in (project.run, project.folder / "replayed"))
     assert first.read_bytes() == second.read_bytes()
     assert [line["grad_norm"] for line in project.lines("../replayed/metrics.jsonl")] == [

@@ -3,15 +3,17 @@
 import contextlib
 import json
 import subprocess
-import sys
+import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
 import yaml
 
 from kuberl.spec import manifest
+from tests.support import forked
 
 REWARDS = '''
 import pathlib, time
@@ -30,11 +32,11 @@ def letters(completion):
 '''
 
 
-def until(condition, seconds=240):
+def until(condition, seconds=240, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
 
 
@@ -48,8 +50,10 @@ def alive(pid):
 class Project:
     def __init__(self, folder, model):
         self.folder, self.run, self.path, self.model = folder, folder / "run", folder / "job.yaml", model
-        self.command = [sys.executable, "-m", "kuberl"]
-        self._started = []
+        self.command = None  # set it to start each command afresh, as a user would
+        self.patch = ""  # code that injects a fault
+        self.uri = None  # in place of the folder `run`
+        self._started, self._frozen = [], []
         self.write("rewards.py", REWARDS)
         self.rows("train.jsonl", [{"prompt": f"question number {n}" + "?" * (n % 5), "answer": n} for n in range(12)])
         self.manifest()
@@ -85,7 +89,12 @@ class Project:
         self.write("hold", str(10**9 if step is None else step))
 
     def kuberl(self, *args, status=0):
-        result = subprocess.run([*self.command, *map(str, args)], cwd=self.folder, capture_output=True, text=True)
+        with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+            process = self._spawn(args, stdout.name, stderr.name)
+            try:
+                result = subprocess.CompletedProcess(args, process.wait(), stdout.read(), stderr.read())
+            finally:
+                process.kill()
         assert result.returncode == status, result.stderr + self.logs()
         return result
 
@@ -93,10 +102,15 @@ class Project:
         return self.kuberl(*self._run_args(overrides), status=status)
 
     def start(self, *overrides, stderr=None):
-        with (self.folder / "launcher.log").open("w") as log:
-            command = [*self.command, *self._run_args(overrides)]
-            self._started.append(subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=stderr or log))
+        log = self.write("launcher.log", "")
+        self._started.append(self._spawn(self._run_args(overrides), log, stderr or log))
         return self._started[-1]
+
+    def _spawn(self, args, stdout, stderr):
+        if not self.command:
+            return forked.Command(list(map(str, args)), self.folder, self.patch, stdout, stderr)
+        with Path(stdout).open("a") as out, Path(stderr).open("a") as err:
+            return subprocess.Popen([*self.command, *map(str, args)], cwd=self.folder, stdout=out, stderr=err)
 
     def wait_for(self, condition):
         def check():
@@ -109,7 +123,7 @@ class Project:
         assert self._started[-1].wait(300) == status, self.logs()
 
     def _run_args(self, overrides):
-        return ["run", "job.yaml", "--dir", "run", *(f"--set={override}" for override in overrides)]
+        return ["run", "job.yaml", "--dir", self.uri or self.run.name, *(f"--set={override}" for override in overrides)]
 
     def lines(self, name="metrics.jsonl"):
         text = (self.run / name).read_text() if (self.run / name).exists() else ""
@@ -137,7 +151,15 @@ class Project:
         paths = [*self.folder.glob("launcher.log"), *sorted(self.run.glob("logs/*"))]
         return "".join(f"\n--- {path.name}\n{path.read_text()[-3000:]}" for path in paths)
 
+    def freeze(self, pid):
+        self._frozen.append(psutil.Process(pid))
+        self._frozen[-1].suspend()
+
     def close(self):
+        # A service ends when its launcher does, but only if it is running.
+        for frozen in self._frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                frozen.kill()
         for process in self._started:
             process.kill()
             process.wait()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import audit
+from tests.support import audit, tiny
 from tests.support.contract import EngineContract, serve_replica
 
 ENV = {
@@ -58,3 +58,19 @@ def test_the_whole_loop(project):
 def test_a_misspelt_engine_argument_is_refused(project):
     project.manifest(rollout=ROLLOUT)
     assert "did you mean 'max_num_seqs'?" in project.train("rollout.engineArgs.max_num_seq=4", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "overrides"),
+    [
+        ("qwen3", {}, ["model.lora.rank=4"]),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, []),
+    ],
+    ids=["lora", "experts"],
+)
+def test_adapted_and_fused_weights_reach_vllm(project, kind, settings, overrides):
+    project.model = tiny.save(project.folder / kind, kind, **settings)
+    project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
+    project.train(*overrides)
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in project.lines())
+    audit.assert_sampler_is_exact(project)

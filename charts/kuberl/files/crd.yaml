@@ -75,6 +75,31 @@ spec:
                     description: A Hugging Face model id, or a folder.
                     type: string
                     minLength: 1
+                  from:
+                    description: Or a checkpoint of another run, with that run's tokenizer
+                      and chat template.
+                    type: object
+                    properties:
+                      run:
+                        description: A run folder, its URI, or the name of a run beside
+                          this one.
+                        type: string
+                        minLength: 1
+                      step:
+                        description: 'The step of one of its checkpoints. Unset: the
+                          newest.'
+                        type: integer
+                        minimum: 1
+                      restore:
+                        description: '`weights` starts at step 0. `all` branches the
+                          run: its optimiser, journal and step come too.'
+                        type: string
+                        enum:
+                        - weights
+                        - all
+                        default: weights
+                    required:
+                    - run
                   revision:
                     description: A branch, tag or commit of a hub model.
                     type: string
@@ -111,9 +136,33 @@ spec:
                     description: Whether to run Python code that comes with the model.
                     type: boolean
                     default: false
-                required:
-                - name
+                  lora:
+                    description: Trains low-rank adapters, and leaves the model's
+                      own weights as they are.
+                    type: object
+                    properties:
+                      rank:
+                        description: Of each adapter.
+                        type: integer
+                        minimum: 1
+                        default: 16
+                      alpha:
+                        description: 'An adapter''s output is scaled by alpha / rank.
+                          Unset: twice the rank.'
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      targets:
+                        description: 'Linear layers, by the end of their names, such
+                          as `q_proj`. Unset: all but the head.'
+                        type: array
+                        items:
+                          type: string
+                          minLength: 1
+                        default: []
                 x-kubernetes-validations:
+                - rule: '(has(self.name) ? 1 : 0) + (has(self.from) ? 1 : 0) == 1'
+                  message: set exactly one of name, from
                 - rule: self == oldSelf
                   message: cannot change once the job exists
               tasks:
@@ -182,13 +231,21 @@ spec:
                             inside. Unset: `answer`, else `reward_model.ground_truth`.'
                           type: string
                           minLength: 1
+                        messagesField:
+                          description: 'For `sft`: the column that holds a conversation.
+                            A row without `messages` is its prompt and then its label.'
+                          type: string
+                          minLength: 1
+                          default: messages
                         limit:
                           description: Read only this many rows.
                           type: integer
                           minimum: 1
                         maxPromptTokens:
                           description: 'The longest prompt, after templating. Unset:
-                            the model''s context less `sampling.maxNewTokens`.'
+                            the model''s context less `sampling.maxNewTokens`. With
+                            `sft` it is the longest row, and unset it is the whole
+                            context.'
                           type: integer
                           minimum: 1
                         overlong:
@@ -233,6 +290,11 @@ spec:
                           python:
                             description: A function of your own.
                             type: string
+                          model:
+                            description: 'A Hugging Face sequence classifier: an id,
+                              or a folder.'
+                            type: string
+                            minLength: 1
                           judge:
                             description: A model that is asked for a score.
                             type: object
@@ -278,6 +340,7 @@ spec:
                           args:
                             description: Keyword arguments for the function. `regex`
                               takes `pattern`, and a judge further fields of its request.
+                              A model takes `label`, `revision` and `trustRemoteCode`.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                             default: {}
@@ -290,8 +353,9 @@ spec:
                             exclusiveMinimum: true
                         x-kubernetes-validations:
                         - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python) ?
-                            1 : 0) + (has(self.judge) ? 1 : 0) == 1'
-                          message: set exactly one of builtin, python, judge
+                            1 : 0) + (has(self.model) ? 1 : 0) + (has(self.judge)
+                            ? 1 : 0) == 1'
+                          message: set exactly one of builtin, python, model, judge
                       default: []
                     tools:
                       description: What the model may call.
@@ -389,8 +453,6 @@ spec:
                   - name
                   - data
                   x-kubernetes-validations:
-                  - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
-                    message: rewards is required
                   - rule: '!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))'
                     message: an agent brings its own tools
                 x-kubernetes-list-type: map
@@ -470,13 +532,22 @@ spec:
                                 reach inside. Unset: `answer`, else `reward_model.ground_truth`.'
                               type: string
                               minLength: 1
+                            messagesField:
+                              description: 'For `sft`: the column that holds a conversation.
+                                A row without `messages` is its prompt and then its
+                                label.'
+                              type: string
+                              minLength: 1
+                              default: messages
                             limit:
                               description: Read only this many rows.
                               type: integer
                               minimum: 1
                             maxPromptTokens:
                               description: 'The longest prompt, after templating.
-                                Unset: the model''s context less `sampling.maxNewTokens`.'
+                                Unset: the model''s context less `sampling.maxNewTokens`.
+                                With `sft` it is the longest row, and unset it is
+                                the whole context.'
                               type: integer
                               minimum: 1
                             overlong:
@@ -516,6 +587,11 @@ spec:
                               python:
                                 description: A function of your own.
                                 type: string
+                              model:
+                                description: 'A Hugging Face sequence classifier:
+                                  an id, or a folder.'
+                                type: string
+                                minLength: 1
                               judge:
                                 description: A model that is asked for a score.
                                 type: object
@@ -564,7 +640,7 @@ spec:
                               args:
                                 description: Keyword arguments for the function. `regex`
                                   takes `pattern`, and a judge further fields of its
-                                  request.
+                                  request. A model takes `label`, `revision` and `trustRemoteCode`.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                                 default: {}
@@ -577,8 +653,10 @@ spec:
                                 exclusiveMinimum: true
                             x-kubernetes-validations:
                             - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python)
-                                ? 1 : 0) + (has(self.judge) ? 1 : 0) == 1'
-                              message: set exactly one of builtin, python, judge
+                                ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.judge)
+                                ? 1 : 0) == 1'
+                              message: set exactly one of builtin, python, model,
+                                judge
                           default: []
                         tools:
                           description: What the model may call.
@@ -675,8 +753,6 @@ spec:
                       - name
                       - data
                       x-kubernetes-validations:
-                      - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
-                        message: rewards is required
                       - rule: '!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))'
                         message: an agent brings its own tools
                     x-kubernetes-list-type: map
@@ -715,39 +791,186 @@ spec:
                 type: object
                 properties:
                   name:
-                    description: The algorithm.
+                    description: A [preset](algorithms.md) for the settings below.
+                      One that you set wins.
                     type: string
                     enum:
                     - grpo
+                    - dapo
+                    - dr-grpo
+                    - rloo
+                    - reinforce++
+                    - gspo
+                    - cispo
+                    - ppo
+                    - sft
                     default: grpo
                   groupSize:
-                    description: Episodes per row. An episode's advantage is relative
-                      to the rest of its group.
+                    description: Episodes per row.
                     type: integer
-                    minimum: 2
+                    minimum: 1
                     default: 8
                   groupsPerStep:
-                    description: Groups per optimiser step.
+                    description: Groups per step; with `sft`, rows.
                     type: integer
                     minimum: 1
                     default: 32
+                  miniBatches:
+                    description: Optimiser updates per step, each on its share of
+                      the step's episodes.
+                    type: integer
+                    minimum: 1
+                    default: 1
                   maxStaleness:
                     description: How many versions behind the trainer a trained token
                       may be. 0 is synchronous.
                     type: integer
                     minimum: 0
                     default: 1
+                  clipLow:
+                    description: The ratio is clipped below at 1 minus this. Clips
+                      act only from the second mini-batch on.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                  clipHigh:
+                    description: And above at 1 plus this.
+                    type: number
+                    minimum: 0
+                  dualClip:
+                    description: The bound on the ratio where the advantage is negative.
+                    type: number
+                    minimum: 1
+                    exclusiveMinimum: true
+                  klCoefficient:
+                    description: The weight in the loss of the k3 estimate of the
+                      KL divergence from the run's first weights.
+                    type: number
+                    minimum: 0
+                    default: 0.0
+                  entropyCoefficient:
+                    description: The weight of the entropy bonus.
+                    type: number
+                    minimum: 0
+                    default: 0.0
+                  lossAggregation:
+                    description: How the tokens' losses become one number.
+                    type: string
+                    enum:
+                    - token-mean
+                    - seq-mean-token-mean
+                    - seq-mean-token-sum
+                    - seq-mean-token-sum-norm
                   behaviorWeightCap:
                     description: 'The cap on a token''s importance weight: its probability
                       under the trainer over that under the sampler.'
                     type: number
                     minimum: 1
                     default: 2.0
+                  filterGroups:
+                    description: Drops each group whose episodes all did equally well,
+                      and draws another. On with `dapo`, or if set.
+                    type: object
+                    properties:
+                      enabled:
+                        description: False turns off the filter that `dapo` has.
+                        type: boolean
+                        default: true
+                      metric:
+                        description: '`reward`, which is after shaping, or the name
+                          of a score.'
+                        type: string
+                        minLength: 1
+                        default: reward
+                      maxAttempts:
+                        description: The job fails if this many times `groupsPerStep`
+                          groups do not fill one step.
+                        type: integer
+                        minimum: 1
+                        default: 10
+                  overlongBuffer:
+                    description: A penalty on responses that come near the limit.
+                      On with `dapo`, or if set.
+                    type: object
+                    properties:
+                      length:
+                        description: 'The penalty grows over this many tokens before
+                          the longest response. Unset: a fifth of that.'
+                        type: integer
+                        minimum: 1
+                      penalty:
+                        description: Taken from the reward of the longest response.
+                          0 turns the buffer off.
+                        type: number
+                        minimum: 0
+                        default: 1.0
+                  critic:
+                    description: The value model of `ppo`.
+                    type: object
+                    properties:
+                      learningRate:
+                        description: The critic's peak learning rate. It follows `training.schedule`.
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        exclusiveMinimum: true
+                        default: 1.0e-05
+                      warmupSteps:
+                        description: For this many steps only the critic learns.
+                        type: integer
+                        minimum: 0
+                        default: 0
+                      gamma:
+                        description: The discount from one trained token to the next.
+                        type: number
+                        maximum: 1
+                        minimum: 0
+                        exclusiveMinimum: true
+                        default: 1.0
+                      lambda:
+                        description: GAE's trade of variance for bias.
+                        type: number
+                        minimum: 0
+                        maximum: 1
+                        default: 1.0
+                  advantage:
+                    description: Your own, in place of the preset's.
+                    type: object
+                    properties:
+                      python:
+                        description: A function on tensors, with the signature of
+                          the built-in ones.
+                        type: string
+                      args:
+                        description: Further keyword arguments for it.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                    required:
+                    - python
+                  loss:
+                    description: Your own, in place of the preset's.
+                    type: object
+                    properties:
+                      python:
+                        description: A function on tensors, with the signature of
+                          the built-in ones.
+                        type: string
+                      args:
+                        description: Further keyword arguments for it.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                    required:
+                    - python
                 default:
                   name: grpo
                   groupSize: 8
                   groupsPerStep: 32
+                  miniBatches: 1
                   maxStaleness: 1
+                  klCoefficient: 0.0
+                  entropyCoefficient: 0.0
                   behaviorWeightCap: 2.0
                 x-kubernetes-validations:
                 - rule: self == oldSelf
@@ -794,7 +1017,7 @@ spec:
                 type: object
                 properties:
                   steps:
-                    description: How many optimiser steps to take.
+                    description: How many steps to take.
                     type: integer
                     minimum: 1
                   epochs:
@@ -1012,6 +1235,11 @@ spec:
                     description: 'Ranks per replica. Unset: `gpus`, or 1.'
                     type: integer
                     minimum: 1
+                  offload:
+                    description: Keeps weights, gradients and the optimiser in host
+                      memory. It saves GPU memory, and is slower.
+                    type: boolean
+                    default: false
                 x-kubernetes-validations:
                 - rule: self.gpus == 0 || !has(self.processes) || self.processes ==
                     self.gpus
@@ -1020,6 +1248,7 @@ spec:
                   env: []
                   replicas: 1
                   gpus: 0
+                  offload: false
               broadcast:
                 description: The service that carries weights from the trainer to
                   the replicas.
@@ -1080,6 +1309,7 @@ spec:
                     - nccl
                     - gloo
                     - stream
+                    - storage
                     default: auto
                 x-kubernetes-validations:
                 - rule: self.gpus == 0 || self.transport in ['auto', 'nccl']
@@ -1233,9 +1463,16 @@ spec:
                     type: integer
                     minimum: 1
                     default: 1
+                  gpus:
+                    description: 1 runs each replica's reward models on a GPU.
+                    type: integer
+                    minimum: 0
+                    maximum: 1
+                    default: 0
                 default:
                   env: []
                   replicas: 1
+                  gpus: 0
               environment:
                 description: The service that hosts tools, environments and agents.
                   It starts if a task has any.
@@ -1484,8 +1721,8 @@ spec:
                   include: []
                   requirements: []
               storage:
-                description: Cluster only. The volume that holds the run folder, at
-                  `NAMESPACE/NAME`.
+                description: Cluster only. The volume or object store that holds the
+                  run folder, at `NAMESPACE/NAME`.
                 type: object
                 properties:
                   claimName:
@@ -1506,9 +1743,18 @@ spec:
                     type: string
                     pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                     maxLength: 253
+                  uri:
+                    description: 'An S3-compatible store in place of a claim: `s3://BUCKET/PREFIX`.
+                      The usual `AWS_` variables go in `env`.'
+                    type: string
+                    pattern: ^s3://[^/\s$]+[^\s$]*$
+                    maxLength: 1024
                 x-kubernetes-validations:
                 - rule: '!has(self.claimName) || (self.size == ''100Gi'' && !has(self.className))'
                   message: size and className have no effect with claimName
+                - rule: '!has(self.uri) || (!has(self.claimName) && self.size == ''100Gi''
+                    && !has(self.className))'
+                  message: uri takes the place of a claim
                 - rule: self == oldSelf
                   message: cannot change once the job exists
                 default:
@@ -1552,6 +1798,9 @@ spec:
             - rule: (size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task,
                 task.weight == 1.0)
               message: a task's weight has no effect with one task, or with training.epochs
+            - rule: self.algorithm.name == 'sft' || self.tasks.all(t, size(t.rewards)
+                > 0 || has(t.environment) || has(t.agent))
+              message: a task's rewards is required
           status:
             description: How the job stands.
             type: object

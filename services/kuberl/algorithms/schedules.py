@@ -1,8 +1,9 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate and a step's other settings, as functions of the step alone."""
 
 import math
+from typing import Any
 
-from kuberl.spec.job import Training
+from kuberl.spec.job import JobSpec, Training
 
 
 def learning_rate(training: Training, step: int, steps: int) -> float:
@@ -12,3 +13,29 @@ def learning_rate(training: Training, step: int, steps: int) -> float:
     progress = (step - 1 - training.warmup_steps) / (steps - training.warmup_steps)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return training.learning_rate * factors[training.schedule]
+
+
+def step_settings(spec: JobSpec, step: int, steps: int) -> dict[str, Any]:
+    """The fields of a StepSettings message."""
+    algorithm, preset, rate = spec.algorithm, spec.algorithm.preset, learning_rate(spec.training, step, steps)
+    settings: dict[str, Any] = {
+        "learning_rate": rate,
+        "weight_decay": spec.training.weight_decay,
+        "max_grad_norm": spec.training.max_grad_norm,
+        "temperature": spec.sampling.temperature,
+        "longest_response": spec.sampling.longest_response,
+        "supervised": algorithm.supervised,
+        **{name: getattr(preset, name) for name in ("loss", "loss_aggregation", "clip_low", "clip_high", "dual_clip")},
+        **{
+            name: getattr(algorithm, name)
+            for name in ("behavior_weight_cap", "mini_batches", "kl_coefficient", "entropy_coefficient")
+        },
+    }
+    if critic := algorithm.critic:
+        settings |= {
+            "critic_learning_rate": critic.learning_rate * rate / spec.training.learning_rate,
+            "critic_only": step <= critic.warmup_steps,
+            "gamma": critic.gamma,
+            "gae_lambda": critic.lambda_,
+        }
+    return settings

@@ -24,6 +24,7 @@ class Version:
     layout: Layout
     data: Tensor
     first_shard_time: float
+    file: str = ""  # where the storage transport has put it
 
 
 class _Assembly:

@@ -1,18 +1,21 @@
-"""Bringing replicas to a version: together over a collective, or one at a time by a stream of frames."""
+"""Bringing replicas to a version: together over a collective, or one at a time by frames, streamed or in a file."""
 
 import asyncio
+import dataclasses
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kuberl.broadcast.assembly import Version
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.node import Node
+from kuberl.runs import files
 from kuberl.v1.coordinator_pb2 import Member, WeightsId
 from kuberl.v1.rollout_pb2 import LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
 from kuberl.weights.collective import TIMEOUT, Collective, host_rendezvous
-from kuberl.weights.layout import frames, transfer_seconds
+from kuberl.weights.layout import frames, transfer_seconds, write_frames
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +30,9 @@ class Replica:
 
     async def load(self, version: Version, seat: Seat | None = None) -> None:
         def parts() -> Iterator[LoadPart]:
-            yield LoadPart(header=LoadHeader(weights=version.id, manifest=version.layout.manifest(), seat=seat))
-            if seat is None:
+            manifest = version.layout.manifest()
+            yield LoadPart(header=LoadHeader(weights=version.id, manifest=manifest, seat=seat, file=version.file))
+            if seat is None and not version.file:
                 yield from (LoadPart(frame=frame) for frame in frames(version.data))
 
         try:
@@ -42,6 +46,17 @@ class Replica:
             self.suspect = True
             raise
         self.suspect = False
+
+
+def store(version: Version, folder: Path) -> Version:
+    """Leaves the file before it too, which a slow replica may still be reading."""
+    name = f"version-{version.id.version:06d}-{version.id.checksum:016x}"
+    with files.replacing(folder / name) as file:
+        write_frames(file, frames(version.data))
+    others = sorted((path for path in folder.iterdir() if path.name != name), key=lambda path: path.name)
+    for path in others[:-1]:
+        path.unlink(missing_ok=True)
+    return dataclasses.replace(version, file=name)
 
 
 class Fanout:

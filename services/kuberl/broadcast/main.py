@@ -8,9 +8,10 @@ import asyncio
 import contextlib
 import logging
 import time
+from pathlib import Path
 
 from kuberl.broadcast.assembly import BroadcastService, Version
-from kuberl.broadcast.delivery import Fanout, Replica
+from kuberl.broadcast.delivery import Fanout, Replica, store
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
@@ -24,8 +25,9 @@ _SYNCS_KEPT = 16
 
 
 class Broadcaster:
-    def __init__(self, node: Node, transport: str) -> None:
-        self._node, self._transport = node, transport
+    def __init__(self, node: Node, transport: str, folder: Path | None) -> None:
+        """`folder` is for the storage transport."""
+        self._node, self._transport, self._folder = node, transport, folder
         self._fanout = Fanout(node, transport)
         self._newest: Version | None = None
         self._pushed: Version | None = None
@@ -40,13 +42,14 @@ class Broadcaster:
             await self._node.changes.until(lambda: self._newest is not self._pushed, 0.25)
             if (version := self._newest) is None:
                 continue
-            if version is not self._pushed:
+            if is_new := version is not self._pushed:
+                self._pushed = version
+                offered = await asyncio.to_thread(store, version, self._folder) if self._folder else version
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
-            if version is not self._pushed:
-                await self._push(version)
-                self._pushed = version
-            self._start_catching_up(version)
+            if is_new:
+                await self._push(offered)
+            self._start_catching_up(offered)
 
     async def drop_the_silent(self) -> None:
         """Even in mid-push, which a frozen replica would hold up. Its call fails, and that ends the push."""
@@ -72,8 +75,8 @@ class Broadcaster:
         """Gives a new version to every replica that is ready for it, and then tells the coordinator."""
         ready = [replica for replica in self._behind(version) if not replica.suspect]
         transport = self._transport
-        if ready and (transport == "stream" or not await self._fanout.push(version, ready)):
-            transport = "stream"
+        if ready and (transport in ("stream", "storage") or not await self._fanout.push(version, ready)):
+            transport = "storage" if version.file else "stream"
             self._start_catching_up(version)
             if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
                 await asyncio.wait(streams)
@@ -94,14 +97,14 @@ class Broadcaster:
     async def _catch_up(self, replica: Replica, version: Version) -> None:
         with contextlib.suppress(PeerError):
             await replica.load(version)
-            log.info("%s caught up to version %d by stream", replica.name, version.id.version)
+            log.info("%s caught up to version %d", replica.name, version.id.version)
         if replica.suspect:
             await asyncio.sleep(1)
         replica.catching_up = None
 
 
-async def main(node: Node, transport: str) -> None:
-    broadcaster = Broadcaster(node, transport)
+async def main(node: Node, transport: str, folder: Path | None = None) -> None:
+    broadcaster = Broadcaster(node, transport, folder)
     add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold), node.server)
     await node.serve("kuberl.v1.Broadcast")
     await first_of(broadcaster.run(), broadcaster.drop_the_silent(), node.heartbeats())

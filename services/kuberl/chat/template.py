@@ -15,7 +15,7 @@ from kuberl.chat.calls import ToolSchema
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 
 # A noncharacter, so no real text holds it. Put inside a control token's text, it keeps that from becoming the token.
 _BREAK = "\ufdd0"
@@ -32,20 +32,24 @@ class TemplateError(Exception):
     """The chat template refused these messages."""
 
 
+def pretrained_tokenizer(model: Model) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(model.location, **hub_options(model))
+    except (OSError, ValueError) as error:
+        check_reachable(error, model.location)
+        raise InputError(f"spec.model.name: cannot load the tokenizer of {model.location}: {error}") from None
+
+
 def load_tokenizer(model: Model) -> Any:
     """The model's tokenizer, with the job's chat template."""
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(model.name, **hub_options(model))
-    except (OSError, ValueError) as error:
-        check_reachable(error, model.name)
-        raise InputError(f"spec.model.name: cannot load the tokenizer of {model.name}: {error}") from None
+    tokenizer = pretrained_tokenizer(model)
     if template := model.chat_template:
         try:
             tokenizer.chat_template = template if "{" in template else Path(template).read_text("utf-8-sig")
         except OSError as error:
             raise InputError(f"spec.model.chatTemplate: {template}: {error.strerror}") from None
     if not tokenizer.chat_template:
-        raise InputError(f"spec.model.name: {model.name} has no chat template; set model.chatTemplate")
+        raise InputError(f"spec.model.name: {model.location} has no chat template; set model.chatTemplate")
     return tokenizer
 
 
@@ -86,13 +90,13 @@ class Chat:
             message = message | {"tool_calls": [calls.with_parsed_arguments(call) for call in made]}
         return dict(guard(message))
 
-    def render(self, guarded: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        """Up to where the next reply begins."""
+    def render(self, guarded: Sequence[Message], tools: Sequence[ToolSchema] = (), *, opening: bool = True) -> str:
+        """With `opening`, up to where the next reply begins."""
         tools = [self.guarded(tool) for tool in tools]
         uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded)
         if uses_tools and not self._knows_tools:
             guarded, tools = calls.spelled_out(guarded, tools), []
-        return self._render(guarded, opening=True, tools=tools)
+        return self._render(guarded, opening=opening, tools=tools)
 
     def tokenise(self, rendered: str) -> list[int]:
         return [token for piece in rendered.split(_BREAK) if piece for token in self._encode(piece)]
@@ -103,6 +107,16 @@ class Chat:
         if closed and closing and self._control_ids[closing[0]] in self.stop_token_ids:
             return self.tokenise(rendered.lstrip())[1:]
         return self.tokenise(rendered)
+
+    def closed_reply(self, rendered: str) -> tuple[list[int], str]:
+        """A turn that the template wrote, through the token that would have stopped the model: its ids and text."""
+        stops = [
+            match for match in self._control.finditer(rendered) if self._control_ids[match[0]] in self.stop_token_ids
+        ]
+        if stops:
+            return self.tokenise(rendered[: stops[0].end()]), rendered[: stops[0].end()]
+        text, end = rendered.rstrip(), self._tokenizer.eos_token_id
+        return [*self.tokenise(text), end] if text and end is not None else [], text
 
     @functools.cached_property
     def parser(self) -> calls.Parser:
@@ -190,7 +204,7 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def _declared_stops(model: Model, config: Any, tokenizer: Any) -> set[int]:
     try:
-        generation = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main")
+        generation = GenerationConfig.from_pretrained(model.location, revision=model.revision or "main")
     except OSError:
         generation = config
     declared = getattr(generation, "eos_token_id", None)

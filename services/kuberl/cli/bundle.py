@@ -31,9 +31,11 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
     for holder, key, written, suffix in manifest.local_paths(settings, folder):
         path = Path(os.path.normpath(folder / Path(written).expanduser()))
         mounted = Path(written).is_absolute() and any(path.is_relative_to(mount.path) for mount in spec.mounts)
+        if key == "run" and not mounted:
+            raise InputError(f"spec.model.from.run: pods cannot see {written}; give a job's name, a URI or a mount")
         files = [] if mounted or spec.code.config_map else list(_files(path))
         if files:
-            holder[key] = "./" * (key in ("name", "hub")) + _inside(path, folder) + suffix
+            holder[key] = "./" * (key in ("name", "hub", "model")) + _inside(path, folder) + suffix
             found += _with_imports(path) if key in ("python", "mcp") else files
         elif not (Path(written).is_absolute() or spec.code.config_map):
             raise InputError(f"{path}: no such file; relative paths start at the manifest's folder")

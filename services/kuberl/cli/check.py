@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kuberl.algorithms import functions
 from kuberl.chat.template import Chat
 from kuberl.cli.machine import reward_workers
 from kuberl.cli.score import check_tests
@@ -15,8 +16,11 @@ from kuberl.data.rows import answer_field
 from kuberl.data.tasks import TaskRows, load_tasks
 from kuberl.environment import catalogue
 from kuberl.errors import InputError, excerpt, printable
-from kuberl.models.source import check_vllm_takes, skeleton
+from kuberl.models import lora
+from kuberl.models.source import skeleton
 from kuberl.reward.scorer import Scorer
+from kuberl.runs import origin
+from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Sandbox
 from kuberl.usercode import NoSandboxError
@@ -24,8 +28,8 @@ from kuberl.usercode import NoSandboxError
 _LABELS_AT_ONCE = 256
 
 
-def check(spec: JobSpec, folder: Path, *, show_rows: bool) -> None:
-    checked, tasks = preflight(spec, folder, uses_vllm=spec.rollout.engine == "vllm")
+def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> None:
+    checked, tasks = preflight(spec, folder, run)
     if checked != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
     for line in summary(tasks):
@@ -37,23 +41,23 @@ def check(spec: JobSpec, folder: Path, *, show_rows: bool) -> None:
 
 
 def preflight(
-    spec: JobSpec, folder: Path, *, uses_vllm: bool, evaluate_only: bool = False
+    spec: JobSpec, folder: Path, run: RunFolder, *, evaluate_only: bool = False
 ) -> tuple[JobSpec, list[TaskRows]]:
     """The tasks, and the job with a sandbox added if its code turns out to want one. `folder` is the manifest's."""
-    model = skeleton(spec.model)
-    if uses_vllm:
-        check_vllm_takes(model)
+    built = skeleton(model := origin.described(spec, run))
+    if model.lora:
+        lora.targets(built, model.lora)
+    if not evaluate_only:
+        functions.check(spec.algorithm)
     try:
         with _variables(spec.environment.plain_env):
             kits = asyncio.run(catalogue.load(spec, folder))
         tools = {place: kit.schemas for place, kit in kits.items()}
-        tasks = load_tasks(spec, Chat(spec.model), tools, evaluate_only=evaluate_only)
+        tasks = load_tasks(spec, Chat(model), tools, evaluate_only=evaluate_only)
         with _variables(spec.reward.plain_env):
             asyncio.run(_check_rewards(spec, tasks))
     except NoSandboxError:
-        return preflight(
-            spec.model_copy(update={"sandbox": Sandbox()}), folder, uses_vllm=False, evaluate_only=evaluate_only
-        )
+        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, evaluate_only=evaluate_only)
     return spec, tasks
 
 
@@ -88,7 +92,7 @@ async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
 
 async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
     columns = {each.place: {name for row in each.rows.values() for name in row.record} for each in tasks}
-    async with Scorer(spec, reward_workers(), columns) as scorer:
+    async with Scorer(spec, reward_workers(), columns, weights=False) as scorer:
         for each in tasks:
             await _check_labels(scorer, each)
 

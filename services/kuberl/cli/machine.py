@@ -9,7 +9,7 @@ from kuberl.spec.job import JobSpec
 
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
-_GPU_ROLES = ("trainer", "broadcast", "rollout")
+_GPU_ROLES = ("trainer", "broadcast", "rollout", "reward")
 TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
     "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
@@ -67,7 +67,9 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
     settings = spec.model_dump()
     trainer, rollout, broadcast = settings["trainer"], settings["rollout"], settings["broadcast"]
     broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
+    settings["reward"]["gpus"] = 0
     if not gpus:
+        trainer["offload"] = False
         for role in (trainer, rollout):
             role.update(gpus=0, replicas=min(role["replicas"], cpu_cores) if role["gpus"] else role["replicas"])
     while wanted(fitted := JobSpec.model_validate(settings)) > gpus:
@@ -80,7 +82,9 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
             fitted = JobSpec.model_validate(settings)
             break
     layout = "; ".join(
-        describe(each) for each in roles.workloads(fitted, evaluate_only=evaluate_only) if each.role in _GPU_ROLES
+        describe(each)
+        for each in roles.workloads(fitted, evaluate_only=evaluate_only)
+        if each.role in _GPU_ROLES[: 3 + spec.reward.gpus]
     )
     sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
     return Fit(

@@ -40,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     run = command("run", "Run a job on this machine, or go on with it.")
-    run.add_argument("--dir", type=Path, help="the run folder (default: runs/NAME)")
+    run.add_argument("--dir", help="the run folder, or an s3:// URI (default: runs/NAME)")
     check = command("check", "Check a job's manifest, data, template and rewards, without loading weights.")
     check.add_argument("--rows", action="store_true", help="print each row as it was understood, as JSON lines")
     score = command("score", "Score completions with the first task's rewards.")
@@ -50,12 +50,12 @@ def parser() -> argparse.ArgumentParser:
     submit.add_argument("-n", "--namespace", help="default: the manifest's, or else that of the current context")
     submit.add_argument("--no-check", action="store_true", help="for rewards or data that load only in the cluster")
     export = command("export", "Write a checkpoint as a Hugging Face model folder.", takes_job=False)
-    export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    export.add_argument("run", metavar="RUN", help="a run folder, or its URI")
     export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     replay = command("replay", "Train again from a run's journal alone, with no generation.", takes_job=False)
-    replay.add_argument("run", type=Path, metavar="RUN", help="a run folder")
-    replay.add_argument("--dir", type=Path, required=True, help="a new or empty folder")
+    replay.add_argument("run", metavar="RUN", help="a run folder, or its URI")
+    replay.add_argument("--dir", required=True, help="a new or empty folder")
     scale = command("scale", "Set the rollout replicas of a job that is running.", takes_job=False)
     scale.add_argument("run", metavar="RUN", help="a run folder, or the name of an RLJob in the current cluster")
     scale.add_argument("replicas", type=int, metavar="N")
@@ -72,11 +72,11 @@ def dispatch(args: argparse.Namespace) -> None:
     elif args.command == "export":
         from kuberl.cli.export import export_run
 
-        export_run(args.run, args.step, args.to)
+        export_run(RunFolder.at(args.run), args.step, args.to)
     elif args.command == "replay":
         from kuberl.cli.run import replay
 
-        replay(RunFolder(args.run), args.dir)
+        replay(RunFolder.at(args.run), RunFolder.at(args.dir))
     elif args.command == "scale":
         from kuberl.cli.scale import scale
 
@@ -93,11 +93,11 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
     if args.command == "score":
         from kuberl.cli.score import score
 
-        score(job.spec, args.file)
+        score(job.spec, args.file, RunFolder.default(job))
     elif args.command == "check":
         from kuberl.cli.check import check
 
-        check(job.spec, args.job.parent.resolve(), show_rows=args.rows)
+        check(job.spec, args.job.parent.resolve(), RunFolder.default(job), show_rows=args.rows)
     elif args.command == "submit":
         from kuberl.cli.submit import submit
 
@@ -109,7 +109,7 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
     else:
         from kuberl.cli.run import run
 
-        run(job, args.job.parent.resolve(), args.dir or Path("runs", job.metadata.name))
+        run(job, args.job.parent.resolve(), RunFolder.at(args.dir) if args.dir else RunFolder.default(job))
 
 
 def main() -> NoReturn:

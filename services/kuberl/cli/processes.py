@@ -20,6 +20,7 @@ from kuberl.cli import forks
 from kuberl.cli.machine import default_environment
 from kuberl.errors import STOPPED, InputError
 from kuberl.mesh import identity
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec, RLJob
 
@@ -116,14 +117,14 @@ class LocalJob:
         job: RLJob,
         fitted: JobSpec,
         manifest_folder: Path,
-        run: Path,
+        run: RunFolder,
         private: Path,
         gpus: Sequence[str],
         mode: Mode,
         template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._run, self._private, self._gpus, self._template = run, private, gpus, template
+        self._run, self._private, self._gpus, self._template = run.local, private, gpus, template
         workloads = roles.workloads(fitted, evaluate_only=mode == "evaluate")[: 2 if mode == "replay" else None]
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
@@ -139,12 +140,12 @@ class LocalJob:
         self.observer = identity.issue(authority, identity.OBSERVER, now, lifetime)
         (private / "job.yaml").write_text(manifest.dump(job), "utf-8")
         (private / "fitted.yaml").write_text(manifest.dump(job.model_copy(update={"spec": fitted})), "utf-8")
-        (run / "logs").mkdir(parents=True, exist_ok=True)
+        (run.local / "logs").mkdir(parents=True, exist_ok=True)
         self._common = common = [
             f"--job={private / 'job.yaml'}",
             f"--fitted={private / 'fitted.yaml'}",
             f"--manifest-folder={manifest_folder}",
-            f"--dir={run.resolve()}",
+            f"--dir={run.path.absolute()}",
             f"--coordinator={self.coordinator_address}",
             f"--mode={mode}",
         ]
@@ -165,7 +166,7 @@ class LocalJob:
     def add_replicas(self, indices: Sequence[int]) -> list[Process]:
         """Rollout replicas, not yet started. Raises if this machine has no room for them."""
         if (workload := self._rollout) is None:
-            raise InputError("a replay has no rollout replicas")
+            raise InputError("this run has no rollout replicas")
         free = [gpu for gpu in self._gpus if not any(gpu in process.gpus for process in self.processes)]
         if len(free) < len(indices) * workload.gpus:
             raise InputError(f"that takes {len(indices) * workload.gpus} more GPUs, and {len(free)} are free")

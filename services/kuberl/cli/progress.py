@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import threading
 from collections import deque
 from typing import Any
 
@@ -9,18 +10,19 @@ from rich import progress as bars
 from rich.console import Console
 
 from kuberl.errors import printable
-from kuberl.runs.files import LineLog
 from kuberl.runs.folder import RunFolder
+from kuberl.runs.lines import LineReader, read
 from kuberl.v1.coordinator_pb2 import JobStatus
 
 
 class Progress:
     def __init__(self, run: RunFolder) -> None:
-        self._metrics, self._evaluations = LineLog(run.metrics), LineLog(run.evaluations)
+        self._metrics, self._evaluations = LineReader(run.metrics), LineReader(run.evaluations)
         self._step = next(reversed(self._metrics.read_new()), {"step": 0})["step"]
         self._evaluations.read_new()
         self._recent: deque[dict[str, Any]] = deque(maxlen=10)
         self._steps, self._activity = 0, "starting"
+        self._showing = threading.Lock()
         self._live = sys.stderr.isatty()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
@@ -47,6 +49,10 @@ class Progress:
 
     def show(self, status: JobStatus | None) -> None:
         """`status` is None while the coordinator does not answer."""
+        with self._showing:
+            self._show(status)
+
+    def _show(self, status: JobStatus | None) -> None:
         if status:
             if not self._live and status.activity not in (self._activity, "training"):
                 self.note(status.activity)
@@ -71,12 +77,14 @@ class Progress:
                 sum(line["step_seconds"] for line in self._recent), 1e-9
             )
             left = _duration(pace * max(self._steps - self._step, 0))
-            text += f"  reward {_reward(last)}  {rate:,.0f} tokens/s  {left} left"
+            supervised = last["reward_mean"] is None and last["episodes"] and last["loss"] is not None
+            text += f"  loss {last['loss']:.3f}" if supervised else f"  reward {_reward(last)}"
+            text += f"  {rate:,.0f} tokens/s  {left} left"
         return text
 
 
 def summary(run: RunFolder) -> str:
-    steps, evaluations = LineLog(run.metrics).read_new(), LineLog(run.evaluations).read_new()
+    steps, evaluations = read(run.metrics), read(run.evaluations)
     tokens, seconds = (sum(line[key] for line in steps) for key in ("sampled_tokens", "step_seconds"))
     lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {_duration(seconds)}."]
     for task in dict.fromkeys(line["task"] for line in evaluations):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import os
 import shutil
 import sys
 import tempfile
@@ -16,22 +17,23 @@ from kuberl.cli.processes import LocalJob, Mode
 from kuberl.cli.progress import Progress, summary
 from kuberl.cli.supervisor import Supervisor
 from kuberl.errors import InputError, JobError
+from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec, RLJob
 
 
-def run(job: RLJob, manifest_folder: Path, path: Path) -> None:
-    folder = RunFolder(path)
+def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
+    path = folder.path
     if folder.exists():
-        with _locked(path):
+        with _locked(folder.local):
             pass  # a live folder is refused before the slow checks
     folder.check_continuation(job, manifest_folder)
     if folder.has_completed(job):
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
     else:
         template = _template()
-        fitted, digests = _prepare(job.spec, manifest_folder, evaluate_only=False)
-        with _locked(path) as lock:
+        fitted, digests = _prepare(job.spec, manifest_folder, folder, evaluate_only=False)
+        with _locked(folder.local) as lock:
             folder.open(job, manifest_folder, digests)
             folder.scale_request.unlink(missing_ok=True)
             _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
@@ -46,7 +48,10 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
     if job.spec.evaluation is None:
         raise InputError("spec.evaluation: there is nothing to evaluate; add evaluation.tasks")
     template = _template()
-    fitted, _ = _prepare(job.spec, manifest_folder, evaluate_only=True)
+    if (start := job.spec.model.origin) and start.is_name:
+        start = start.model_copy(update={"run": str(RunFolder.default(job).path.resolve().with_name(start.run))})
+        job = job.model_copy(update={"spec": job.spec.with_model(job.spec.model.model_copy(update={"origin": start}))})
+    fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), evaluate_only=True)
     # Left behind on a failure, since the error points to its logs.
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     folder.open(job, manifest_folder, {})
@@ -58,25 +63,26 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
     print(results, end="")
 
 
-def replay(source: RunFolder, path: Path) -> None:
+def replay(source: RunFolder, folder: RunFolder) -> None:
     from kuberl.runs import journal
 
-    job, state, steps, folder = source.job(), source.state(), source.journalled_steps(), RunFolder(path)
+    job, state, steps, path = source.job(), source.state(), source.journalled_steps(), folder.path
     if not steps or steps[0] != 1:
         raise InputError(
             f"{source.path}: its journal {'was pruned up to step ' + str(steps[0]) if steps else 'is empty'}"
         )
-    if path.is_file() or any(path.glob("*")):
-        raise InputError(f"{path}: is in use; choose a new or empty folder")
+    files.check_unused(path)
     # So that the new run is complete, even where the old one stopped short.
     training = job.spec.training.model_copy(update={"steps": steps[-1], "epochs": None})
     if state.state != "complete":
         job = job.model_copy(update={"spec": job.spec.model_copy(update={"training": training})})
     template = _template()
     fit = machine.fit(job.spec, len(machine.visible_gpus()), machine.cores())
-    with _locked(path) as lock:
+    with _locked(folder.local) as lock:
         folder.open(job, Path(state.manifest_folder), state.data_digests)
-        journal.copy(source, folder)
+        journal.copy(source, folder, steps[-1])
+        for file in source.base.glob("*"):
+            files.copy(file, folder.base / file.name)
         _say(f"Replaying {len(steps)} steps of {source.path} in {path}")
         if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay", template):
             folder.update(state="stopped")
@@ -88,19 +94,23 @@ def _template() -> forks.Template | None:
     return forks.Template() if sys.platform == "linux" else None
 
 
-def _prepare(spec: JobSpec, folder: Path, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
+def _prepare(spec: JobSpec, folder: Path, run: RunFolder, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
     from kuberl.cli import check
     from kuberl.rollout.choice import choose_engine
+    from kuberl.runs import origin
 
     fit = machine.fit(spec, len(machine.visible_gpus()), machine.cores(), evaluate_only=evaluate_only)
     engine = choose_engine(fit.spec)
-    fitted, tasks = check.preflight(fit.spec, folder, uses_vllm=engine == "vllm", evaluate_only=evaluate_only)
+    fitted, tasks = check.preflight(fit.spec, folder, run, evaluate_only=evaluate_only)
+    digests = {each.task.name: each.digest() for each in tasks if not each.evaluation}
+    if not evaluate_only:
+        origin.check_rows(spec, run, digests)
     for line in (*fit.notes, *check.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")
-    return fitted, {each.task.name: each.digest() for each in tasks if not each.evaluation}
+    return fitted, digests
 
 
 def _launch(
@@ -114,7 +124,7 @@ def _launch(
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
         gpus = machine.visible_gpus()
-        local = LocalJob(job, fitted, manifest_folder, folder.path, Path(private), gpus, mode, template)
+        local = LocalJob(job, fitted, manifest_folder, folder, Path(private), gpus, mode, template)
         try:
             return asyncio.run(Supervisor(local, folder, progress, inherit).run())
         except JobError as error:

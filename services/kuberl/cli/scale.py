@@ -15,7 +15,7 @@ def scale(run: str, replicas: int, namespace: str | None) -> None:
     if replicas < 1:
         raise InputError(f"N: a job needs at least 1 rollout replica, not {replicas}")
     if Path(run).is_dir() or "/" in run:
-        _scale_here(RunFolder(Path(run)), replicas)
+        _scale_here(RunFolder.at(run), replicas)
     else:
         from kuberl.cli.submit import talking_to_the_cluster
         from kuberl.cluster import api

@@ -17,6 +17,7 @@ from kuberl.errors import InputError, excerpt, printable
 from kuberl.reward import judge
 from kuberl.reward.code_tests import tests_of
 from kuberl.reward.scorer import Scorer
+from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Sandbox
 from kuberl.spec.tasks import Task
@@ -26,7 +27,7 @@ from kuberl.v1.reward_pb2 import Verdict
 _AT_ONCE = 256
 
 
-def score(spec: JobSpec, file: Path) -> None:
+def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
     place, task, _ = next(spec.all_tasks())
     if not task.rewards:
         raise InputError(f"{place}.rewards: there are none; its environment or agent needs a whole episode to score")
@@ -38,12 +39,14 @@ def score(spec: JobSpec, file: Path) -> None:
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
     spec = spec.model_copy(update={"tasks": [task.model_copy(update={"tools": []})], "evaluation": None})
+    spec = spec.model_copy(update={"reward": spec.reward.model_copy(update={"gpus": 0})})
     os.environ.update(spec.reward.plain_env)
+    encode = _encoder(spec, run)
     judge.check_keys(spec)
     try:
-        asyncio.run(_score(spec, completions))
+        asyncio.run(_score(spec, completions, encode))
     except NoSandboxError:
-        asyncio.run(_score(spec.model_copy(update={"sandbox": Sandbox()}), completions))
+        asyncio.run(_score(spec.model_copy(update={"sandbox": Sandbox()}), completions, encode))
 
 
 def _completion(where: str, record: Any, rows: list[Row]) -> tuple[str, Row, str]:
@@ -57,8 +60,8 @@ def _completion(where: str, record: Any, rows: list[Row]) -> tuple[str, Row, str
     return where, rows[index], text
 
 
-async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]]) -> None:
-    task, encode = spec.tasks[0], _encoder(spec)
+async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]], encode: Callable[[str], list[int]]) -> None:
+    task = spec.tasks[0]
     async with contextlib.AsyncExitStack() as stack:
         scorer = await stack.enter_async_context(Scorer(spec, reward_workers()))
         folders = await stack.enter_async_context(local_sandbox(spec.sandbox_in_use)) if spec.sandbox_in_use else None
@@ -85,10 +88,11 @@ def check_tests(task: Task, rows: Iterable[Row]) -> None:
             raise InputError(f"{row.where}: {error}") from None
 
 
-def _encoder(spec: JobSpec) -> Callable[[str], list[int]]:
+def _encoder(spec: JobSpec, run: RunFolder) -> Callable[[str], list[int]]:
     """Only a user's function can ask for token ids, so built-in rewards need no model."""
     if not any(reward.python for reward in spec.tasks[0].rewards):
         return lambda _: []
     from kuberl.chat.template import Chat
+    from kuberl.runs import origin
 
-    return Chat(spec.model).encode
+    return Chat(origin.described(spec, run)).encode

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 from kuberl.cli import pod
 from kuberl.cli.machine import cores, reward_workers, visible_gpus
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
-from kuberl.runs import space
+from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sandbox", action="append", default=[], metavar="HOST:PORT", help="for the coordinator: sandbox replicas")
     add("--agent-port", type=int, default=0, help="for the coordinator: the agents' endpoint (default: any)")
     add("--unconfined", action="store_true", help="for the sandbox: run code without Landlock and seccomp")
-    add("--dir", type=Path, help="the run folder, for the coordinator and the trainer")
+    add("--dir", help="the run folder or its URI, for the coordinator, the trainer and the storage transport")
     add("--name", help="the place that this process fills (default: ROLE-0)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=0, help="the gRPC port (default: any)")
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exit-file", type=Path, help="where to write the error that ends it, or the coordinator's last status")
     # Between `kuberl run` or the operator and the processes that they start.
     add("--pod", action="store_true", help=argparse.SUPPRESS)
+    add("--neighbours", type=Path, help=argparse.SUPPRESS)
     add("--fitted", type=Path, help=argparse.SUPPRESS)
     add("--manifest-folder", type=Path, help=argparse.SUPPRESS)
     add("--mode", default="train", help=argparse.SUPPRESS)
@@ -79,7 +80,11 @@ def serve(args: argparse.Namespace) -> NoReturn:
     except (Exception, asyncio.CancelledError) as error:
         log.exception("%s crashed", args.role)
         status, message = CRASHED, f"{type(error).__name__}: {error}"
-        if args.role in ("coordinator", "trainer") and args.dir and (full := space.full_disk(error, args.dir)):
+        if (
+            args.role in ("coordinator", "trainer", "broadcast")
+            and args.dir
+            and (full := space.full_disk(error, args.dir))
+        ):
             status, message = full.exit_status, str(full)
     if message and args.exit_file:
         with contextlib.suppress(OSError):
@@ -106,7 +111,7 @@ async def _serve(args: argparse.Namespace) -> tuple[int, str]:
     """Returns the exit status, and what goes in the exit file."""
     from kuberl.mesh.node import Node, Placement
 
-    needed = {"sandbox": (), "coordinator": ("job", "dir"), "trainer": ("job", "dir", "coordinator")}
+    needed = {"sandbox": (), "coordinator": ("job",)}
     for flag in needed.get(args.role, ("job", "coordinator")):
         if not getattr(args, flag):
             raise InputError(f"the {args.role} needs --{flag}")
@@ -145,12 +150,17 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
     job = manifest.with_absolute_paths(manifest.read(args.job), folder)
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
     _check_gpus(args.role, spec)
+    run = None
+    if roles.uses_run_folder(spec, args.role) or args.mode == "evaluate":
+        if not args.dir:
+            raise InputError(f"the {args.role} needs --dir")
+        run = RunFolder(files.locate(args.dir, patient=args.fitted is not None), args.neighbours)
     match args.role:
-        case "coordinator" if args.mode == "replay":
+        case "coordinator" if run and args.mode == "replay":
             from kuberl.coordinator import replay
 
-            await replay.main(node, spec, RunFolder(args.dir))
-        case "coordinator":
+            await replay.main(node, spec, run)
+        case "coordinator" if run:
             from google.protobuf.json_format import MessageToJson
 
             from kuberl.cli.check import check_labels
@@ -162,7 +172,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
                 node,
                 job,
                 spec,
-                RunFolder(args.dir),
+                run,
                 folder,
                 evaluate_only=args.mode == "evaluate",
                 stop_seconds=STOP_SECONDS if launched else 3600,
@@ -170,7 +180,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
             )
             status.ClearField("members")
             return MessageToJson(status, indent=None)
-        case "trainer":
+        case "trainer" if run:
             import torch
 
             from kuberl.trainer import main as trainer
@@ -178,15 +188,15 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
 
             gpus = spec.trainer.gpus
             device = torch.device("cuda", args.rank % gpus) if gpus else torch.device("cpu")
-            await trainer.main(node, spec, RunFolder(args.dir), Rank(args.gang, args.rank, spec.trainer.ranks, device))
+            await trainer.main(node, spec, run, Rank(args.gang, args.rank, spec.trainer.ranks, device))
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 
-            await broadcast.main(node, roles.transport(spec))
+            await broadcast.main(node, roles.transport(spec), run.weights if run else None)
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, evaluate_only=args.mode == "evaluate")
+            await rollout.main(node, spec, run, evaluate_only=args.mode == "evaluate")
         case "reward":
             from kuberl.reward import main as reward
 

@@ -17,6 +17,7 @@ from kuberl.cluster import api
 from kuberl.cluster.api import ApiError, Object
 from kuberl.cluster.layout import ARCHIVE, JOB_LABEL
 from kuberl.errors import InputError, JobError
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
 
@@ -28,16 +29,13 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
     collected = bundle.collect(job.spec, folder)
     packed = bundle.pack(collected.files) if collected.files else None
     sent = collected.spec
-    if check and collected.remote:
-        print(
-            f"{collected.remote[0]} is not on this machine, so data and rewards are checked in the cluster.",
-            file=sys.stderr,
-        )
+    if check and (remote := [*collected.remote, *([sent.model.origin.run] if sent.model.origin else [])]):
+        print(f"{remote[0]} is not on this machine, so data and rewards are checked in the cluster.", file=sys.stderr)
     elif check:
         from kuberl.cli.check import preflight, summary
 
         spec = manifest.with_absolute_paths(job, folder).spec
-        checked, tasks = preflight(spec, folder, uses_vllm=spec.rollout.engine == "vllm")
+        checked, tasks = preflight(spec, folder, RunFolder.default(job))
         print(*summary(tasks), sep="\n", file=sys.stderr)
         sent = sent.model_copy(update={"sandbox": checked.sandbox})
     wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))

@@ -174,7 +174,7 @@ class Supervisor:
             if each.child
         ]
         with contextlib.suppress(OSError):  # a service will say what is wrong with the disk
-            files.replace(self._run.path / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+            files.replace(self._run.local / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
 
     async def _probe(self) -> None:
         async def ask(process: Process) -> None:
@@ -204,7 +204,7 @@ class Supervisor:
                     self._restarts.clear()
                 if status and not self._draining and status.wanted_rollouts != self._wanted:
                     self._autoscale(status.wanted_rollouts)
-                self._progress.show(status)
+                await asyncio.to_thread(self._progress.show, status)  # an object store may keep it waiting
                 await asyncio.sleep(0.5)
         finally:
             await link.close()

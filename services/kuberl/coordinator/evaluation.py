@@ -13,7 +13,7 @@ from kuberl.coordinator.groups import GroupRunner
 from kuberl.data.tasks import TaskRows
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError
-from kuberl.runs.files import LineLog
+from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 
@@ -30,10 +30,10 @@ class Evaluator:
         run: RunFolder,
         fence: Callable[[], None],
     ) -> None:
-        self._spec, self._tasks, self._runner, self._fence = spec, tasks, runner, fence
+        self._spec, self._tasks, self._runner = spec, tasks, runner
         self._decoding = decoding
-        self._log = LineLog(run.evaluations)
-        self._done = {(line["step"], line["task"]) for line in self._log.read_new()}
+        self._log = lines.LineWriter(run.evaluations, fence)
+        self._done = {(line["step"], line["task"]) for line in lines.read(run.evaluations)}
 
     def owed(self, step: int, *, final: bool) -> list[TaskRows]:
         every = self._spec.evaluation.every_steps if self._spec.evaluation else None
@@ -43,7 +43,6 @@ class Evaluator:
     async def run(self, step: int, tasks: Sequence[TaskRows]) -> None:
         for source in tasks:
             line = await self._evaluate(step, source)
-            self._fence()
             self._log.append(line)
             self._done.add((step, source.task.name))
 

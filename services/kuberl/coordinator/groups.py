@@ -5,14 +5,12 @@ import dataclasses
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 import grpc
-import torch
 import xxhash
 
-from kuberl.algorithms.advantages import grpo
 from kuberl.chat.template import Chat
 from kuberl.coordinator.agents import AgentEpisode
 from kuberl.coordinator.endpoint import Endpoint
@@ -20,6 +18,7 @@ from kuberl.coordinator.generation import ATTEMPTS, Decoding, Generator
 from kuberl.coordinator.play import EpisodeError, Play
 from kuberl.coordinator.router import Route, Router
 from kuberl.coordinator.sessions import Session
+from kuberl.coordinator.shaping import with_overlong_penalty
 from kuberl.coordinator.turns import play_turns
 from kuberl.data.rows import Row
 from kuberl.data.tasks import TaskRows
@@ -62,13 +61,8 @@ class GroupRunner:
             play = Play(self._generator, decoding, route, f"{seed}/{sample}" + f"/again {losses}" * bool(losses))
             try:
                 ending, verdict = await self._attempt(play, source, row, seed)
-                return _scored(
-                    Episode(group, sample, play.sequences(), play.messages, ending, None),
-                    play,
-                    verdict,
-                    source.task,
-                    row,
-                )
+                played = Episode(group, sample, play.sequences(), play.messages, ending, None)
+                return self._shaped(_scored(played, play, verdict, source.task, row), play, source)
             except (PeerError, EpisodeError) as error:
                 lost = isinstance(error, PeerError) and (error.lost or error.code is grpc.StatusCode.NOT_FOUND)
                 losses, errors = losses + lost, errors + (not lost)
@@ -78,6 +72,12 @@ class GroupRunner:
                         group, sample, play.sequences(), messages, "error", None, error=f"{row.where}: {error}"
                     )
                 log.debug("%s/%d starts over: %s", group, sample, error)
+
+    def _shaped(self, episode: Episode, play: Play, source: TaskRows) -> Episode:
+        sampling, buffer = self._spec.sampling, None if source.evaluation else self._spec.algorithm.overlong_buffer
+        longest = sampling.longest_response
+        longest = longest if source.task.interacts else min(longest, sampling.max_new_tokens)
+        return with_overlong_penalty(episode, play.used, longest, buffer)
 
     async def _attempt(self, play: Play, source: TaskRows, row: Row, seed: str) -> tuple[Ending, Verdict]:
         task, sandbox, place = source.task, self._spec.sandbox_in_use, None
@@ -162,12 +162,3 @@ def _scored(episode: Episode, play: Play, verdict: Verdict, task: Task, row: Row
         return dataclasses.replace(episode, error=f"{row.where}: the sum of the rewards is not finite")
     scores = dict(sorted({**verdict.scores, **play.scores}.items()))
     return dataclasses.replace(episode, reward=reward, scores=scores, details_json=verdict.details_json)
-
-
-def with_advantages(group: Sequence[Episode]) -> list[Episode]:
-    """A failed episode gets none, and does not move the others'."""
-    rewards = [episode.reward for episode in group if not episode.failed]
-    advantages = iter(grpo(torch.tensor(rewards, dtype=torch.float64)).tolist() if rewards else ())
-    return [
-        episode if episode.failed else dataclasses.replace(episode, advantage=next(advantages)) for episode in group
-    ]

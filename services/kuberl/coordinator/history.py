@@ -8,8 +8,7 @@ from typing import Any
 
 from kuberl.coordinator import summaries
 from kuberl.errors import JobError, SupersededError
-from kuberl.runs import checkpoints, journal
-from kuberl.runs.files import LineLog
+from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.journal import Batch
 from kuberl.v1.coordinator_pb2 import StepReport, Sync
@@ -22,8 +21,8 @@ class History:
     def __init__(self, run: RunFolder, fence: Callable[[], None]) -> None:
         """`fence` raises if a newer coordinator has taken over."""
         self._run, self._fence = run, fence
-        self._log = LineLog(run.metrics)
-        self.latest: dict[str, Any] = next(reversed(self._log.read_new()), {"step": 0})
+        self._log = lines.LineWriter(run.metrics, fence)
+        self.latest: dict[str, Any] = next(reversed(lines.read(run.metrics)), {"step": 0})
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
         self._limits = journal.micro_batch_limits(run)
@@ -69,7 +68,6 @@ class History:
             now = time.monotonic()
             line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
             line |= {"step_seconds": now - (self._step_started or now), "time": time.time()}
-            self._fence()
             self._log.append(line)
             self.latest, self._step_started = line, now
             self._unrecorded.pop(report.step, None)

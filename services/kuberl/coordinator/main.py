@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
 from kuberl.coordinator.autoscale import Autoscaler
 from kuberl.coordinator.endpoint import Endpoint
@@ -23,11 +24,11 @@ from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
 from kuberl.data.tasks import TaskRows, context_length, load_tasks
+from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError, SupersededError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.runs import journal
-from kuberl.runs.files import LineLog
+from kuberl.runs import journal, lines, origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -60,15 +61,16 @@ class Coordinator:
         decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop, *limits)
         training = [source for source in tasks if not source.evaluation]
         self._trains = bool(training)
-        self._supply = Supply(
-            spec,
-            training,
-            journal.settled(run),
-            self._history.journalled,
-            runner,
-            decoding,
-            self.service.tell_main_loop,
-        )
+
+        async def make_group(source: TaskRows, group: GroupId, min_version: int) -> list[Episode]:
+            if not spec.algorithm.supervised:
+                return await runner.run(source, group, spec.algorithm.group_size, decoding, min_version)
+            row = source.rows[group.row]
+            return [Episode(group, 0, demonstration(chat, row.messages, row.tools), row.messages, "stop", None)]
+
+        settled, journalled = journal.settled(run), self._history.journalled
+        self._supply = Supply(spec, training, settled, journalled, make_group, self.service.tell_main_loop)
+        self._served: int | None = None  # the newest version that the replicas have been given
         self._evaluator = Evaluator(
             spec, [source for source in tasks if source.evaluation], runner, decoding, run, fence
         )
@@ -140,23 +142,25 @@ class Coordinator:
 
     async def _record(self) -> None:
         if trainer := self.service.trainer:
-            await self._history.record(
-                trainer.reports, self.service.broadcast.syncs, wait_for_sync=not self._node.stopping
-            )
+            waits = not (self._node.stopping or self._spec.algorithm.supervised)
+            await self._history.record(trainer.reports, self.service.broadcast.syncs, wait_for_sync=waits)
 
     def _follow_versions(self) -> None:
-        ledger, syncs = self._supply.ledger, self.service.broadcast.syncs
-        if self._trains and not syncs:
-            return
+        syncs = self.service.broadcast.syncs
         version = syncs[-1].version if syncs else 0
-        if ledger.version is None:
-            if not (serving := self.service.routers["rollout"].serving(Route(version))):
-                return
-            self._first_replica_time = self._first_replica_time or time.monotonic()
-            if serving < self._spec.rollout.replicas and time.monotonic() < self._first_replica_time + GATHER_SECONDS:
-                return
+        if (syncs or not self._trains) and (self._served is not None or self._have_gathered(version)):
+            self._served = max(version, self._served or 0)
+        # Rows that are trained as they are wait for no weights.
+        supervised = self._spec.algorithm.supervised and self.service.trainer
+        if (reached := self._history.recorded if supervised else self._served) is not None:
             self._history.start_clock()
-        ledger.publish(version)
+            self._supply.ledger.publish(reached)
+
+    def _have_gathered(self, version: int) -> bool:
+        if not (serving := self.service.routers["rollout"].serving(Route(version))):
+            return False
+        self._first_replica_time = self._first_replica_time or time.monotonic()
+        return serving >= self._spec.rollout.replicas or time.monotonic() > self._first_replica_time + GATHER_SECONDS
 
     def _owed(self) -> list[TaskRows]:
         return self._evaluator.owed(self._history.journalled, final=self._final())
@@ -166,7 +170,7 @@ class Coordinator:
             self._evaluation.result()
             self._evaluation = None
         step = self._history.journalled
-        if self._evaluation is None and self._supply.ledger.version == step and (owed := self._owed()):
+        if self._evaluation is None and self._served == step and (owed := self._owed()):
             self._evaluation = asyncio.create_task(self._evaluator.run(step, owed))
             self._evaluation.add_done_callback(lambda _: self.service.tell_main_loop())
 
@@ -191,11 +195,13 @@ class Coordinator:
         return self._final() and not self._owed() and (exported or not self._trains)
 
     def _standing(self) -> Standing:
+        trainer = self.service.trainer
+        to_evaluate = trainer and trainer.version == self._history.journalled and self._owed()
         return Standing(
             journalled=self._history.journalled,
             recorded=self._history.recorded,
-            published=self._supply.ledger.version or 0,
-            broadcast=self.service.broadcast.id,
+            published=self._served or 0,
+            broadcast=self.service.broadcast.id if to_evaluate or not self._spec.algorithm.supervised else "",
             seconds_since_checkpoint=time.monotonic() - self.service.last_checkpoint,
             final=self._final(),
             stopping=self._node.stopping,
@@ -207,7 +213,7 @@ class Coordinator:
         return JobStatus(
             activity=self._activity(),
             step=self._history.recorded,
-            steps=self._supply.ledger.last_step,
+            steps=self._history.journalled if self._trains and self._final() else self._supply.ledger.last_step,
             reward_mean=self._history.latest.get("reward_mean"),
             transport=syncs[-1].transport if syncs else "",
             wanted_rollouts=self._autoscaler.wanted if self._autoscaler else 0,
@@ -245,19 +251,24 @@ async def main(
 ) -> JobStatus:
     """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs."""
     if run.has_completed(job):
-        node.finished, last = True, LineLog(run.metrics).read_new()[-1]
+        node.finished, last = True, lines.read(run.metrics)[-1]
         return JobStatus(step=last["step"], steps=last["step"], reward_mean=last["reward_mean"])
-    chat = await asyncio.to_thread(Chat, spec.model)
+    chat = await asyncio.to_thread(lambda: Chat(origin.described(spec, run)))
     tools = await describe_tools(node, node.placement.environment) if spec.interacts else {}
     tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, evaluate_only=evaluate_only)
     if check_labels and not run.last_step():
         await check_labels(tasks)
-    run.open(job, manifest_folder, {source.task.name: source.digest() for source in tasks if not source.evaluation})
+    digests = {source.task.name: source.digest() for source in tasks if not source.evaluation}
+    if not evaluate_only:
+        origin.check_rows(spec, run, digests)
+    run.open(job, manifest_folder, digests)
     incarnation = run.claim("coordinator")
     node.claim(incarnation)
 
     fence = functools.partial(run.check_newest, "coordinator", incarnation)
-    endpoint = Endpoint(spec.model.name)
+    await asyncio.to_thread(origin.take, spec, run, history=not evaluate_only)
+    spec = spec.with_model(origin.first_weights(spec.model, run, weights=False))
+    endpoint = Endpoint(spec.model.location)
     if any(source.task.agent for source in tasks):
         await endpoint.start(node.placement.host, node.placement.agent_port)
     coordinator = Coordinator(node, spec, run, chat, tasks, fence, endpoint)

@@ -26,7 +26,7 @@ class Play:
     def __init__(self, generator: Generator, decoding: Decoding, route: Route, seed: str) -> None:
         self._generator, self._decoding, self._route, self._seed = generator, decoding, route, seed
         self._conversations: list[Conversation] = []
-        self._used = 0  # tokens after the prompt
+        self.used = 0  # tokens after the prompt
         self._numbers, self._in_flight, self._changes = itertools.count(), 0, Changes()
         self.turns = 0
         self.messages: list[Message] = []  # as rewards and the journal see them
@@ -44,8 +44,8 @@ class Play:
         room = min(limits.max_new_tokens, limits.context - length if limits.context else limits.max_new_tokens)
         if most := limits.max_response_tokens:
             # An agent's calls in flight have set aside more than they may come to use.
-            await self._changes.until(lambda: not self._in_flight or most - self._used - cost >= room, None)
-            room = min(room, most - self._used - cost)
+            await self._changes.until(lambda: not self._in_flight or most - self.used - cost >= room, None)
+            room = min(room, most - self.used - cost)
         if room < 1:
             return None
         if continuation:
@@ -54,7 +54,7 @@ class Play:
             self._conversations.append(conversation)
         seed = f"{self._seed}/turn {number}" if (number := next(self._numbers)) else self._seed
         # Set aside now, since an agent may have several calls in flight.
-        self.turns, self._used = self.turns + 1, self._used + cost + room
+        self.turns, self.used = self.turns + 1, self.used + cost + room
         decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop])
         self._in_flight += 1
         try:
@@ -63,10 +63,10 @@ class Play:
             raise EpisodeError(f"generation failed: {error}") from None
         except asyncio.CancelledError:
             conversation.take_back()
-            self.turns, self._used = self.turns - 1, self._used - cost
+            self.turns, self.used = self.turns - 1, self.used - cost
             raise
         finally:
-            self._in_flight, self._used = self._in_flight - 1, self._used - room + len(conversation.reply_ids)
+            self._in_flight, self.used = self._in_flight - 1, self.used - room + len(conversation.reply_ids)
             self._changes.notify()
         # From here on it follows its own prefix, and not its group's.
         self._route, self.last_reply = dataclasses.replace(self._route), conversation.reply_ids

@@ -3,9 +3,11 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
 
 import grpc
 
+from kuberl.algorithms.schedules import step_settings
 from kuberl.coordinator.groups import REWARD_CAPACITY
 from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing, next_action
@@ -33,13 +35,7 @@ class CoordinatorService(CoordinatorServicer):
         standing: Callable[[], Standing],
         status: Callable[[], pb.JobStatus],
     ) -> None:
-        self._node, self._history, self._policy, self._standing, self._status = (
-            node,
-            history,
-            spec.checkpoint,
-            standing,
-            status,
-        )
+        self._node, self._history, self._spec, self._standing, self._status = node, history, spec, standing, status
         self.members = Members()
         self.routers = {
             "rollout": Router(node, "rollout", ROLLOUT_CAPACITY),
@@ -111,7 +107,7 @@ class CoordinatorService(CoordinatorServicer):
 
         def action() -> pb.Order.Action.ValueType:
             waits = self._failure or self.finished
-            return pb.Order.WAIT if waits else next_action(request, self._standing(), self._policy)
+            return pb.Order.WAIT if waits else next_action(request, self._standing(), self._spec.checkpoint)
 
         await self._node.changes.until(lambda: action() != pb.Order.WAIT, ORDER_WAIT_SECONDS)
         order = pb.Order(action=action(), recorded=self._history.recorded, broadcast=self.broadcast)
@@ -124,13 +120,19 @@ class CoordinatorService(CoordinatorServicer):
             batch = await self._history.batch(step)
             lowered = self._setbacks.give(step, request.incarnation)
             order.max_tokens_per_micro_batch = self._history.micro_batch_limit(step, lowered)
-        order.settings.CopyFrom(pb.StepSettings(**batch.settings))
+        # An older journal lacks some settings. It was written when they could only have their defaults.
+        order.settings.CopyFrom(pb.StepSettings(**step_settings(self._spec, 1, 1) | batch.settings))
         yield pb.OrderPart(order=order)
         for episode in batch.episodes:
-            for tokens in () if episode.failed else episode.sequences:
+            for tokens in episode.sequences if episode.trained else ():
                 arrays = {name: getattr(tokens, name).tobytes() for name in vars(tokens)}
-                sequence = pb.TrainingSequence(advantage=episode.advantage or 0.0, episode=episode.id, **arrays)
-                yield pb.OrderPart(sequence=sequence)
+                numbers = {"advantage": episode.advantage, "reward": episode.reward}
+                yield pb.OrderPart(sequence=pb.TrainingSequence(episode=episode.id, **numbers, **arrays))
+
+    async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelFiles:
+        folder = Path(self._spec.model.location)
+        paths = [path for pattern in ("config.json", "generation_config.json", "*.py") for path in folder.glob(pattern)]
+        return pb.ModelFiles(files={path.name: path.read_bytes() for path in paths})
 
     @contextlib.contextmanager
     def _failing_the_job(self) -> Iterator[None]:

@@ -10,15 +10,18 @@ from kuberl.runs.journal import Batch
 
 
 def of_step(batch: Batch) -> dict[str, Any]:
-    trained = [episode for episode in batch.episodes if not episode.failed]
-    sequences = [sequence for episode in trained for sequence in episode.sequences]
-    oldest = min((int(s.versions[s.loss_mask].min()) for s in sequences if s.loss_mask.any()), default=batch.step - 1)
-    tasks = sorted({episode.group.task for episode in trained})
+    """Filtered episodes count wherever the model is described, or filtering would hide what it has learnt."""
+    scored = [episode for episode in batch.episodes if not episode.failed]
+    sequences = [sequence for episode in scored for sequence in episode.sequences]
+    sampled = [s for episode in scored if episode.trained and episode.reward is not None for s in episode.sequences]
+    oldest = min((int(s.versions[s.loss_mask].min()) for s in sampled if s.loss_mask.any()), default=batch.step - 1)
+    tasks = sorted({episode.group.task for episode in scored})
     return {
         "step": batch.step,
         **of_rewards(batch.episodes),
-        "task_rewards": {task: _mean(e.reward for e in trained if e.group.task == task) for task in tasks},
-        "truncated_fraction": _mean(episode.ending == "length" for episode in trained),
+        "task_rewards": {task: _mean(e.reward for e in scored if e.group.task == task) for task in tasks},
+        "truncated_fraction": _mean(episode.ending == "length" for episode in scored),
+        "filtered_episodes": sum(episode.filtered for episode in scored),
         "learning_rate": batch.settings["learning_rate"],
         "staleness_max": batch.step - 1 - oldest,
         "prompt_tokens": sum(int((~sequence.loss_mask).sum()) for sequence in sequences),

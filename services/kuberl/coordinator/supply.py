@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Coroutine, Sequence, Set
+from typing import Any
 
-from kuberl.algorithms.schedules import learning_rate
+from kuberl.algorithms.functions import advantage_of
+from kuberl.algorithms.schedules import step_settings
+from kuberl.coordinator import shaping
 from kuberl.coordinator.failures import FailureWatch
-from kuberl.coordinator.generation import Decoding
-from kuberl.coordinator.groups import GroupRunner, with_advantages
 from kuberl.coordinator.ledger import Ledger
 from kuberl.data import order
 from kuberl.data.tasks import TaskRows
@@ -23,12 +24,14 @@ class Supply:
         tasks: Sequence[TaskRows],
         settled: Set[GroupId],
         journalled: int,
-        runner: GroupRunner,
-        decoding: Decoding,
+        make_group: Callable[[TaskRows, GroupId, int], Coroutine[Any, Any, list[Episode]]],
         on_finish: Callable[[], None],
     ) -> None:
+        """`make_group` is also given the oldest version that may serve the group."""
         algorithm, training = spec.algorithm, spec.training
-        self._spec, self._runner, self._decoding, self._on_finish = spec, runner, decoding, on_finish
+        self._spec, self._make_group, self._on_finish = spec, make_group, on_finish
+        self._advantage = advantage_of(algorithm) if tasks else None
+        self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
         rows = {name: list(source.rows) for name, source in self._tasks.items()}
         self._draws = order.draw(
@@ -64,42 +67,36 @@ class Supply:
             self._ended.append(group)
             self._on_finish()
 
-        run = self._runner.run(
-            self._tasks[group.task], group, self._spec.algorithm.group_size, self._decoding, min_version
-        )
-        self._running[group] = asyncio.create_task(run)
+        self._running[group] = asyncio.create_task(self._make_group(self._tasks[group.task], group, min_version))
         self._running[group].add_done_callback(done)
 
     def collect(self) -> None:
         """Settles the groups that have come back."""
         ended, self._ended = self._ended, []
         for group in ended:
-            episodes = with_advantages(self._running.pop(group).result())
+            episodes = self._running.pop(group).result()
             self._failures.add(episodes)
             if any(episode.failed for episode in episodes):
                 self._failures.check(expected=self._step_episodes)
-            if all(episode.failed for episode in episodes):
+            if self._filter:
+                episodes = self._filter.apply(episodes)
+            if any(episode.trained for episode in episodes):
+                self.ledger.finish(group)
+                self._finished[group] = shaping.with_advantages(episodes, self._advantage)
+            else:
                 self.ledger.drop(group)
                 self._dropped += episodes
-            else:
-                self.ledger.finish(group)
-                self._finished[group] = episodes
 
     def seal(self) -> Batch | None:
-        step, training = self.ledger.next_step, self._spec.training
+        step = self.ledger.next_step
         if self.ended or (groups := self.ledger.seal(data_ran_out=self._upcoming is None)) is None:
             return None
         self._failures.check()
         episodes = [episode for group in groups for episode in self._finished.pop(group)] + self._dropped
         self._dropped = []
-        settings = {
-            "learning_rate": learning_rate(training, step, self.ledger.last_step),
-            "weight_decay": training.weight_decay,
-            "max_grad_norm": training.max_grad_norm,
-            "temperature": self._spec.sampling.temperature,
-            "behavior_weight_cap": self._spec.algorithm.behavior_weight_cap,
-        }
-        return Batch(step, episodes, settings)
+        if self._spec.algorithm.preset.whitened:
+            episodes = shaping.with_whitened_advantages(episodes)
+        return Batch(step, episodes, step_settings(self._spec, step, self.ledger.last_step))
 
     def cancel(self) -> None:
         for task in self._running.values():

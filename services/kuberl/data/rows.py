@@ -1,5 +1,7 @@
 """From a record of any source to the one form that the rest of the system knows."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import math
@@ -27,6 +29,16 @@ class Row:
     messages: list[Message]
     answer: Any
 
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The tools that a finished conversation was offered."""
+        tools = self.record.get("tools") or []
+        with contextlib.suppress(ValueError):
+            tools = json.loads(tools) if isinstance(tools, str) else tools
+        if not isinstance(tools, list) or not all(isinstance(each, dict) and "function" in each for each in tools):
+            raise InputError(f"{self.where}: field 'tools': should be a list in OpenAI's form, not {excerpt(tools)}")
+        return tools
+
     def for_user_code(self) -> dict[str, Any]:
         return {"row": self.record, "prompt": self.prompt, "answer": self.answer, "messages": self.messages}
 
@@ -52,28 +64,62 @@ class Row:
         }
 
 
-def read_rows(task: Task, place: str, evaluation: bool, run_seed: int) -> Iterator[Row]:
+def read_rows(task: Task, place: str, evaluation: bool, run_seed: int, *, whole: bool = False) -> Iterator[Row]:
+    """With `whole`, each row's messages are a finished conversation, and not a prompt."""
     # Hashed, since reasoning-gym seeds row i with seed + i, and held-out rows must not repeat training rows.
     seed = xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
     records = itertools.islice(sources.records(task.data, f"{place}.data", seed), task.data.limit)
-    return (_understand(task, index, where, record) for index, (where, record) in enumerate(records))
+    understand = _conversation if whole else _question
+    return (understand(task, index, where, _record(where, record)) for index, (where, record) in enumerate(records))
 
 
-def _understand(task: Task, index: int, where: str, record: Any) -> Row:
+def _record(where: str, record: Any) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f"{where}: a row should be an object with named fields, not {excerpt(record)}")
     # Rows cross process boundaries as JSON, so every reader should see what that leaves of dates and the like.
     try:
         text = json.dumps(record, default=_plain, ensure_ascii=False)
-        record = json.loads(text.encode())
+        return dict(json.loads(text.encode()))
     except (TypeError, ValueError) as error:
         raise InputError(f"{where}: the row is not plain data: {error}") from None
+
+
+def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
     field = task.data.prompt_field
     prompt = _prompt(_required(record, field, where, "promptField"), f"{where}: field {field!r}")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if messages[-1]["role"] == "assistant":
+        cure = "remove it, or open the reply with the task's prefill"
+        raise InputError(f"{where}: field {field!r}: ends with the assistant's turn; {cure}")
+    return Row(index, where, record, prompt, _with_system_prompt(task, messages), _answer(task, record, where))
+
+
+def _conversation(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
+    field = task.data.messages_field
+    if field == "messages" and record.get(field) is None and _find(record, task.data.prompt_field) is not _ABSENT:
+        row, field = _question(task, index, where, record), answer_field(task, record)
+        label = _required(record, field, where, "answerField")
+        if isinstance(label, list):  # TRL's prompt and completion
+            turns = _prompt(label, f"{where}: field {field!r}")
+            if isinstance(turns, str) or turns[0]["role"] != "assistant":
+                raise InputError(f"{where}: field {field!r}: should begin with the assistant's turn")
+            return dataclasses.replace(row, messages=[*row.messages, *turns])
+        if not isinstance(label, str | int | float) or not str(label).strip():
+            raise InputError(f"{where}: field {field!r}: sft needs text or a number, not {excerpt(label)}")
+        return dataclasses.replace(row, messages=[*row.messages, {"role": "assistant", "content": str(label)}])
+    messages = _prompt(
+        _required(record, field, where, "messagesField, or promptField and answerField"), f"{where}: field {field!r}"
+    )
+    roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
+    if isinstance(messages, str) or "assistant" not in roles or roles[0] == "assistant":
+        raise InputError(f"{where}: field {field!r}: should be chat messages, with an assistant's turn after the first")
+    return Row(index, where, record, messages, _with_system_prompt(task, messages), None)
+
+
+def _with_system_prompt(task: Task, messages: list[Message]) -> list[Message]:
     if task.system_prompt and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": task.system_prompt}, *messages]
-    return Row(index, where, record, prompt, messages, _answer(task, record, where))
+        return [{"role": "system", "content": task.system_prompt}, *messages]
+    return messages
 
 
 def answer_field(task: Task, record: dict[str, Any]) -> str:
@@ -110,12 +156,13 @@ def _prompt(value: Any, where: str) -> str | list[Message]:
     if not isinstance(value, list) or not value:
         raise InputError(f"{where}: should be text or a list of chat messages, not {excerpt(value)}")
     for index, message in enumerate(value):
+        if isinstance(message, dict) and message.get("tool_calls") and message.get("content") is None:
+            message["content"] = ""
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise InputError(f"{where}: message {index} needs a role and a content, both text, not {excerpt(message)}")
-    if value[-1]["role"] == "assistant":
-        raise InputError(
-            f"{where}: ends with the assistant's turn; remove it, or open the reply with the task's prefill"
-        )
+        made = message.get("tool_calls") or []
+        if not isinstance(made, list) or not all(isinstance(call, dict) and "function" in call for call in made):
+            raise InputError(f"{where}: message {index}: tool_calls should be a list of calls, not {excerpt(made)}")
     # Parquet gives every message the keys of all the others, as nulls.
     return [{key: part for key, part in message.items() if part is not None} for message in value]
 

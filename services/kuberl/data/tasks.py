@@ -8,6 +8,7 @@ import xxhash
 
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import check_glue
+from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.rows import Row, read_rows
 from kuberl.errors import InputError
@@ -58,12 +59,16 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         check_glue(chat, tools, "tool")
     if task.environment or task.agent:
         check_glue(chat, tools, "user")
-    limit, reason = _prompt_limit(spec, chat, task, place)
+    whole = spec.algorithm.supervised and not evaluation
+    limit, reason = _row_limit(chat, task) if whole else _prompt_limit(spec, chat, task, place)
     rows, skipped, longest = {}, 0, 0
-    for row in read_rows(task, place, evaluation, spec.training.seed):
-        where = f"{row.where}: field {task.data.prompt_field!r}"
+    for row in read_rows(task, place, evaluation, spec.training.seed, whole=whole):
+        where = row.where if whole else f"{row.where}: field {task.data.prompt_field!r}"
         try:
-            length = len(chat.prompt_ids(row.messages, task.prefill, tools))
+            if whole:
+                length = max(len(each.token_ids) for each in demonstration(chat, row.messages, row.tools))
+            else:
+                length = len(chat.prompt_ids(row.messages, task.prefill, tools))
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
         if limit is None or length <= limit:
@@ -72,7 +77,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
             skipped += 1
         else:
             raise InputError(
-                f"{where}: the prompt is {length} tokens after templating, but {reason}; "
+                f"{where}: the {'row' if whole else 'prompt'} is {length} tokens after templating, but {reason}; "
                 f"change that, or set {place}.data.overlong to skip"
             )
     if not rows:
@@ -80,6 +85,12 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
     return TaskRows(task, place, evaluation, rows, skipped, longest, tools, limits)
+
+
+def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:
+    if (chosen := task.data.max_prompt_tokens) and chosen < (chat.context or chosen + 1):
+        return chosen, f"data.maxPromptTokens is {chosen}"
+    return chat.context, f"the model's context is {chat.context}"
 
 
 def _prompt_limit(spec: JobSpec, chat: Chat, task: Task, place: str) -> tuple[int | None, str]:

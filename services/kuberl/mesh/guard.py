@@ -22,6 +22,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 CALLERS: dict[str, Collection[str]] = {
     "/kuberl.v1.Coordinator/Heartbeat": set(ROLES) - {"sandbox"},
     "/kuberl.v1.Coordinator/NextOrder": ["trainer"],
+    "/kuberl.v1.Coordinator/GetModel": ["rollout"],
     "/kuberl.v1.Coordinator/Status": [OBSERVER],
     "/kuberl.v1.Broadcast/Publish": ["trainer"],
     "/kuberl.v1.Rollout/Generate": ["coordinator"],

@@ -1,5 +1,6 @@
 """Where a model comes from, and whether it can be trained rightly. Nothing here reads weights."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.core_model_loading import revert_weight_conversion
 
 from kuberl.errors import InputError, check_reachable
-from kuberl.spec.job import Model
+from kuberl.spec.model import Model
 
 
 def hub_options(model: Model) -> dict[str, Any]:
@@ -16,21 +17,23 @@ def hub_options(model: Model) -> dict[str, Any]:
 
 
 def load_config(model: Model) -> PreTrainedConfig:
-    if Path(model.name).is_absolute():
-        if not Path(model.name, "config.json").is_file():
-            raise InputError(f"spec.model.name: {model.name} is not a model folder: it has no config.json")
+    if Path(model.location).is_absolute():
+        if not Path(model.location, "config.json").is_file():
+            raise InputError(f"spec.model.name: {model.location} is not a model folder: it has no config.json")
         if model.revision:
             raise InputError("spec.model.revision: has no effect on a folder; remove it")
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(model.name, **hub_options(model))
+        config: PreTrainedConfig = AutoConfig.from_pretrained(model.location, **hub_options(model))
     except (OSError, ValueError) as error:
-        check_reachable(error, model.name)
+        check_reachable(error, model.location)
         cure = (
             "set model.trustRemoteCode"
             if "trust_remote_code" in str(error)
             else "check the name, and HF_TOKEN if it is gated"
         )
-        raise InputError(f"spec.model.name: cannot load {model.name}; {cure}. {str(error).splitlines()[0]}") from None
+        raise InputError(
+            f"spec.model.name: cannot load {model.location}; {cure}. {str(error).splitlines()[0]}"
+        ) from None
     return config
 
 
@@ -39,7 +42,7 @@ def skeleton(model: Model) -> PreTrainedModel:
     config = load_config(model)
 
     def refuse(reason: str) -> InputError:
-        return InputError(f"spec.model.name: {model.name} cannot be trained: {reason}")
+        return InputError(f"spec.model.name: {model.location} cannot be trained: {reason}")
 
     if getattr(config, "quantization_config", None):
         raise refuse("it is quantised; use the model that it was made from")
@@ -54,14 +57,17 @@ def skeleton(model: Model) -> PreTrainedModel:
         raise refuse(f"transformers has no causal language model of type {config.model_type}") from None
     if not built._supports_attention_backend:
         raise refuse("it does not use transformers' attention interface, which packed sequences need")
+    if learnt := sorted(built.state_dict().keys() - dict(built.named_parameters(remove_duplicate=False))):
+        raise refuse(f"it keeps state that is no parameter, such as {learnt[0]}, and replicas would not get that")
     return built
 
 
-def check_vllm_takes(built: PreTrainedModel) -> None:
-    """vLLM loads by the checkpoint's names, which may be other than the parameters', as with fused experts."""
-    parameters: dict[str, torch.Tensor] = dict(built.named_parameters())
-    if renamed := sorted(parameters.keys() - revert_weight_conversion(built, dict(parameters)).keys()):
-        raise InputError(
-            f"spec.rollout.engine: vLLM cannot take this model's weights yet, as its checkpoints do not hold "
-            f"{renamed[0]} under that name; use engine transformers"
-        )
+def as_published(
+    built: PreTrainedModel, parameters: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Under the names of the model's checkpoints, which vLLM loads by. These may split a parameter, as with experts."""
+    whole: dict[str, torch.Tensor] = dict(built.named_parameters())
+    keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
+    for name, tensor in parameters:
+        key = keys.get(id(whole[name]))
+        yield from [(key, tensor)] if key else revert_weight_conversion(built, {name: tensor}).items()

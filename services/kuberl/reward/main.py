@@ -1,5 +1,6 @@
 """The reward service."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -24,7 +25,7 @@ class RewardService(RewardServicer):
 
 async def main(node: Node, spec: JobSpec, workers: int) -> None:
     judge.check_keys(spec)
-    async with Scorer(spec, workers) as scorer:
+    async with await asyncio.to_thread(Scorer, spec, workers) as scorer:
         add_RewardServicer_to_server(RewardService(scorer, node.placement.identity), node.server)
         await node.serve("kuberl.v1.Reward")
         await node.heartbeats()

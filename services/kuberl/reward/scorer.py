@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kuberl.reward import graders
 from kuberl.reward.judge import Judges
@@ -11,6 +11,9 @@ from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Reward, Task
 from kuberl.v1.reward_pb2 import Verdict
+
+if TYPE_CHECKING:
+    from kuberl.reward.classifier import Classifier
 
 # An error may be passing, as when a reward calls out over a network.
 ATTEMPTS = 2
@@ -24,8 +27,12 @@ class Scorer:
         columns: Mapping[str, Collection[str]] | None = None,
         *,
         builtins_only: bool = False,
+        weights: bool = True,
     ) -> None:
-        """`columns`, by task's place in the manifest, lets batched functions be checked against their rows."""
+        """`columns`, by task's place in the manifest, lets batched functions be checked against their rows.
+
+        Without `weights`, reward models are checked but cannot score.
+        """
         self._sandbox = spec.sandbox_in_use
         self._tasks = {(task.name, evaluation): (place, task) for place, task, evaluation in spec.all_tasks()}
         rewards = {
@@ -39,6 +46,17 @@ class Scorer:
             if reward.builtin or (reward.python and not builtins_only)
         }
         self._pool, self._judges = Pool(rewards, workers), Judges()
+        self._classifiers: dict[str, Classifier] = {}  # tasks that name one model share it
+        for place, task in () if builtins_only else self._tasks.values():
+            for index, reward in enumerate(task.rewards):
+                if reward.model and _model_key(reward) not in self._classifiers:
+                    from kuberl.reward import classifier  # it imports torch, which most jobs do not need here
+
+                    made = self._classifiers[_model_key(reward)] = classifier.Classifier(
+                        reward, f"{place}.rewards.{index}"
+                    )
+                    if weights:
+                        made.load(gpu=bool(spec.reward.gpus), threads=workers)
 
     async def __aenter__(self) -> "Scorer":
         try:
@@ -82,6 +100,8 @@ class Scorer:
         reward = task.rewards[index]
         if reward.judge:
             return await self._judges.grade(reward, episode)
+        if reward.model:
+            return await self._classifiers[_model_key(reward)].grade(episode)
         request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode, "sandbox": sandbox}
         # The code reward keeps its own time, which leaves out the cost of reaching the sandbox.
         seconds = self._seconds(reward) + 300 * (reward.builtin == "code")
@@ -95,6 +115,10 @@ class Scorer:
             if "error" not in result:
                 break
         return result
+
+
+def _model_key(reward: Reward) -> str:
+    return json.dumps([reward.model, reward.args], sort_keys=True)
 
 
 def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:

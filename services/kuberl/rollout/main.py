@@ -1,11 +1,15 @@
 """A rollout replica."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import tempfile
+from pathlib import Path
 
 import torch
 
+from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.models import loading, source
@@ -13,8 +17,11 @@ from kuberl.rollout.choice import choose_engine
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
 from kuberl.rollout.replica import RolloutService
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
+from kuberl.v1.coordinator_pb2 import ModelRequest
+from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
 from kuberl.weights.layout import Layout
 
@@ -38,16 +45,31 @@ def build_engine(spec: JobSpec, layout: Layout, host: str, *, pretrained: bool) 
     return EmbeddedEngine(model, layout)
 
 
-async def main(node: Node, spec: JobSpec, *, evaluate_only: bool = False) -> None:
+async def _model_files(node: Node) -> Path:
+    """A replica need not see the run folder, so it asks what `model.from` stands for."""
+    while True:
+        with contextlib.suppress(PeerError), calling():
+            found = await CoordinatorStub(node.coordinator.channel).GetModel(ModelRequest(), timeout=30)
+            break
+        await asyncio.sleep(0.5)
+    folder = Path(tempfile.mkdtemp(prefix="kuberl-model-"))
+    for name, content in found.files.items():
+        (folder / Path(name).name).write_bytes(content)
+    return folder
+
+
+async def main(node: Node, spec: JobSpec, run: RunFolder | None, *, evaluate_only: bool = False) -> None:
+    """`run` is for the storage transport, and for evaluating another run's weights."""
+    if spec.model.origin:
+        folder = await _model_files(node)
+        spec = spec.with_model(spec.model.at(str(run.base if run and evaluate_only else folder)))
     skeleton = await asyncio.to_thread(source.skeleton, spec.model)
-    if choose_engine(spec) == "vllm":
-        source.check_vllm_takes(skeleton)
     layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
     engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=evaluate_only)
     try:
         if evaluate_only:
             node.member.weights.SetInParent()  # the model as published is version 0
-        service = RolloutService(node, engine, layout, skeleton.config.vocab_size)
+        service = RolloutService(node, engine, layout, skeleton.config.vocab_size, run.weights if run else None)
         add_RolloutServicer_to_server(service, node.server)
         await node.serve("kuberl.v1.Rollout")
         await first_of(engine.run(), service.watch(), node.heartbeats())

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from pathlib import Path
 
 import grpc
 
@@ -15,7 +16,7 @@ from kuberl.v1.coordinator_pb2 import WeightsId
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutServicer
 from kuberl.weights.collective import Collective
-from kuberl.weights.layout import Layout, checksum, covers, place
+from kuberl.weights.layout import Layout, checksum, covers, place, read_frames
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ CHUNK_SECONDS = 0.1
 
 
 class RolloutService(RolloutServicer):
-    def __init__(self, node: Node, engine: Engine, layout: Layout, vocabulary: int) -> None:
+    def __init__(self, node: Node, engine: Engine, layout: Layout, vocabulary: int, folder: Path | None = None) -> None:
+        """`folder` is where the storage transport leaves its files."""
+        self._folder = folder
         self._node, self._engine, self._layout, self._vocabulary = node, engine, layout, vocabulary
         self._streams: set[asyncio.Task[None]] = set()
         self._unpaused = asyncio.Event()
@@ -103,7 +106,7 @@ class RolloutService(RolloutServicer):
             # Generation goes on meanwhile: the engine does not look at its staging memory until the swap.
             if header.HasField("seat"):
                 await self._receive(header.seat)
-            elif not covers([place(part.frame, staging) async for part in parts], len(staging)):
+            elif not covers(await self._place_frames(header.file, parts), len(staging)):
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the frames do not hold every byte exactly once")
             if await asyncio.to_thread(checksum, [staging]) != header.weights.checksum:
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the weights fail their checksum")
@@ -111,6 +114,20 @@ class RolloutService(RolloutServicer):
             self._swap = asyncio.create_task(self._swap_in(header.weights))
             await asyncio.shield(self._swap)
         return header.weights
+
+    async def _place_frames(self, file: str, parts: AsyncIterator[LoadPart]) -> list[tuple[int, int]]:
+        staging = self._engine.staging
+        if not file:
+            return [place(part.frame, staging) async for part in parts]
+        if self._folder is None:
+            raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "this replica has no run folder to read from")
+        path = self._folder / Path(file).name
+
+        def read() -> list[tuple[int, int]]:
+            with path.open("rb") as stored:
+                return [place(frame, staging) for frame in read_frames(stored)]
+
+        return await asyncio.to_thread(read)
 
     async def _receive(self, seat: Seat) -> None:
         if self._collective is None or self._collective.seat != seat:

@@ -35,6 +35,7 @@ class VllmEngine:
         self._source: dict[str, Any] | None = {
             "path": f"/proc/{os.getpid()}/fd/{descriptor}",
             "manifest": layout.manifest().SerializeToString().hex(),
+            "model": spec.model.model_dump_json(),
         }
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
@@ -86,7 +87,7 @@ def _arguments(spec: JobSpec, dtype: str, pretrained: bool) -> Any:
         raise InputError(f"spec.rollout.engineArgs.{key}: vLLM has no such argument; {suggest(key, known)}")
     return AsyncEngineArgs(
         **{"disable_log_stats": True, "enable_prefix_caching": True, **spec.rollout.engine_args},
-        model=spec.model.name,
+        model=spec.model.location,
         revision=spec.model.revision,
         trust_remote_code=spec.model.trust_remote_code,
         dtype=dtype,

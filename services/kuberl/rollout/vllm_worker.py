@@ -7,6 +7,8 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+from kuberl.models.source import as_published, skeleton
+from kuberl.spec.model import Model
 from kuberl.v1.weights_pb2 import Manifest
 from kuberl.weights.layout import Layout
 
@@ -21,6 +23,7 @@ class Extension:
 class Source(WeightTransferInitInfo):  # type: ignore[misc]
     path: str
     manifest: str
+    model: str
 
 
 class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
@@ -30,6 +33,7 @@ class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: Source) -> None:
         self._layout = Layout.from_manifest(Manifest.FromString(bytes.fromhex(init_info.manifest)))
         self._staging = torch.from_file(init_info.path, shared=True, size=self._layout.size, dtype=torch.uint8)
+        self._skeleton = skeleton(Model.model_validate_json(init_info.model))
         # Taken now, since during an update a tied head counts as a parameter of its own.
         self._wanted = {name for name, _ in self.model.named_parameters()}
 
@@ -43,7 +47,7 @@ class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: object) -> None:
-        loaded = self.model.load_weights(self._layout.views(self._staging))
+        loaded = self.model.load_weights(as_published(self._skeleton, self._layout.views(self._staging)))
         if loaded is not None and (missing := sorted(self._wanted - loaded)):
             raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}")
 

@@ -1,11 +1,15 @@
-"""Checkpoint folders: whole or absent. What is in them is the trainer's business."""
+"""Checkpoint folders: whole or absent. What is in them is the trainer's business.
+
+On a disk a checkpoint is written aside and renamed. An object store cannot rename, so there each attempt has a folder
+inside the step's, and the index, which is created last and only once, says which attempt counts.
+"""
 
 import json
 import logging
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from kuberl.errors import InputError, SupersededError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 
@@ -22,17 +26,28 @@ class Saved:
     dtype: str  # the precision in which these weights were served
 
 
+def for_torch(path: Path) -> Path | str:
+    return str(path) if files.is_remote(path) else path
+
+
 def staging(run: RunFolder, step: int, incarnation: int) -> Path:
+    if files.is_remote(run.path):
+        return _folder(run, step) / str(incarnation)
     return run.checkpoints / f".step-{step:06d}.{incarnation}"
 
 
 def commit(run: RunFolder, staged: Path, step: int, updates: int, dtype: str) -> None:
     sizes = {path.name: path.stat().st_size for path in staged.iterdir()}
-    files.create(
-        staged / _INDEX, json.dumps({"step": step, "updates": updates, "dtype": dtype, "files": sizes}).encode()
-    )
+    index = {"step": step, "updates": updates, "dtype": dtype, "files": sizes}
+    if files.is_remote(run.path):
+        try:
+            files.create(_folder(run, step) / _INDEX, json.dumps(index | {"folder": staged.name}).encode())
+        except FileExistsError:
+            raise SupersededError(f"another trainer has saved step {step}") from None
+        return
+    files.create(staged / _INDEX, json.dumps(index).encode())
     # A rename never replaces a folder that has files in it.
-    staged.rename(run.checkpoints / f"step-{step:06d}")
+    staged.rename(_folder(run, step))
     files.sync(run.checkpoints)
 
 
@@ -41,30 +56,59 @@ def whole(run: RunFolder) -> list[Saved]:
     return [saved for path in sorted(run.checkpoints.glob("step-*")) if isinstance(saved := _inspect(path), Saved)]
 
 
+def choose(run: RunFolder, step: int | None) -> Saved:
+    """The newest, unless a step is given."""
+    if not (saved := {each.step: each for each in whole(run)}):
+        raise InputError(f"{run.path}: has no checkpoint yet")
+    if step is not None and step not in saved:
+        raise InputError(f"{run.path}: has no checkpoint of step {step}; it has {', '.join(map(str, saved))}")
+    return saved[step or max(saved)]
+
+
+def copy(saved: Saved, run: RunFolder) -> None:
+    staged = staging(run, saved.step, 0)
+    for leftover in (_folder(run, saved.step), staged):
+        files.remove_tree(leftover)
+    for path in saved.path.iterdir():
+        if path.name != _INDEX:
+            files.copy(path, staged / path.name)
+    commit(run, staged, saved.step, saved.updates, saved.dtype)
+
+
 def tidy(run: RunFolder) -> None:
     """Clears away what a crash left, so that those steps can be saved again."""
     for path in sorted(run.checkpoints.glob(".step-*")):
         log.warning("removing %s: it was never finished", path)
-        shutil.rmtree(path, ignore_errors=True)
+        files.remove_tree(path)
     for path in sorted(run.checkpoints.glob("step-*")):
-        if isinstance(damage := _inspect(path), str):
+        if not isinstance(damage := _inspect(path), str):
+            continue
+        if files.is_remote(path):
+            log.warning("removing %s: %s", path, damage)
+            files.remove_tree(path)
+        else:
             log.warning("setting %s aside: %s", path, damage)
-            shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+            files.remove_tree(aside := path.with_name(f"damaged-{path.name}"))
             path.rename(aside)
 
 
 def prune(run: RunFolder, keep: int) -> None:
-    for saved in whole(run)[:-keep]:
-        shutil.rmtree(saved.path.rename(saved.path.with_name(f".{saved.path.name}.pruned")))
+    for path in (_folder(run, saved.step) for saved in whole(run)[:-keep]):
+        files.remove_tree(path if files.is_remote(path) else path.rename(path.with_name(f".{path.name}.pruned")))
+
+
+def _folder(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:06d}"
 
 
 def _inspect(path: Path) -> Saved | str:
     """The checkpoint, or what is wrong with it."""
     try:
         index = json.loads((path / _INDEX).read_bytes())
+        folder = path / index["folder"] if "folder" in index else path
         for name, size in index["files"].items():
-            if (found := (path / name).stat().st_size) != size:
+            if (found := (folder / name).stat().st_size) != size:
                 return f"{name} has {found} of its {size} bytes"
-        return Saved(index["step"], path, index["updates"], index["dtype"])
+        return Saved(index["step"], folder, index["updates"], index["dtype"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError) as error:
         return str(error)

@@ -1,9 +1,11 @@
 """The run folder: what is where, the run's state, and who may write to it."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,16 +33,29 @@ class RunState:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, neighbours: Path | None = None) -> None:
+        """`neighbours` is where a run that `model.from` gives by name is, if not beside this one."""
+        self.path, self.neighbours = path, neighbours or path.parent
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "evaluations.jsonl"
         self.journal = path / "journal"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
-        self.scale_request, self.scale_refusal = path / ".scale", path / ".scale-refused"
+        self.base = path / "base"
+        self.weights = path / "weights"
+        # Where `kuberl run` keeps what only this machine needs: its lock, logs and list of processes.
+        self.local = Path("runs", re.sub(r"[^\w.]+", "-", str(path))) if files.is_remote(path) else path
+        self.scale_request, self.scale_refusal = self.local / ".scale", self.local / ".scale-refused"
         self._state = path / "run.json"
         self._job = path / "job.yaml"
+
+    @classmethod
+    def at(cls, place: str | Path) -> "RunFolder":
+        return cls(files.locate(place))
+
+    @classmethod
+    def default(cls, job: RLJob) -> "RunFolder":
+        return cls(Path("runs", job.metadata.name))
 
     def exists(self) -> bool:
         return self._state.exists()
@@ -65,6 +80,9 @@ class RunFolder:
 
     def has_completed(self, job: RLJob) -> bool:
         return self.exists() and self.state().state == "complete" and self.job() == job and self.model.is_dir()
+
+    def has_base(self) -> bool:
+        return (self.base / "config.json").exists()
 
     def journalled_steps(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("step-")) for path in self.journal.glob("step-*.parquet"))
@@ -102,6 +120,7 @@ class RunFolder:
                     )
         elif self._job.exists() and self.job() != job:
             self.evaluations.unlink(missing_ok=True)
+            files.remove_tree(self.base)
         try:
             self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
         except PermissionError as error:
@@ -116,6 +135,9 @@ class RunFolder:
             except FileExistsError:
                 continue
             break
+        with contextlib.suppress(FileExistsError):
+            files.create(self._claims / f"{role}-{number:06d}", b"")
+            raise InputError(f"{self.path}: the store ignores conditional writes, so two pods could fork the run")
         return number
 
     def check_newest(self, role: str, incarnation: int) -> None:

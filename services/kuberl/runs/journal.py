@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +48,7 @@ _LIMITS = "_micro-batches.json"
 class Batch:
     step: int
     episodes: Sequence[Episode]
-    settings: dict[str, float]
+    settings: dict[str, Any]
 
 
 def write(run: RunFolder, batch: Batch) -> None:
@@ -57,7 +58,7 @@ def write(run: RunFolder, batch: Batch) -> None:
             "episode_id": episode.id,
             "group_id": str(episode.group),
             **episode.group._asdict(),
-            "outcome": "failed" if episode.failed else "trained",
+            "outcome": "failed" if episode.failed else "filtered" if episode.filtered else "trained",
             "ending": episode.ending,
             "reward": episode.reward,
             "scores": list(episode.scores.items()),
@@ -75,7 +76,7 @@ def write(run: RunFolder, batch: Batch) -> None:
 
 
 def read(run: RunFolder, step: int) -> Batch:
-    table = pq.read_table(_path(run, step))
+    table = _table(_path(run, step))
     rows = table.drop_columns(_ARRAYS).to_pylist()
     for name in _ARRAYS:
         for row, cell in zip(rows, table[name], strict=True):
@@ -96,6 +97,7 @@ def read(run: RunFolder, step: int) -> Batch:
                 details_json=row["details"],
                 error=row["error"],
                 advantage=row["advantage"],
+                filtered=row["outcome"] == "filtered",
             )
         )
     return Batch(step, episodes, json.loads(table.schema.metadata[_SETTINGS]))
@@ -111,9 +113,16 @@ def limit_micro_batches(run: RunFolder, limits: dict[int, int]) -> None:
     files.replace(run.journal / _LIMITS, json.dumps(limits).encode())
 
 
-def copy(source: RunFolder, target: RunFolder) -> None:
-    for path in sorted(source.journal.glob("[!.]*")):
-        files.replace(target.journal / path.name, path.read_bytes())
+def copy(source: RunFolder, target: RunFolder, through: int) -> None:
+    if (source.journal / _PRUNED).exists():
+        files.copy(source.journal / _PRUNED, target.journal / _PRUNED)
+    if limits := {step: most for step, most in micro_batch_limits(source).items() if step <= through}:
+        limit_micro_batches(target, limits)
+    for step in (step for step in source.journalled_steps() if step <= through):
+        files.copy(_path(source, step), _path(target, step))
+    # The last file says how far a run has come, so one that was pruned leaves an empty one.
+    if target.last_step() < through:
+        write(target, Batch(through, [], {}))
 
 
 def settled(run: RunFolder) -> set[GroupId]:
@@ -130,8 +139,13 @@ def prune(run: RunFolder, through: int) -> None:
 
 
 def _groups(paths: Sequence[Path]) -> set[GroupId]:
-    tables = (pq.read_table(path, columns=list(GroupId._fields)) for path in paths if path.exists())
+    tables = (_table(path, list(GroupId._fields)) for path in paths if path.exists())
     return {GroupId(**row) for table in tables for row in table.to_pylist()}
+
+
+def _table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with path.open("rb") as file:
+        return pq.ParquetFile(file).read(columns)
 
 
 def _path(run: RunFolder, step: int) -> Path:

@@ -10,12 +10,12 @@ from kuberl.errors import JobError
 _NEARLY_NOTHING = 1 << 20
 
 
-def full_disk(error: BaseException, folder: Path) -> JobError | None:
+def full_disk(error: BaseException, folder: Path | str) -> JobError | None:
     """What to tell the user, if a full disk is the cause of this error."""
     said = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     said = said or any(text in str(error) for text in ("No space left on device", "Disk quota exceeded"))
     try:
-        if not said and shutil.disk_usage(folder).free > _NEARLY_NOTHING:
+        if not said and ("://" in str(folder) or shutil.disk_usage(folder).free > _NEARLY_NOTHING):
             return None
     except OSError:
         return None

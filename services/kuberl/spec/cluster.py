@@ -48,7 +48,10 @@ class Storage(Section):
     CEL: ClassVar = {
         "!has(self.claimName) || (self.size == '100Gi' && !has(self.className))": (
             "size and className have no effect with claimName"
-        )
+        ),
+        "!has(self.uri) || (!has(self.claimName) && self.size == '100Gi' && !has(self.className))": (
+            "uri takes the place of a claim"
+        ),
     }
 
     claim_name: ObjectName | None = None
@@ -57,9 +60,13 @@ class Storage(Section):
     """Of the claim that is made."""
     class_name: ObjectName | None = None
     """The StorageClass of the claim that is made. Unset: the cluster's default."""
+    uri: Annotated[str, Field(pattern=r"^s3://[^/\s$]+[^\s$]*$", max_length=1024)] | None = None
+    """An S3-compatible store in place of a claim: `s3://BUCKET/PREFIX`. The usual `AWS_` variables go in `env`."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
+        for field in ("claim_name", "size", "class_name") if self.uri else ():
+            self.refuse(field, "with uri")
         if self.claim_name:
             self.refuse("size", "with claimName")
             self.refuse("class_name", "with claimName")

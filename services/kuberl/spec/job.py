@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, model_validator
 
+from kuberl.errors import suggest
+from kuberl.spec.algorithm import Algorithm
 from kuberl.spec.cluster import Code, Mount, ObjectName, Storage
+from kuberl.spec.model import Model
 from kuberl.spec.section import FieldError, Section
-from kuberl.spec.services import Broadcast, EnvironmentRole, EnvVar, ReplicatedRole, Role, Rollout, Sandbox, Trainer
+from kuberl.spec.services import Broadcast, EnvironmentRole, EnvVar, RewardRole, Role, Rollout, Sandbox, Trainer
 from kuberl.spec.tasks import Task, Text, check_distinct
 
 
@@ -21,23 +24,6 @@ def _check_temperature(temperature: float) -> None:
     # vLLM silently raises a lower one to 0.01, which the trainer would not know.
     if 0 < temperature < 0.01:
         raise FieldError(("temperature",), "must be at least 0.01")
-
-
-class Model(Section):
-    name: Text
-    """A Hugging Face model id, or a folder."""
-    revision: Text | None = None
-    """A branch, tag or commit of a hub model."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of compute and serving. `auto` is bfloat16 on GPU and float32 on CPU. Master weights are always float32."""
-    chat_template: Text | None = None
-    """A Jinja chat template, or a file that holds one, in place of the model's own."""
-    template_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`."""
-    tool_parser: Literal["auto", "hermes", "llama3"] = "auto"
-    """How the model writes a tool call: in `<tool_call>` tags, or as bare JSON. `auto` goes by the chat template."""
-    trust_remote_code: bool = False
-    """Whether to run Python code that comes with the model."""
 
 
 class Evaluation(Section):
@@ -69,19 +55,6 @@ class Evaluation(Section):
         return self
 
 
-class Algorithm(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    group_size: int = Field(8, ge=2)
-    """Episodes per row. An episode's advantage is relative to the rest of its group."""
-    groups_per_step: int = Field(32, ge=1)
-    """Groups per optimiser step."""
-    max_staleness: int = Field(1, ge=0)
-    """How many versions behind the trainer a trained token may be. 0 is synchronous."""
-    behavior_weight_cap: float = Field(2.0, ge=1)
-    """The cap on a token's importance weight: its probability under the trainer over that under the sampler."""
-
-
 class Sampling(Section):
     temperature: float = Field(1.0, gt=0)
     """The temperature of training episodes. The trainer uses the same."""
@@ -91,6 +64,10 @@ class Sampling(Section):
     """All that follows the prompt in an episode, observations too. Unset: only the model's context limits it."""
     stop: list[Text] = Field(default_factory=list)
     """A reply also ends with the token that completes one of these strings."""
+
+    @property
+    def longest_response(self) -> int:
+        return self.max_response_tokens or self.max_new_tokens
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
@@ -102,7 +79,7 @@ class Training(Section):
     ONE_OF = ("steps", "epochs")
 
     steps: int | None = Field(None, ge=1)
-    """How many optimiser steps to take."""
+    """How many steps to take."""
     epochs: int | None = Field(None, ge=1)
     """Or how many times to train every row of every task."""
     learning_rate: float = Field(1e-6, gt=0, le=1)
@@ -143,6 +120,8 @@ class JobSpec(Section):
         "(size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task, task.weight == 1.0)": (
             "a task's weight has no effect with one task, or with training.epochs"
         ),
+        "self.algorithm.name == 'sft' || "
+        "self.tasks.all(t, size(t.rewards) > 0 || has(t.environment) || has(t.agent))": "a task's rewards is required",
     }
 
     model: Model
@@ -167,7 +146,7 @@ class JobSpec(Section):
     """The service that carries weights from the trainer to the replicas."""
     rollout: Rollout = Rollout()
     """The replicas that generate."""
-    reward: ReplicatedRole = ReplicatedRole()
+    reward: RewardRole = RewardRole()
     """The service that scores episodes."""
     environment: EnvironmentRole = EnvironmentRole()
     """The service that hosts tools, environments and agents. It starts if a task has any."""
@@ -182,7 +161,7 @@ class JobSpec(Section):
     code: Code = Code()
     """Cluster only. Your own files and packages."""
     storage: Storage = Storage()
-    """Cluster only. The volume that holds the run folder, at `NAMESPACE/NAME`."""
+    """Cluster only. The volume or object store that holds the run folder, at `NAMESPACE/NAME`."""
     suspend: bool = False
     """Cluster only. True saves a checkpoint and frees every pod; false goes on from there."""
     backoff_limit: int = Field(6, ge=0)
@@ -199,12 +178,19 @@ class JobSpec(Section):
         return self.evaluation.tasks if self.evaluation else []
 
     @property
+    def generates(self) -> bool:
+        return self.evaluation is not None or not self.algorithm.supervised
+
+    @property
     def interacts(self) -> bool:
         return any(task.interacts for _, task, _ in self.all_tasks())
 
     @property
     def sandbox_in_use(self) -> Sandbox | None:
         return self.sandbox or (Sandbox() if any(task.runs_code for _, task, _ in self.all_tasks()) else None)
+
+    def with_model(self, model: Model) -> Self:
+        return self.model_copy(update={"model": model})
 
     def all_tasks(self) -> Iterator[tuple[str, Task, bool]]:
         """Each task's place in the manifest, the task, and whether it is for evaluation."""
@@ -218,9 +204,8 @@ class JobSpec(Section):
             _refuse_weights(self.tasks, "with one task")
         if self.training.epochs is not None:
             _refuse_weights(self.tasks, "with training.epochs, which trains every row once an epoch")
-        for index, task in enumerate(self.tasks):
-            if not (any(reward.weight for reward in task.rewards) or task.environment or task.agent):
-                raise FieldError(("tasks", index, "rewards"), "every weight is 0, so there is nothing to learn")
+        self._check_tasks()
+        self._check_algorithm()
         tasks = [task for _, task, _ in self.all_tasks()]
         if not self.interacts:
             self.refuse("environment", "unless a task has tools, an environment or an agent")
@@ -228,6 +213,8 @@ class JobSpec(Section):
             self.refuse("sandbox", "unless a task runs code")
         if not any(task.rewards for task in tasks):
             self.refuse("reward", "unless a task has rewards")
+        if self.reward.gpus and not any(reward.model for task in tasks for reward in task.rewards):
+            raise FieldError(("reward", "gpus"), "has no effect unless a reward is a model; remove it")
         if self.model.tool_parser != "auto" and not any(task.tools or task.agent for task in tasks):
             raise FieldError(("model", "toolParser"), "has no effect unless a task has tools or an agent; remove it")
         check_distinct("mounts", [mount.path for mount in self.mounts], "path")
@@ -236,6 +223,45 @@ class JobSpec(Section):
         if self.broadcast.gpus and not self.rollout.gpus:
             raise FieldError(("broadcast", "gpus"), "has no effect unless the replicas have GPUs; remove it")
         return self
+
+    def _check_tasks(self) -> None:
+        for place, task, evaluation in self.all_tasks():
+            path = tuple(int(part) if part.isdigit() else part for part in place.split(".")[1:])
+            if self.algorithm.supervised and not evaluation:
+                for field in ("rewards", "tools", "environment", "agent", "prefill"):
+                    task.refuse(field, "with sft, which trains the rows as they are", path)
+                continue
+            task.data.refuse("messages_field", "except in a task that sft trains", (*path, "data"))
+            if not (task.rewards or task.environment or task.agent):
+                raise FieldError((*path, "rewards"), "is required, unless there is an environment or an agent")
+            if not (evaluation or any(reward.weight for reward in task.rewards) or task.environment or task.agent):
+                raise FieldError((*path, "rewards"), "every weight is 0, so there is nothing to learn")
+
+    def _check_algorithm(self) -> None:
+        algorithm, longest = self.algorithm, self.sampling.longest_response
+        if algorithm.supervised:
+            self.sampling.refuse("temperature", "with sft; an evaluation has its own", ("sampling",))
+            if not self.evaluation:
+                reason = "with sft and no evaluation"
+                for section in ("rollout", "broadcast"):
+                    self.refuse(section, reason)
+                self.training.refuse("max_failed_fraction", reason, ("training",))
+                divides = algorithm.loss_aggregation == "seq-mean-token-sum-norm"
+                for field in ("stop", "max_new_tokens", "max_response_tokens")[: 1 if divides else None]:
+                    self.sampling.refuse(field, reason, ("sampling",))
+            self.rollout.refuse("autoscale", "with sft, where the trainer never waits for episodes", ("rollout",))
+        buffer, several_turns = algorithm.overlong_buffer, any(task.interacts for task in self.tasks)
+        if several_turns and not self.sampling.max_response_tokens and buffer and buffer.penalty:
+            raise FieldError(("sampling", "maxResponseTokens"), "is required: the overlong buffer counts back from it")
+        if buffer and (buffer.length or 0) > longest:
+            raise FieldError(("algorithm", "overlongBuffer", "length"), f"a response is at most {longest} tokens")
+        metric = algorithm.filters.metric if algorithm.filters else "reward"
+        for task in self.tasks:
+            names = ["reward", *(reward.score_name for reward in task.rewards)]
+            names += [name for name in ("environment", "agent") if getattr(task, name)]
+            if metric.partition("/")[0] not in names:
+                problem = f"task {task.name} has no such score; {suggest(metric, names)}"
+                raise FieldError(("algorithm", "filterGroups", "metric"), problem)
 
 
 class Metadata(Section):

@@ -15,6 +15,7 @@ from kuberl.errors import InputError, excerpt, suggest
 from kuberl.spec import document
 from kuberl.spec.document import Location
 from kuberl.spec.job import JobSpec, RLJob
+from kuberl.spec.model import Origin
 from kuberl.spec.section import FieldError, Section
 
 _SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args")
@@ -22,6 +23,7 @@ _SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args")
 _DISPLACES = {
     **{("data", source): _SOURCES for source in _SOURCES[:4]},
     **{("training", length): ("steps", "epochs") for length in ("steps", "epochs")},
+    **{("model", source): ("name", "from", "revision") for source in ("name", "from")},
 }
 
 
@@ -95,7 +97,8 @@ def _cure_for_key(location: Location) -> str:
     paths = list(_paths(RLJob))
     cure = suggest(key, [path[-1] for path in paths if path[:-1] == parent])
     elsewhere = [".".join(path[:-1]) for path in paths if path[-1] == key and len(path) > 1]
-    return f"it belongs under {' or '.join(elsewhere[:3])}" if elsewhere else cure
+    misplaced = elsewhere and (*parent, f"{key}s") not in paths
+    return f"it belongs under {' or '.join(elsewhere[:3])}" if misplaced else cure
 
 
 def _paths(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
@@ -132,6 +135,7 @@ def _override(manifest: dict[str, Any], override: str, places: dict[Location, st
             raise InputError(f"--set {override}: {where} is a single value, and has no {key}")
         if depth + 1 < len(keys):
             if node[location[-1]] is None:
+                _displace(node, location, places)
                 node[location[-1]] = [] if keys[depth + 1] == "0" else {}
             node = node[location[-1]]
     value = _override_value(text)
@@ -140,11 +144,15 @@ def _override(manifest: dict[str, Any], override: str, places: dict[Location, st
         del node[location[-1]]
     else:
         if known and node[location[-1]] is None:
-            for rival in _DISPLACES.get((keys[-2], keys[-1]), ()) if len(keys) > 1 else ():
-                if not places.get((*location[:-1], rival), "").startswith("--set"):
-                    node.pop(rival, None)
+            _displace(node, location, places)
         node[location[-1]] = value
     return tuple(location)
+
+
+def _displace(node: Any, location: list[str | int], places: dict[Location, str]) -> None:
+    for rival in _DISPLACES.get((str(location[-2]), str(location[-1])), ()) if len(location) > 1 else ():
+        if not places.get((*location[:-1], rival), "").startswith("--set"):
+            node.pop(rival, None)
 
 
 def _override_value(text: str) -> Any:
@@ -177,8 +185,11 @@ def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, 
         return name.startswith((".", "/", "~")) or (folder / name).is_dir()
 
     model = spec["model"]
-    if is_folder(model["name"]):
+    if model["name"] and is_folder(model["name"]):
         yield model, "name", model["name"], ""
+    if (origin := model["from"]) and "://" not in origin["run"] and not Origin(run=origin["run"]).is_name:
+        yield origin, "run", origin["run"], ""
+    holders = [spec["algorithm"]["advantage"], spec["algorithm"]["loss"]]
     if model["chatTemplate"] and "{" not in model["chatTemplate"]:
         yield model, "chatTemplate", model["chatTemplate"], ""
     for task in spec["tasks"] + (spec["evaluation"]["tasks"] if spec["evaluation"] else []):
@@ -190,7 +201,11 @@ def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, 
         for tool in task["tools"]:
             if is_script(tool["mcp"] or ""):
                 yield tool, "mcp", tool["mcp"], ""
-        for holder in filter(None, (data, *task["rewards"], *task["tools"], task["environment"], task["agent"])):
-            source, _, name = (holder["python"] or "").rpartition(":")
-            if source.endswith(".py"):
-                yield holder, "python", source, f":{name}"
+        for reward in task["rewards"]:
+            if reward["model"] and is_folder(reward["model"]):
+                yield reward, "model", reward["model"], ""
+        holders += [data, *task["rewards"], *task["tools"], task["environment"], task["agent"]]
+    for holder in filter(None, holders):
+        source, _, name = (holder["python"] or "").rpartition(":")
+        if source.endswith(".py"):
+            yield holder, "python", source, f":{name}"

@@ -22,17 +22,21 @@ class Workload:
 def workloads(spec: JobSpec, *, evaluate_only: bool = False) -> list[Workload]:
     training = [
         Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
-        Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus),
+        *([Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus)] if spec.generates else []),
     ]
     scores, sandbox = any(task.rewards for _, task, _ in spec.all_tasks()), spec.sandbox_in_use
     return [
         Workload("coordinator", spec.coordinator),
         *([] if evaluate_only else training),
-        Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus),
-        *([Workload("reward", spec.reward, spec.reward.replicas)] if scores else []),
+        *([Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus)] if spec.generates else []),
+        *([Workload("reward", spec.reward, spec.reward.replicas, spec.reward.gpus)] if scores else []),
         *([Workload("environment", spec.environment, spec.environment.replicas)] if spec.interacts else []),
         *([Workload("sandbox", sandbox, sandbox.replicas)] if sandbox else []),
     ]
+
+
+def uses_run_folder(spec: JobSpec, role: str) -> bool:
+    return role in ("coordinator", "trainer") or (role in ("broadcast", "rollout") and transport(spec) == "storage")
 
 
 def transport(spec: JobSpec) -> str:

@@ -82,6 +82,8 @@ class Trainer(ReplicatedRole):
     """GPUs per replica."""
     processes: int | None = Field(None, ge=1)
     """Ranks per replica. Unset: `gpus`, or 1."""
+    offload: bool = False
+    """Keeps weights, gradients and the optimiser in host memory. It saves GPU memory, and is slower."""
 
     @property
     def ranks_per_replica(self) -> int:
@@ -95,6 +97,8 @@ class Trainer(ReplicatedRole):
     def _rules(self) -> Self:
         if self.gpus and self.ranks_per_replica != self.gpus:
             raise FieldError(("processes",), f"each rank takes one GPU; set gpus to {self.processes}, or to 0")
+        if not self.gpus:
+            self.refuse("offload", "without gpus")
         return self
 
 
@@ -142,14 +146,19 @@ class Broadcast(Role):
 
     gpus: int = Field(0, ge=0, le=1)
     """1 gives it the GPU that NCCL needs."""
-    transport: Literal["auto", "nccl", "gloo", "stream"] = "auto"
+    transport: Literal["auto", "nccl", "gloo", "stream", "storage"] = "auto"
     """How weights reach the replicas. `auto` is `nccl` if this role and the replicas have GPUs, else `gloo`."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
-        if self.transport in ("gloo", "stream"):
+        if self.transport not in ("auto", "nccl"):
             self.refuse("gpus", f"with transport {self.transport}")
         return self
+
+
+class RewardRole(ReplicatedRole):
+    gpus: int = Field(0, ge=0, le=1)
+    """1 runs each replica's reward models on a GPU."""
 
 
 class EnvironmentRole(ReplicatedRole):

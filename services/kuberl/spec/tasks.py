@@ -47,10 +47,15 @@ class Data(Section):
     """The column that holds the prompt: a string or a list of chat messages. Dots reach inside."""
     answer_field: Text | None = None
     """The column that holds the label. Dots reach inside. Unset: `answer`, else `reward_model.ground_truth`."""
+    messages_field: Text = "messages"
+    """For `sft`: the column that holds a conversation. A row without `messages` is its prompt and then its label."""
     limit: int | None = Field(None, ge=1)
     """Read only this many rows."""
     max_prompt_tokens: int | None = Field(None, ge=1)
-    """The longest prompt, after templating. Unset: the model's context less `sampling.maxNewTokens`."""
+    """The longest prompt, after templating. Unset: the model's context less `sampling.maxNewTokens`.
+
+    With `sft` it is the longest row, and unset it is the whole context.
+    """
     overlong: Literal["error", "skip"] = "error"
     """What to do about a longer prompt."""
 
@@ -84,12 +89,14 @@ class Judge(Section):
 
 
 class Reward(Section):
-    ONE_OF = ("builtin", "python", "judge")
+    ONE_OF = ("builtin", "python", "model", "judge")
 
     builtin: Literal["math", "exact", "regex", "code"] | None = None
     """A built-in grader."""
     python: PythonReference | None = None
     """A function of your own."""
+    model: Text | None = None
+    """A Hugging Face sequence classifier: an id, or a folder."""
     judge: Judge | None = None
     """A model that is asked for a score."""
     name: Name | None = None
@@ -97,7 +104,10 @@ class Reward(Section):
     weight: float = 1.0
     """Its weight in the episode's reward. With 0 it is only measured."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for the function. `regex` takes `pattern`, and a judge further fields of its request."""
+    """Keyword arguments for the function. `regex` takes `pattern`, and a judge further fields of its request.
+
+    A model takes `label`, `revision` and `trustRemoteCode`.
+    """
     timeout_seconds: float | None = Field(None, gt=0)
     """A grading that runs longer is killed and scores 0; a judge is asked again.
 
@@ -106,11 +116,11 @@ class Reward(Section):
 
     @property
     def seconds(self) -> float:
-        return self.timeout_seconds or (120 if self.judge else 10)
+        return self.timeout_seconds or (120 if self.judge or self.model else 10)
 
     @property
     def score_name(self) -> str:
-        return self.name or self.builtin or (self.python or "judge").rpartition(":")[2]
+        return self.name or self.builtin or (self.python or ("model" if self.model else "judge")).rpartition(":")[2]
 
     @property
     def needs_answer(self) -> bool:
@@ -124,6 +134,14 @@ class Reward(Section):
             _check_pattern(self.args)
         elif self.builtin is not None:
             self.refuse("args", f"with builtin {self.builtin}")
+        elif self.model:
+            self.refuse("timeout_seconds", "with a model, whose time does not depend on what the reply says")
+            kinds = {"label": str, "revision": str, "trustRemoteCode": bool}
+            for key, value in self.args.items():
+                if key not in kinds:
+                    raise FieldError(("args", key), f"unknown key; {suggest(key, kinds)}")
+                if not isinstance(value, kinds[key]):
+                    raise FieldError(("args", key), "should be text" if kinds[key] is str else "should be a boolean")
         return self
 
 
@@ -185,7 +203,6 @@ class Agent(Section):
 
 class Task(Section):
     CEL: ClassVar = {
-        "size(self.rewards) > 0 || has(self.environment) || has(self.agent)": "rewards is required",
         "!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))": "an agent brings its own tools",
     }
 
@@ -227,8 +244,6 @@ class Task(Section):
     @model_validator(mode="after")
     def _rules(self) -> Self:
         check_distinct("rewards", [reward.score_name for reward in self.rewards])
-        if not (self.rewards or self.environment or self.agent):
-            raise FieldError(("rewards",), "is required, unless there is an environment or an agent")
         for index, reward in enumerate(self.rewards):
             if reward.score_name in ("environment", "agent") and getattr(self, reward.score_name):
                 raise FieldError(

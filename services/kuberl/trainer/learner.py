@@ -1,8 +1,12 @@
-"""One rank's weights and optimiser. Every method is collective unless it says otherwise."""
+"""One rank's networks and optimisers, and a step on them. Every method is collective."""
 
-import logging
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,137 +16,189 @@ from torch import Tensor
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
-from torch.optim.adamw import adamw
 
-from kuberl.algorithms.losses import TrainedTokens, behavior_weights, clipped_surrogate
-from kuberl.models.loading import pretrained
+from kuberl.algorithms import advantages, functions, losses
+from kuberl.models import lora, source
+from kuberl.runs.checkpoints import for_torch
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
+from kuberl.trainer import networks
+from kuberl.trainer.objective import SUMS, Tokens, objective
+from kuberl.trainer.optimiser import Optimiser
 from kuberl.trainer.packing import MicroBatch, Share
-from kuberl.trainer.policy import shard
 from kuberl.v1.coordinator_pb2 import StepSettings
 from kuberl.weights.layout import Layout
-
-log = logging.getLogger(__name__)
-
-BETAS, EPSILON = (0.9, 0.999), 1e-8
-_MEANS = ("loss", "entropy", "logprob_gap")
 
 Watcher = Callable[[MicroBatch], None]
 
 
+@dataclass
+class Known:
+    """What is worked out before a step's first update. Each has an entry for every trained token of the step."""
+
+    proximal: Tensor | None = None
+    reference: Tensor | None = None
+    values: Tensor | None = None
+    returns: Tensor | None = None
+    advantages: Tensor | None = None
+
+
 class Learner:
     def __init__(self, spec: JobSpec, device: torch.device) -> None:
-        model = pretrained(spec.model, torch.float32)
-        self.layout = Layout.of(model.named_parameters(), roles.serving_dtype(spec))
-        self.updates = 0
-        self._device, self._ranks = device, dist.get_world_size()
-        mesh, compute = init_device_mesh(device.type, (self._ranks,)), getattr(torch, roles.compute_dtype(spec))
-        self._policy = shard(model, mesh, compute, recompute=spec.training.gradient_checkpointing)
-        self.parameters: dict[str, Any] = dict(model.named_parameters())
-        self._moments: dict[str, dict[str, Any]] = {
-            moment: {name: torch.zeros_like(parameter) for name, parameter in self.parameters.items()}
-            for moment in ("exp_avg", "exp_avg_sq")
-        }
+        self._spec, self._device, self._ranks = spec, device, dist.get_world_size()
+        self._mesh = init_device_mesh(device.type, (self._ranks,))
+        self._watcher: Watcher | None = None
+        self.layout = Layout.of(source.skeleton(spec.model).named_parameters(), roles.serving_dtype(spec))
+        self._policy = networks.policy(spec, self._mesh, device)
+        self.optimiser = Optimiser(self._policy)
+        self._critic = networks.critic(spec, self._mesh, device) if spec.algorithm.critic else None
+        self._critic_optimiser = Optimiser(self._critic) if self._critic else None
 
     def step(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
-        metrics = self.backward(share, settings, before_each)
-        gradients = [
-            _local(p.grad) if p.grad is not None else torch.zeros_like(_local(p)) for p in self.parameters.values()
-        ]
-        squares = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients]).double().square().sum()
-        dist.all_reduce(squares)
-        # Every rank has the same norm, so all skip together.
-        if not math.isfinite(norm := math.sqrt(squares.item())):
-            log.warning("the gradient is not finite, so this step changes nothing")
-        elif share.step_tokens:
-            self._update(gradients, min(1.0, settings.max_grad_norm / (norm + 1e-6)), settings)
-        self._policy.zero_grad()
-        return metrics | {"grad_norm": norm}
-
-    def backward(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
-        """Leaves the gradient of the whole step's mean loss in the parameters."""
-        sums = torch.zeros(5, dtype=torch.float64, device=self._device)
-        for micro_batch in share.micro_batches:
-            if before_each:
-                before_each(micro_batch)
-            with torch.set_grad_enabled(micro_batch.learns):
-                loss, entropy, gaps = self._sums(micro_batch, settings)
-                if micro_batch.learns:
-                    # FSDP averages over ranks, and we want their sum.
-                    (loss * self._ranks / share.step_tokens).backward()
-            fresh = torch.tensor(micro_batch.fresh, device=self._device)
-            sums += torch.stack([loss.detach(), entropy, gaps.sum(), gaps[fresh].sum(), fresh.sum()])
-        # Without a backward pass nothing else frees the gathered weights, and the next step would reuse them.
-        for module in self._policy.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        self._watcher = before_each
+        known, by_update = self._prepare(share, settings), defaultdict(list)
+        sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
+        for index, update in enumerate(share.updates):
+            if self._critic_optimiser:
+                by_update["value_loss"].append(self._critic_backward(update, known))
+                norm = self._critic_optimiser.step(settings.critic_learning_rate, settings)
+                by_update["critic_grad_norm"].append(norm)
+            sums += self._policy_backward(update, known, settings, first=index == 0)
+            if not settings.critic_only:
+                by_update["grad_norm"].append(self.optimiser.step(settings.learning_rate, settings))
         dist.all_reduce(sums)
-        *totals, fresh_gap, fresh_tokens = sums.tolist()
-        metrics = {name: total / max(share.step_tokens, 1) for name, total in zip(_MEANS, totals, strict=True)}
-        return metrics | {"fresh_logprob_gap": fresh_gap / fresh_tokens if fresh_tokens else math.nan}
-
-    def _sums(self, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor, Tensor]:
-        arrays = (batch.token_ids, batch.sources, batch.targets, batch.sampler_logprobs, batch.advantages)
-        token_ids, sources, targets, sampler, advantages = (torch.tensor(a, device=self._device) for a in arrays)
-        logprobs, entropy = self._policy(token_ids, batch.bundles, sources, targets, settings.temperature)
-        # A step is one update, so the proximal policy is the current one and needs no pass of its own.
-        tokens = TrainedTokens(logprobs, logprobs.detach(), sampler, advantages)
-        losses = behavior_weights(tokens, settings.behavior_weight_cap) * clipped_surrogate(tokens)
-        return losses.sum(), entropy.sum(), (logprobs.detach() - sampler).abs()
+        metrics = {"grad_norm": 0.0} | {name: statistics.fmean(values) for name, values in by_update.items()}
+        if known.values is not None:
+            metrics["value_mean"] = known.values.mean().item()
+        return metrics | _means(dict(zip(SUMS, sums.tolist(), strict=True)), len(share.updates), settings)
 
     @torch.no_grad()
-    def _update(self, gradients: list[Tensor], scale: float, settings: StepSettings) -> None:
-        if scale < 1:
-            torch._foreach_mul_(gradients, scale)
-        weights, first, second = (
-            [_local(t) for t in part.values()] for part in (self.parameters, *self._moments.values())
-        )
-        counts = [torch.tensor(float(self.updates), device=self._device) for _ in weights]
-        adamw(
-            weights,
-            gradients,
-            first,
-            second,
-            [],
-            counts,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
-            eps=EPSILON,
-            lr=settings.learning_rate,
-            weight_decay=settings.weight_decay,
-        )
-        self.updates += 1
+    def _prepare(self, share: Share, settings: StepSettings) -> Known:
+        known, every = Known(), [batch for update in share.updates for batch in update]
 
+        def gather(network: networks.Network, batches: Sequence[MicroBatch]) -> Tensor:
+            found = torch.zeros(int(share.episode_tokens.sum()), device=self._device)
+            for batch in self._watched(batches):
+                is_critic = network is self._critic
+                result = self._values(batch) if is_critic else self._logprobs(network, batch, settings)[0]
+                found[self._tensor(batch.places)] = result
+            network.release()
+            return found
+
+        # The first update's policy is still the proximal one, and needs no pass of its own.
+        if later := [batch for update in share.updates[1:] for batch in update]:
+            known.proximal = gather(self._policy, later)
+        if settings.kl_coefficient:
+            with lora.disabled(self._policy) if self._spec.model.lora else contextlib.nullcontext():
+                known.reference = gather(self._policy if self._spec.model.lora else self._reference, every)
+        if self._critic and every:
+            # An episode's sequences may be on several ranks.
+            dist.all_reduce(values := gather(self._critic, every))
+            rewards, lengths = self._tensor(share.rewards), self._tensor(share.episode_tokens)
+            raw = advantages.gae(values.double(), rewards, lengths, settings.gamma, settings.gae_lambda)
+            known.values, known.returns = values, (raw + values).float()
+            known.advantages = advantages.whitened(raw, torch.ones_like(raw)).float()
+        return known
+
+    def _policy_backward(self, update: list[MicroBatch], known: Known, settings: StepSettings, first: bool) -> Tensor:
+        function = functions.loss_of(self._spec.algorithm, settings.loss)
+        total = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
+        for batch in self._watched(update):
+            places, learns = self._tensor(batch.places), batch.learns and not settings.critic_only
+            with torch.set_grad_enabled(learns):
+                logprobs, entropy = self._logprobs(self._policy, batch, settings)
+                tokens = Tokens(
+                    logprobs,
+                    entropy,
+                    logprobs.detach() if first or known.proximal is None else known.proximal[places],
+                    self._tensor(batch.sampler_logprobs),
+                    None if known.reference is None else known.reference[places],
+                    self._tensor(batch.advantages) if known.advantages is None else known.advantages[places],
+                    *map(self._tensor, (batch.sequences, batch.weights, batch.fresh)),
+                )
+                loss, sums = objective(function, tokens, settings)
+                if learns:
+                    self._backward(loss)
+            total += sums
+        self._policy.release()
+        return total
+
+    def _critic_backward(self, update: list[MicroBatch], known: Known) -> float:
+        assert self._critic and known.values is not None and known.returns is not None
+        total = torch.zeros((), device=self._device)
+        for batch in self._watched(update):
+            places = self._tensor(batch.places)
+            errors = losses.value_loss(self._values(batch), known.values[places], known.returns[places])
+            self._backward(loss := (errors * self._tensor(batch.weights)).sum())
+            total += loss.detach()
+        self._critic.release()
+        dist.all_reduce(total)
+        return total.item()
+
+    @functools.cached_property
+    def _reference(self) -> networks.Policy:
+        return networks.reference(self._spec, self._mesh, self._device)
+
+    def _backward(self, loss: Tensor) -> None:
+        (loss * self._ranks).backward()  # FSDP averages over ranks, and we want their sum
+
+    def _logprobs(self, policy: networks.Network, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor]:
+        token_ids, sources, targets = map(self._tensor, (batch.token_ids, batch.sources, batch.targets))
+        bonus = bool(settings.entropy_coefficient)
+        logprobs, entropy = policy(token_ids, batch.bundles, sources, targets, settings.temperature, bonus)
+        return logprobs, entropy
+
+    def _values(self, batch: MicroBatch) -> Tensor:
+        assert self._critic
+        values: Tensor = self._critic(self._tensor(batch.token_ids), batch.bundles, self._tensor(batch.sources))
+        return values
+
+    def _watched(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        for batch in batches:
+            if self._watcher:
+                self._watcher(batch)
+            yield batch
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.tensor(array, device=self._device)
+
+    @torch.no_grad()
     def snapshot(self) -> list[tuple[int, Tensor]]:
-        """This rank's shards in serving precision, as bytes on the host, each with its offset. Not collective."""
-        shards = []
+        """This rank's shards as they are served, as bytes on the host, each with its offset."""
+        model, settings, shards = self._policy.model, self._spec.model.lora, []
+        parameters = {lora.own_name(name): parameter for name, parameter in model.named_parameters()}
+
+        def adapter(name: str) -> Tensor | None:
+            found = self.optimiser.parameters.get(name)
+            return None if found is None else found.to(self._device).full_tensor()
+
         for name, shape, start, end in self.layout.ranges():
-            if (local := _local(self.parameters[name])).numel():
-                # FSDP gives each rank a run of whole rows, as torch.chunk would.
-                first_row = dist.get_rank() * math.ceil(shape[0] / self._ranks)
-                copy = local.to(self.layout.torch_dtype).to("cpu", copy=True)
-                shards.append((start + first_row * (end - start) // shape[0], copy.flatten().view(torch.uint8)))
+            part, first = networks.local(parameters[name]), networks.first_row(parameters[name])
+            if settings:
+                part = lora.merged(model, name, part, adapter, settings.scale, first)
+            if part.numel():
+                copy = part.to(self.layout.torch_dtype).to("cpu", copy=True)
+                shards.append((start + first * (end - start) // shape[0], copy.flatten().view(torch.uint8)))
         return shards
 
     def save(self, path: Path) -> None:
-        save(self._state(), checkpoint_id=path)
+        save(self._state(), checkpoint_id=for_torch(path))
 
     def load(self, path: Path, updates: int) -> None:
-        load(self._state(), checkpoint_id=path)
-        self.updates = updates
+        load(self._state(), checkpoint_id=for_torch(path))
+        self.optimiser.updates.fill_(updates)
 
     def _state(self) -> dict[str, Tensor]:
-        parts = {"model": self.parameters, **self._moments}
-        return {
-            f"{part}.{name}": tensor.detach() for part, tensors in parts.items() for name, tensor in tensors.items()
-        }
+        critic = self._critic_optimiser
+        return self.optimiser.state() | (critic.state("critic.") | {"critic.updates": critic.updates} if critic else {})
 
 
-def _local(tensor: Any) -> Tensor:
-    local: Tensor = tensor.detach().to_local()
-    return local
+def _means(sums: dict[str, float], updates: int, settings: StepSettings) -> dict[str, float]:
+    """NaN stands for a figure that the step does not have."""
+    means = {name: sums[name] / max(sums["tokens"], 1) for name in ("entropy", "logprob_gap", "clip_fraction", "kl")}
+    means["loss"] = sums["loss"] / max(updates, 1)
+    means["fresh_logprob_gap"] = sums["fresh_gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else math.nan
+    if not settings.kl_coefficient:
+        del means["kl"]
+    unsampled = ("logprob_gap", "fresh_logprob_gap", "clip_fraction") if settings.supervised else ()
+    return means | dict.fromkeys(unsampled, math.nan)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 import time
 import uuid
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from kuberl.errors import JobError
 from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.runs import checkpoints, space
+from kuberl.runs import checkpoints, files, origin, space
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
@@ -92,7 +91,8 @@ class Trainer:
             return [Instruction(uuid.uuid4().hex, order)] * ranks
         samples = [_sample(part.sequence, state.version) for part in rest]
         most = self._spec.training.max_tokens_per_micro_batch
-        shares = await self._gang.call(divide, samples, ranks, min(most, order.max_tokens_per_micro_batch or most))
+        most, own_loss = min(most, order.max_tokens_per_micro_batch or most), self._spec.algorithm.loss is not None
+        shares = await self._gang.call(lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss))
         return [Instruction("", order, share) for share in shares]
 
     async def _train(self, instruction: Instruction) -> None:
@@ -132,13 +132,12 @@ class Trainer:
         except (Exception, CheckpointException) as error:
             # Looked at first, since what was written is in the way of all else.
             full = space.full_disk(error, self._run.path)
-            shutil.rmtree(staged, ignore_errors=True)
+            files.remove_tree(staged)
             raise full or RuntimeError(f"saving step {step} failed: {error}") from error
         if self._gang.leads:
             self._run.check_newest("trainer", self._gang.incarnation)
-            await self._gang.call(
-                checkpoints.commit, self._run, staged, step, self._learner.updates, self._learner.layout.dtype
-            )
+            updates = int(self._learner.optimiser.updates)
+            await self._gang.call(checkpoints.commit, self._run, staged, step, updates, self._learner.layout.dtype)
             if self._spec.checkpoint.keep:
                 await self._gang.call(checkpoints.prune, self._run, self._spec.checkpoint.keep)
             log.info("saved step %d", step)
@@ -146,7 +145,8 @@ class Trainer:
 
     async def _export(self) -> None:
         self._run.check_newest("trainer", self._gang.incarnation)
-        await self._gang.call(export, self._spec.model, checkpoints.whole(self._run)[-1], self._run.model)
+        saved = checkpoints.choose(self._run, None)
+        await self._gang.call(export, self._spec.model, saved, self._run.model, saved.dtype)
         self._state.exported = True
 
 
@@ -158,6 +158,7 @@ def _sample(sequence: TrainingSequence, version: int) -> Sample:
         sequence.advantage,
         np.frombuffer(sequence.versions, np.int32) == version,
         sequence.episode,
+        sequence.reward,
     )
 
 
@@ -165,8 +166,9 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank) -> None:
     async def train() -> None:
         gang = Gang(rank)
         await gang.form(node, run)
-        learner = await gang.call(Learner, spec, rank.device)
-        await Trainer(node, spec, run, gang, learner).run()
+        resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
+        learner = await gang.call(Learner, resolved, rank.device)
+        await Trainer(node, resolved, run, gang, learner).run()
 
     async def heartbeats() -> None:
         await node.heartbeats()

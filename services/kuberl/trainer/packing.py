@@ -1,15 +1,20 @@
 """Dividing a step's sequences into micro-batches: no padding, each prompt once, and the same number for every rank."""
 
+import dataclasses
 import heapq
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import Bundle
+from kuberl.v1.coordinator_pb2 import StepSettings
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,11 @@ class Sample:
     logprobs: NDArray[np.float32]
     advantage: float
     fresh: NDArray[np.bool_] | None = None  # which tokens were sampled by the very weights that train on them
-    episode: str = ""
+    episode: str = ""  # an episode's sequences come one after another
+    reward: float = 0.0
+    # Filled in here: where its trained tokens begin among those of the step, and what each weighs in the loss.
+    place: int = 0
+    weight: float = 0.0
 
     @property
     def prompt_length(self) -> int:
@@ -41,27 +50,49 @@ class MicroBatch:
     sampler_logprobs: NDArray[np.float32]
     advantages: NDArray[np.float32]
     fresh: NDArray[np.bool_]
+    sequences: NDArray[np.int64]
+    places: NDArray[np.int64]
+    weights: NDArray[np.float32]
     episodes: list[str]
-    learns: bool  # False if every advantage is 0, on every rank, so that no backward pass is needed
+    learns: bool  # False if there is no gradient, on any rank, so that no backward pass is needed
 
 
 @dataclass(frozen=True)
 class Share:
     """One rank's part of a step."""
 
-    micro_batches: list[MicroBatch]
-    step_tokens: int  # trained tokens on all ranks together
+    updates: list[list[MicroBatch]]
+    # For each episode of the whole step:
+    episode_tokens: NDArray[np.int64]
+    rewards: NDArray[np.float64]
 
 
-def divide(samples: Sequence[Sample], ranks: int, max_tokens: int) -> list[Share]:
-    samples = [sample for sample in samples if sample.loss_mask.any()]
-    micro_batches = [
-        _assemble(parts, learns)
-        for learns in (False, True)
-        for parts in _balance([s for s in samples if bool(s.advantage) == learns], ranks, max_tokens)
-    ]
-    step_tokens = sum(len(micro_batch.targets) for micro_batch in micro_batches)
-    return [Share(micro_batches[rank::ranks], step_tokens) for rank in range(ranks)]
+def divide(
+    samples: Sequence[Sample], ranks: int, max_tokens: int, settings: StepSettings, *, own_loss: bool = False
+) -> list[Share]:
+    trained = (sample for sample in samples if sample.loss_mask.any())
+    episodes = [list(same) for _, same in itertools.groupby(trained, lambda sample: sample.episode)]
+    lengths = np.array([sum(int(each.loss_mask.sum()) for each in episode) for episode in episodes], np.int64)
+    # These have a gradient where the advantage is 0, or advantages that are yet to be worked out.
+    always = own_loss or any(
+        (settings.supervised, settings.kl_coefficient, settings.entropy_coefficient, settings.gamma)
+    )
+    updates, place = [], 0
+    for chosen in filter(len, np.array_split(np.arange(len(episodes)), settings.mini_batches)):
+        weights, placed = token_weights(settings.loss_aggregation, lengths[chosen], settings.longest_response), []
+        for index, weight in zip(chosen, weights, strict=True):
+            for sample in episodes[index]:
+                placed.append(dataclasses.replace(sample, place=place, weight=weight))
+                place += int(sample.loss_mask.sum())
+        updates.append(
+            [
+                _assemble(parts, learns)
+                for learns in (False, True)
+                for parts in _balance([s for s in placed if bool(always or s.advantage) == learns], ranks, max_tokens)
+            ]
+        )
+    rewards = np.array([episode[0].reward for episode in episodes], np.float64)
+    return [Share([update[rank::ranks] for update in updates], lengths, rewards) for rank in range(ranks)]
 
 
 # Samples with one prompt, which go into a micro-batch together.
@@ -106,20 +137,6 @@ def _split(samples: _Part, limit: int) -> Iterator[_Part]:
 
 
 def _assemble(parts: list[_Part], learns: bool) -> MicroBatch:
-    if not parts:
-        # A rank with nothing to do still takes part in the collectives.
-        nothing, no_floats = np.empty(0, np.int64), np.empty(0, np.float32)
-        return MicroBatch(
-            [Bundle(1)],
-            np.zeros(1, np.int64),
-            nothing,
-            nothing,
-            no_floats,
-            no_floats,
-            np.empty(0, np.bool_),
-            [],
-            learns,
-        )
     bundles, inputs, sources, offset = [], [], [], 0
     for part in parts:
         prompt = part[0].prompt_length
@@ -132,14 +149,23 @@ def _assemble(parts: list[_Part], learns: bool) -> MicroBatch:
             sources.append(before_each[sample.loss_mask[prompt:]])
             offset += sample.reply_inputs
     samples = [sample for part in parts for sample in part]
+    counts = np.array([sample.loss_mask.sum() for sample in samples], np.int64)
+
+    def joined(arrays: Iterable[NDArray[Any]], dtype: type) -> NDArray[Any]:
+        return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
+
     return MicroBatch(
-        bundles,
-        np.concatenate(inputs, dtype=np.int64),
-        np.concatenate(sources, dtype=np.int64),
-        np.concatenate([sample.token_ids[sample.loss_mask] for sample in samples], dtype=np.int64),
-        np.concatenate([sample.logprobs[sample.loss_mask] for sample in samples]),
-        np.concatenate([np.full(sample.loss_mask.sum(), sample.advantage, np.float32) for sample in samples]),
-        np.concatenate([(s.loss_mask if s.fresh is None else s.fresh)[s.loss_mask] for s in samples]),
+        # A rank with nothing to do still takes part in the collectives.
+        bundles or [Bundle(1)],
+        joined(inputs or [np.zeros(1, np.int32)], np.int64),
+        joined(sources, np.int64),
+        joined((sample.token_ids[sample.loss_mask] for sample in samples), np.int64),
+        joined((sample.logprobs[sample.loss_mask] for sample in samples), np.float32),
+        np.array([sample.advantage for sample in samples], np.float32).repeat(counts),
+        joined(((s.loss_mask if s.fresh is None else s.fresh)[s.loss_mask] for s in samples), np.bool_),
+        np.arange(len(samples)).repeat(counts),
+        joined((sample.place + np.arange(count) for sample, count in zip(samples, counts, strict=True)), np.int64),
+        np.array([sample.weight for sample in samples], np.float32).repeat(counts),
         [sample.episode for sample in samples],
         learns,
     )

@@ -313,11 +313,41 @@ class StepSettings(_message.Message):
     MAX_GRAD_NORM_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     BEHAVIOR_WEIGHT_CAP_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    LOSS_AGGREGATION_FIELD_NUMBER: _builtins.int
+    LONGEST_RESPONSE_FIELD_NUMBER: _builtins.int
+    CLIP_LOW_FIELD_NUMBER: _builtins.int
+    CLIP_HIGH_FIELD_NUMBER: _builtins.int
+    DUAL_CLIP_FIELD_NUMBER: _builtins.int
+    MINI_BATCHES_FIELD_NUMBER: _builtins.int
+    KL_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    ENTROPY_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    SUPERVISED_FIELD_NUMBER: _builtins.int
+    CRITIC_LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    CRITIC_ONLY_FIELD_NUMBER: _builtins.int
+    GAMMA_FIELD_NUMBER: _builtins.int
+    GAE_LAMBDA_FIELD_NUMBER: _builtins.int
     learning_rate: _builtins.float
     weight_decay: _builtins.float
     max_grad_norm: _builtins.float
     temperature: _builtins.float
     behavior_weight_cap: _builtins.float
+    loss: _builtins.str
+    """A built-in loss: "ppo", "gspo", "cispo" or "likelihood". The manifest's own takes its place."""
+    loss_aggregation: _builtins.str
+    longest_response: _builtins.int
+    clip_low: _builtins.float
+    clip_high: _builtins.float
+    dual_clip: _builtins.float
+    mini_batches: _builtins.int
+    kl_coefficient: _builtins.float
+    entropy_coefficient: _builtins.float
+    supervised: _builtins.bool
+    """The tokens were given, not sampled."""
+    critic_learning_rate: _builtins.float
+    critic_only: _builtins.bool
+    gamma: _builtins.float
+    gae_lambda: _builtins.float
     def __init__(
         self,
         *,
@@ -326,10 +356,24 @@ class StepSettings(_message.Message):
         max_grad_norm: _builtins.float = ...,
         temperature: _builtins.float = ...,
         behavior_weight_cap: _builtins.float = ...,
+        loss: _builtins.str = ...,
+        loss_aggregation: _builtins.str = ...,
+        longest_response: _builtins.int = ...,
+        clip_low: _builtins.float = ...,
+        clip_high: _builtins.float = ...,
+        dual_clip: _builtins.float = ...,
+        mini_batches: _builtins.int = ...,
+        kl_coefficient: _builtins.float = ...,
+        entropy_coefficient: _builtins.float = ...,
+        supervised: _builtins.bool = ...,
+        critic_learning_rate: _builtins.float = ...,
+        critic_only: _builtins.bool = ...,
+        gamma: _builtins.float = ...,
+        gae_lambda: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["behavior_weight_cap", b"behavior_weight_cap", "learning_rate", b"learning_rate", "max_grad_norm", b"max_grad_norm", "temperature", b"temperature", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["behavior_weight_cap", b"behavior_weight_cap", "clip_high", b"clip_high", "clip_low", b"clip_low", "critic_learning_rate", b"critic_learning_rate", "critic_only", b"critic_only", "dual_clip", b"dual_clip", "entropy_coefficient", b"entropy_coefficient", "gae_lambda", b"gae_lambda", "gamma", b"gamma", "kl_coefficient", b"kl_coefficient", "learning_rate", b"learning_rate", "longest_response", b"longest_response", "loss", b"loss", "loss_aggregation", b"loss_aggregation", "max_grad_norm", b"max_grad_norm", "mini_batches", b"mini_batches", "supervised", b"supervised", "temperature", b"temperature", "weight_decay", b"weight_decay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -347,6 +391,7 @@ class TrainingSequence(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
     EPISODE_FIELD_NUMBER: _builtins.int
+    REWARD_FIELD_NUMBER: _builtins.int
     advantage: _builtins.float
     token_ids: _builtins.bytes
     """int32"""
@@ -357,6 +402,8 @@ class TrainingSequence(_message.Message):
     versions: _builtins.bytes
     """int32"""
     episode: _builtins.str
+    """An episode's sequences come one after another."""
+    reward: _builtins.float
     def __init__(
         self,
         *,
@@ -366,10 +413,11 @@ class TrainingSequence(_message.Message):
         logprobs: _builtins.bytes = ...,
         versions: _builtins.bytes = ...,
         episode: _builtins.str = ...,
+        reward: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "episode", b"episode", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "episode", b"episode", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "reward", b"reward", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,6 +448,61 @@ class OrderPart(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___OrderPart: _TypeAlias = OrderPart  # noqa: Y015
+
+@_typing.final
+class ModelRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelRequest: _TypeAlias = ModelRequest  # noqa: Y015
+
+@_typing.final
+class ModelFiles(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelFiles: _TypeAlias = ModelFiles  # noqa: Y015
 
 @_typing.final
 class StatusRequest(_message.Message):

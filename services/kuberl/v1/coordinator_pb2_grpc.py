@@ -45,6 +45,11 @@ class CoordinatorStub:
                 request_serializer=kuberl_dot_v1_dot_coordinator__pb2.TrainerState.SerializeToString,
                 response_deserializer=kuberl_dot_v1_dot_coordinator__pb2.OrderPart.FromString,
                 _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/kuberl.v1.Coordinator/GetModel',
+                request_serializer=kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.SerializeToString,
+                response_deserializer=kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/kuberl.v1.Coordinator/Status',
                 request_serializer=kuberl_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
@@ -70,6 +75,13 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetModel(self, request, context):
+        """For a job with model.from: what a replica needs in order to build the model. It has no weights in it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -88,6 +100,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.NextOrder,
                     request_deserializer=kuberl_dot_v1_dot_coordinator__pb2.TrainerState.FromString,
                     response_serializer=kuberl_dot_v1_dot_coordinator__pb2.OrderPart.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.FromString,
+                    response_serializer=kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -150,6 +167,33 @@ class Coordinator:
             '/kuberl.v1.Coordinator/NextOrder',
             kuberl_dot_v1_dot_coordinator__pb2.TrainerState.SerializeToString,
             kuberl_dot_v1_dot_coordinator__pb2.OrderPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kuberl.v1.Coordinator/GetModel',
+            kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.SerializeToString,
+            kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.FromString,
             options,
             channel_credentials,
             insecure,

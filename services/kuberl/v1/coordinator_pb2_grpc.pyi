@@ -37,6 +37,8 @@ class CoordinatorStub:
     """Registers the caller, renews its membership and returns the peers that its role needs."""
     NextOrder: _grpc.UnaryStreamMultiCallable[_coordinator_pb2.TrainerState, _coordinator_pb2.OrderPart]
     """Tells the trainer what to do next, after a short wait if there is nothing. A TRAIN order is followed by its batch."""
+    GetModel: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ModelRequest, _coordinator_pb2.ModelFiles]
+    """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
     Status: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.StatusRequest, _coordinator_pb2.JobStatus]
 
 @_typing.type_check_only
@@ -48,6 +50,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Registers the caller, renews its membership and returns the peers that its role needs."""
     NextOrder: _aio.UnaryStreamMultiCallable[_coordinator_pb2.TrainerState, _coordinator_pb2.OrderPart]  # type: ignore[assignment]
     """Tells the trainer what to do next, after a short wait if there is nothing. A TRAIN order is followed by its batch."""
+    GetModel: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ModelRequest, _coordinator_pb2.ModelFiles]  # type: ignore[assignment]
+    """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
     Status: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.StatusRequest, _coordinator_pb2.JobStatus]  # type: ignore[assignment]
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
@@ -68,6 +72,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_coordinator_pb2.OrderPart], _abc.AsyncIterator[_coordinator_pb2.OrderPart]]:
         """Tells the trainer what to do next, after a short wait if there is nothing. A TRAIN order is followed by its batch."""
+
+    @_abc_1.abstractmethod
+    def GetModel(
+        self,
+        request: _coordinator_pb2.ModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.ModelFiles, _abc.Awaitable[_coordinator_pb2.ModelFiles]]:
+        """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
 
     @_abc_1.abstractmethod
     def Status(

@@ -146,6 +146,9 @@ class LoadHeader(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     MANIFEST_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    """In the run folder's weights/. It holds frames, each after its size as 4 little-endian bytes."""
     @_builtins.property
     def weights(self) -> _coordinator_pb2.WeightsId: ...
     @_builtins.property
@@ -158,10 +161,11 @@ class LoadHeader(_message.Message):
         weights: _coordinator_pb2.WeightsId | None = ...,
         manifest: _weights_pb2.Manifest | None = ...,
         seat: Global___Seat | None = ...,
+        file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

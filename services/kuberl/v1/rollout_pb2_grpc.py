@@ -58,7 +58,7 @@ class RolloutServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request_iterator, context):
-        """Takes new weights: a header, then frames unless the header names a collective. Returns once they are served.
+        """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

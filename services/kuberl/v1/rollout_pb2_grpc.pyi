@@ -35,7 +35,7 @@ class RolloutStub:
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.Chunk]
     """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica."""
     Load: _grpc.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]
-    """Takes new weights: a header, then frames unless the header names a collective. Returns once they are served."""
+    """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
 
 @_typing.type_check_only
 class RolloutAsyncStub(RolloutStub):
@@ -43,7 +43,7 @@ class RolloutAsyncStub(RolloutStub):
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.Chunk]  # type: ignore[assignment]
     """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica."""
     Load: _aio.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]  # type: ignore[assignment]
-    """Takes new weights: a header, then frames unless the header names a collective. Returns once they are served."""
+    """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
 
 class RolloutServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -60,6 +60,6 @@ class RolloutServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_rollout_pb2.LoadPart],
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.WeightsId, _abc.Awaitable[_coordinator_pb2.WeightsId]]:
-        """Takes new weights: a header, then frames unless the header names a collective. Returns once they are served."""
+        """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
 
 def add_RolloutServicer_to_server(servicer: RolloutServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import IO
 
 import torch
 import xxhash
@@ -78,6 +79,17 @@ def frames(data: Tensor, offset: int = 0) -> Iterator[Frame]:
     view = data.numpy().data
     for start in range(0, len(view), FRAME_BYTES):
         yield Frame(offset=offset + start, data=bytes(view[start : start + FRAME_BYTES]))
+
+
+def write_frames(file: IO[bytes], parts: Iterable[Frame]) -> None:
+    for frame in parts:
+        file.write(frame.ByteSize().to_bytes(4, "little"))
+        file.write(frame.SerializeToString())
+
+
+def read_frames(file: IO[bytes]) -> Iterator[Frame]:
+    while size := file.read(4):
+        yield Frame.FromString(file.read(int.from_bytes(size, "little")))
 
 
 def place(frame: Frame, data: Tensor) -> tuple[int, int]:

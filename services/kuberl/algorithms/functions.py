@@ -1,0 +1,69 @@
+"""Calling an advantage or a loss. A built-in one and a user's are called alike: by keyword, with what they declare."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kuberl import usercode
+from kuberl.algorithms import advantages, losses
+from kuberl.errors import InputError, excerpt
+from kuberl.spec.algorithm import Algorithm
+from kuberl.usercode import UserFunction
+
+ADVANTAGE_NAMES = ("rewards", "lengths", "scores")
+_PER_TOKEN = ("logprobs", "proximal_logprobs", "sampler_logprobs", "advantages")
+_CLIPS = ("clip_low", "clip_high", "dual_clip")
+LOSS_NAMES = (*_PER_TOKEN, "sequences", *_CLIPS)
+
+
+class TensorFunction:
+    def __init__(self, function: UserFunction, place: str) -> None:
+        self._function, self._place = function, place
+
+    def __call__(self, like: Tensor, **offered: Any) -> Tensor:
+        """The result has the shape of `like`."""
+        try:
+            result = self._function(offered, pass_all=True)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise InputError(f"{self._place}: it raised:\n{usercode.describe(error)}") from None
+        if not isinstance(result, Tensor) or result.shape != like.shape:
+            found = f"one of shape {tuple(result.shape)}" if isinstance(result, Tensor) else excerpt(result)
+            raise InputError(f"{self._place}: should return a tensor of shape {tuple(like.shape)}, not {found}")
+        if like.requires_grad and not result.requires_grad:
+            raise InputError(f"{self._place}: its result has no gradient with respect to logprobs")
+        return result
+
+
+def advantage_of(algorithm: Algorithm) -> TensorFunction | None:
+    """None where the trainer needs none, or works them out token by token."""
+    place = "spec.algorithm.advantage"
+    if own := algorithm.advantage:
+        (function := usercode.load(own.python, own.args, place)).check(ADVANTAGE_NAMES, place)
+        return TensorFunction(function, place)
+    name = algorithm.preset.advantage
+    return TensorFunction(UserFunction(getattr(advantages, name), {}), place) if name else None
+
+
+def loss_of(algorithm: Algorithm, builtin: str) -> TensorFunction:
+    place = "spec.algorithm.loss"
+    if own := algorithm.loss:
+        (function := usercode.load(own.python, own.args, place)).check(LOSS_NAMES, place)
+        return TensorFunction(function, place)
+    return TensorFunction(UserFunction(getattr(losses, builtin), {}), place)
+
+
+def check(algorithm: Algorithm) -> None:
+    """Loads the user's functions, and tries each on a few numbers."""
+    if advantage := advantage_of(algorithm):
+        rewards = torch.linspace(0, 1, algorithm.group_size, dtype=torch.float64)
+        scores = defaultdict[str, Tensor](rewards.clone)
+        advantage(rewards, rewards=rewards, lengths=torch.arange(len(rewards)) + 1, scores=scores)
+    tokens: Mapping[str, Tensor] = {name: torch.tensor([-1.0, -2.0, -0.5]) for name in _PER_TOKEN}
+    clips = {name: getattr(algorithm, name) for name in _CLIPS}
+    loss = loss_of(algorithm, algorithm.preset.loss)
+    loss(tokens["logprobs"].requires_grad_(), **tokens, **clips, sequences=torch.tensor([0, 0, 1]))

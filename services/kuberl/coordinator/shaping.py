@@ -1,0 +1,80 @@
+"""From scored episodes to what the trainer is given: penalties, filtering and advantages. No I/O here."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kuberl.algorithms.advantages import whitened
+from kuberl.algorithms.functions import TensorFunction
+from kuberl.episodes import Episode
+from kuberl.errors import InputError, JobError, suggest
+from kuberl.spec.algorithm import FilterGroups, OverlongBuffer
+
+
+def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:
+    """DAPO's soft punishment (Yu et al., 2025), for a response of this many tokens."""
+    if episode.reward is None or not (buffer and buffer.penalty):
+        return episode
+    length = min(buffer.length or max(longest // 5, 1), longest)
+    penalty = min(0.0, (longest - length - response) / length * buffer.penalty)
+    return dataclasses.replace(episode, reward=episode.reward + penalty, scores={**episode.scores, "overlong": penalty})
+
+
+def with_advantages(group: Sequence[Episode], function: TensorFunction | None) -> list[Episode]:
+    """A failed episode gets none, and does not move the others'."""
+    if function is None or not (scored := [episode for episode in group if not episode.failed]):
+        return list(group)
+    rewards = torch.tensor([episode.reward for episode in scored], dtype=torch.float64)
+    scores = {
+        name: torch.tensor([episode.scores.get(name, math.nan) for episode in scored], dtype=torch.float64)
+        for name in {name for episode in scored for name in episode.scores}
+    }
+    found = function(rewards, rewards=rewards, lengths=_lengths(scored), scores=scores)
+    if len(scored) == 1 < len(group):  # a formula with a spread in it has no value for a lone survivor
+        found = found.nan_to_num(0, 0, 0)
+    if not found.isfinite().all():
+        raise InputError(f"spec.algorithm.advantage: gave {found.tolist()} for the rewards {rewards.tolist()}")
+    values = iter(found.double().tolist())
+    return [episode if episode.failed else dataclasses.replace(episode, advantage=next(values)) for episode in group]
+
+
+def with_whitened_advantages(step: Sequence[Episode]) -> list[Episode]:
+    trained = [episode for episode in step if episode.trained]
+    found = torch.tensor([episode.advantage for episode in trained], dtype=torch.float64)
+    values = iter(whitened(found, _lengths(trained)).tolist())
+    return [dataclasses.replace(episode, advantage=next(values)) if episode.trained else episode for episode in step]
+
+
+def _lengths(episodes: Sequence[Episode]) -> torch.Tensor:
+    return torch.tensor([sum(int(each.loss_mask.sum()) for each in episode.sequences) for episode in episodes])
+
+
+class GroupFilter:
+    """Dynamic sampling. Groups count towards a step in the order in which they come back."""
+
+    def __init__(self, settings: FilterGroups, groups_per_step: int) -> None:
+        self._settings, self._needed = settings, groups_per_step
+        self._drawn = self._kept = 0
+
+    def apply(self, group: Sequence[Episode]) -> list[Episode]:
+        metric = self._settings.metric
+        values = {each.reward if metric == "reward" else each.scores.get(metric) for each in group if not each.failed}
+        kept = len(values - {None}) > 1
+        self._drawn, self._kept = self._drawn + 1, self._kept + kept
+        if self._kept == self._needed:
+            self._drawn = self._kept = 0
+        elif self._drawn >= self._settings.max_attempts * self._needed:
+            if values == {None}:
+                known = {name for each in group for name in each.scores}
+                raise InputError(
+                    f"spec.algorithm.filterGroups.metric: no score is {metric!r}; {suggest(metric, known)}"
+                )
+            last = f"The last had {values.pop()} throughout. " if len(values) == 1 else ""
+            raise JobError(
+                f"only {self._kept} of {self._drawn} groups drawn for one step had episodes that differ in {metric}, "
+                f"and it takes {self._needed}. {last}The task may be too hard or too easy for the model; "
+                "or raise algorithm.filterGroups.maxAttempts or groupSize."
+            )
+        return [episode if kept or episode.failed else dataclasses.replace(episode, filtered=True) for episode in group]

@@ -1,0 +1,69 @@
+"""Low-rank adapters. Replicas and exports get them merged, so only the trainer knows of them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from kuberl.errors import InputError, suggest
+from kuberl.spec.model import Lora
+
+
+def targets(model: PreTrainedModel, settings: Lora) -> list[str]:
+    head = model.get_output_embeddings()
+    linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+    chosen = []
+    for index, target in enumerate(settings.targets):
+        if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
+            cure = suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            raise InputError(f"spec.model.lora.targets.{index}: no linear layer but the head is {target!r}; {cure}")
+        chosen += found
+    return chosen or linear
+
+
+def adapt(model: PreTrainedModel, settings: Lora) -> PreTrainedModel:
+    """Adds adapters that have no memory yet, and freezes all else."""
+    import peft  # slow to import, and most jobs do not need it
+
+    names = targets(model, settings)
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.scale * settings.rank,  # type: ignore[arg-type]
+        target_modules=names,
+        fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
+    )
+    peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    return model
+
+
+def own_name(name: str) -> str:
+    """What a parameter is called in the model without adapters."""
+    return name.replace(".base_layer.", ".")
+
+
+@contextlib.contextmanager
+def disabled(model: nn.Module) -> Iterator[None]:
+    # Not peft's own switch, which also freezes the adapters, behind FSDP's back.
+    layers = [each for each in model.modules() if hasattr(each, "lora_A")]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True  # type: ignore[assignment]
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False  # type: ignore[assignment]
+
+
+def merged(
+    model: nn.Module, name: str, weight: Tensor, adapter: Callable[[str], Tensor | None], scale: float, first: int = 0
+) -> Tensor:
+    """Some rows of a parameter, from row `first`, with its adapter added if it has one. `adapter` gives them whole."""
+    path, _, kind = name.rpartition(".")
+    down, up = (adapter(f"{path}.lora_{half}.default.weight") if kind == "weight" else None for half in "AB")
+    if down is None or up is None:
+        return weight
+    layer = model.get_submodule(path)
+    left, right = (down.T, up.T) if isinstance(getattr(layer, "base_layer", layer), Conv1D) else (up, down)
+    return weight.addmm(left[first : first + len(weight)].to(weight.device), right.to(weight.device), alpha=scale)

@@ -1,0 +1,63 @@
+"""A real S3-compatible store: SeaweedFS, which `make` installs."""
+
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+import s3fs
+
+from tests.support.jobs import until
+
+WEED = Path(__file__).parents[2] / ".cache/seaweedfs/bin/weed"
+KEY, SECRET = "kuberl", "not-a-secret"
+
+
+class Store:
+    """It has one bucket, `runs`. `env` holds the variables that reach it."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        folder.mkdir()
+        user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        self._folder, self._held = folder, {name: socket.socket() for name in names}
+        for each in self._held.values():
+            # Kept bound, so that nothing else is given the port.
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind((host, 0))
+        flags = {name: each.getsockname()[1] for name, each in self._held.items()}
+        flags |= {"ip": host, "ip.bind": host, "dir": folder, "s3": "true", "s3.config": folder / "users.json"}
+        flags |= {"s3.port.iceberg": 0, "master.telemetry": "false", "master.volumeSizeLimitMB": 64, "volume.max": 40}
+        self._command = [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())]
+        url = f"http://{host}:{flags['s3.port']}"
+        self.env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_ENDPOINT_URL": url}
+        self.client = s3fs.S3FileSystem(endpoint_url=url, key=KEY, secret=SECRET, use_listings_cache=False)
+
+    def __enter__(self):
+        self._start()
+        self.client.mkdir("runs")
+        return self
+
+    def __exit__(self, *_):
+        self._kill()
+        for each in self._held.values():
+            each.close()
+
+    def restart(self):
+        self._kill()
+        self._start()
+
+    def _start(self):
+        def listens():
+            assert self._server.poll() is None, (self._folder / "log").read_text()
+            with socket.socket() as probe:
+                return not probe.connect_ex(self._held["s3.port"].getsockname())
+
+        with (self._folder / "log").open("a") as log:
+            self._server = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self._folder)
+        until(listens)
+
+    def _kill(self):
+        self._server.kill()
+        self._server.wait()

@@ -1,0 +1,44 @@
+import random
+
+import numpy as np
+import pytest
+
+from kuberl.trainer.packing import Sample, divide
+from kuberl.v1.coordinator_pb2 import StepSettings
+from tests.support import ranks
+
+SETTINGS = StepSettings(mini_batches=1, loss_aggregation="token-mean")
+
+
+def test_a_groups_prompt_is_packed_once_and_nothing_is_padded():
+    group = ranks.samples()[:3]
+    (share,) = divide(group, 1, 4096, SETTINGS)
+    (micro_batch,) = share.updates[0]
+    assert len(micro_batch.token_ids) == 9 + sum(len(sample.token_ids) - 9 - 1 for sample in group)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_packing_keeps_each_token_with_its_own_sample(seed):
+    draw, batch = random.Random(seed), []
+    count, limit = draw.randint(1, 5), draw.randint(1, 120)
+    for index in range(draw.randint(1, 30)):
+        prompt = [7] * draw.choice([1, 4, 25])
+        token_ids = np.array(prompt + [1000 * (index + 1) + n for n in range(draw.randint(1, 30))], np.int32)
+        mask = token_ids >= 1000
+        batch.append(
+            Sample(token_ids, mask, -token_ids.astype(np.float32), float(index % 5 and index), None, str(index))
+        )
+    shares = divide(batch, count, limit, SETTINGS)
+    assert len({tuple(micro_batch.learns for micro_batch in share.updates[0]) for share in shares}) == 1
+    found = []
+    for micro_batch in (micro_batch for share in shares for micro_batch in share.updates[0]):
+        assert len(micro_batch.token_ids) <= limit or sum(len(bundle.replies) for bundle in micro_batch.bundles) == 1
+        before = micro_batch.token_ids[micro_batch.sources]
+        found += zip(micro_batch.targets, before, micro_batch.sampler_logprobs, micro_batch.advantages, strict=True)
+    expected = [
+        (s.token_ids[i], s.token_ids[i - 1], s.logprobs[i], s.advantage)
+        for s in batch
+        for i in np.flatnonzero(s.loss_mask)
+    ]
+    assert sorted(found) == sorted(expected)
+    assert {share.episode_tokens.sum() for share in shares} == {len(expected)}
