@@ -11,6 +11,7 @@ import os
 import random
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -34,6 +35,7 @@ def main(folder: Path, faults: int, seed: int) -> None:
         trainer={"processes": 2},
         rollout={"replicas": 2},
     )
+    project.command = [sys.executable, "-m", "kuberl"]
     launcher = project.start()
     atexit.register(project.close)
     project.wait_for(project.lines)
