@@ -4,6 +4,7 @@ import base64
 import contextlib
 import datetime
 import json
+import re
 import shutil
 import sys
 import time
@@ -125,9 +126,9 @@ def test_an_eviction_is_no_failure_and_takes_one_replica_at_a_time(space):
 def test_pods_that_are_cut_off_come_back_by_themselves(space):
     before = space.names()
     with space.cut_off("rollout-1"):
-        space.train_on()
-        space.wait(rollouts=1)
-    space.wait(rollouts=2)
+        step = space.train_on()["step"]
+        until(lambda: "rollout-1 has gone silent" in space.log("coordinator-0"))
+    until(lambda: max(map(int, re.findall(r"serving version (\d+)", space.log("rollout-1")))) >= step)
     for place in ("coordinator-0", "trainer-1", "broadcast-0"):
         with space.cut_off(place):
             space.hold_at(space.steps_on_disk() + 2)

@@ -1,6 +1,6 @@
 """A vLLM worker for a machine with no GPU.
 
-vLLM's wheel has no CPU kernels, so plain torch stands in for the few that a dense decoder needs. The scheduler, prefix
+vLLM's wheel has no CPU kernels, so plain torch stands in for the few that a decoder needs. The scheduler, prefix
 cache, model code, loaders and weight-update life cycle stay vLLM's own. It patches private names of one version.
 """
 
@@ -43,6 +43,12 @@ def attend(*, query, key_cache, value_cache, output, scale, block_table, schedul
         )[0].transpose(0, 1)
 
 
+def experts(output, hidden, gate_up, down, first_bias, second_bias, weights, chosen, weighted_already, activation, _):
+    assert first_bias is None and second_bias is None and not weighted_already and activation == "silu"
+    gate, up = torch.einsum("th,tkih->tki", hidden, gate_up[chosen.long()]).chunk(2, -1)
+    output[:] = torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, down[chosen.long()], weights)
+
+
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         kernels = torch.ops._C
@@ -50,6 +56,8 @@ class Worker(CPUWorker):
         kernels.greedy_argmax = lambda logits: logits.argmax(-1)
         kernels.compute_slot_mapping_kernel_impl = fill_slots
         kernels.cpu_attn_reshape_and_cache = store
+        kernels.prepack_moe_weight = lambda weight, packed, _: packed.copy_(weight)
+        kernels.cpu_fused_moe = experts
         _custom_ops.cpu_attn_get_scheduler_metadata = schedule
         _custom_ops.cpu_attention_with_kv_cache = attend
         TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
