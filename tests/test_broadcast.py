@@ -1,6 +1,7 @@
 """The real broadcast and rollout services over gRPC and gloo. Only the engine is a fake, to inject faults."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Peers
 from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
-from kuberl.weights import collective
-from kuberl.weights.layout import Layout, checksum, frames
+from kuberl.weights import collective, shared
+from kuberl.weights.frames import frames
+from kuberl.weights.layout import Layout, checksum
 from tests.support.services import Mesh
 
 # One tensor is larger than a bucket, and the last bucket is short.
@@ -32,7 +34,8 @@ class Engine:
 
 class Job:
     def __init__(self, mesh):
-        self.mesh, self.nodes, self.replicas = mesh, [], []
+        self.mesh, self.nodes, self.replicas, self.folder = mesh, [], [], None
+        self.data = torch.randint(256, (LAYOUT.size,), dtype=torch.uint8)
 
     async def Heartbeat(self, request, context):
         return Peers(members=[node.member for node, _, _ in self.replicas])
@@ -47,21 +50,30 @@ class Job:
         add_CoordinatorServicer_to_server(self, self.node("coordinator").server)
         await self.nodes[0].serve()
         self.broadcast = self.node("broadcast")
-        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport, None))
+        self.folder = self.mesh.folder / "weights" if transport == "storage" else None
+        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport, self.folder))
+        sizes = (LAYOUT.size - 4990, 4990)
+        self.ranks = [Publisher(self.node("trainer"), LAYOUT, rank, 2, sizes[rank]) for rank in range(2)]
         await until(lambda: self.broadcast.ready)
 
     async def add_replica(self):
         node, engine = self.node("rollout"), Engine()
-        add_RolloutServicer_to_server(service := RolloutService(node, engine, LAYOUT, 1), node.server)
+        add_RolloutServicer_to_server(service := RolloutService(node, engine, LAYOUT, 1, self.folder), node.server)
         await node.serve()
         self.replicas.append((node, engine, service))
 
-    async def publish(self, version):
-        data = torch.randint(256, (LAYOUT.size,), dtype=torch.uint8)
-        ranks = [Publisher(self.node("trainer"), LAYOUT, rank, 2) for rank in range(2)]
-        ranks[0].start(self.broadcast.member, version, str(version), [(0, data[:10]), (5000, data[5000:])])
-        ranks[1].start(self.broadcast.member, version, str(version), [(10, data[10:5000])])
-        await asyncio.gather(*(rank.wait() for rank in ranks))
+    async def send(self, version, changed=1.0):
+        data = self.data = self.data + (torch.rand(LAYOUT.size) < changed)
+        for rank, shards in zip(
+            self.ranks, ([(0, data[:10]), (5000, data[5000:])], [(10, data[10:5000])]), strict=True
+        ):
+            rank.stage(self.broadcast.member, shards)
+            rank.start(self.broadcast.member, version, f"{version}/{changed}")
+        await asyncio.gather(*(rank.wait() for rank in self.ranks))
+        return data
+
+    async def publish(self, version, changed=1.0):
+        data = await self.send(version, changed)
         await until(lambda: version in [sync.version for sync in self.broadcast.member.syncs])
         return data, self.broadcast.member.syncs[-1].transport
 
@@ -135,3 +147,35 @@ async def test_shards_that_are_not_whole_never_become_a_version(job, fault):
             )
     await job.publish(7)
     assert [sync.version for sync in job.broadcast.member.syncs] == [7]
+
+
+@pytest.mark.parametrize("transport", ["gloo", "stream", "storage"])
+async def test_only_changes_travel_until_a_replica_lacks_their_base(job, transport):
+    async def share_sent(version, changed):
+        data, used = await job.publish(version, changed)
+        await until(lambda: job.all_hold(data))
+        return job.broadcast.member.syncs[-1].bytes / LAYOUT.size, used
+
+    await job.start(transport)
+    for _ in range(2):
+        await job.add_replica()
+    assert await share_sent(0, 0.01) == (1, transport)
+    for version, changed, most in ((1, 0.01, 0.03), (2, 0, 0.001), (3, 0.05, 0.15)):
+        share, used = await share_sent(version, changed)
+        assert share < most and used == transport
+    # One replica's copy is damaged, so the changes give it wrong weights, which it must not serve.
+    job.replicas[0][1].staging[77] ^= 1
+    await share_sent(4, 0.01)
+    await until(lambda: job.replicas[0][0].member.weights.version == 4)
+    assert (await share_sent(5, 1))[0] == 1
+
+
+async def test_a_rank_whose_memory_is_out_of_reach_sends_frames_instead(job, monkeypatch):
+    await job.start("gloo")
+    await job.add_replica()
+    monkeypatch.setattr(shared, "path_of", lambda memory: Path(f"/proc/{memory.pid}/fd/0"))
+    await job.send(0, 0.5)
+    assert not any(rank.sent_to(0) for rank in job.ranks)
+    for version in (0, 1):
+        data, _ = await job.publish(version, 0.01)
+        assert job.all_hold(data)

@@ -148,3 +148,13 @@ def test_members_expire_come_back_and_are_replaced():
     assert members.renew(old, 30) and members.renew(new, 31)
     assert not members.renew(old, 32)
     assert members.of("rollout") == [new]
+
+
+@pytest.mark.parametrize(("replicas", "cycle"), [(2, 1), (256, 1), (256, 6)])
+def test_only_the_replica_that_is_later_than_its_fellows_is_dropped(replicas, cycle):
+    """`cycle` is how long the coordinator takes to hear from them all."""
+    members = Members()
+    for index in range(replicas):
+        age = 1 + 2.6 * cycle if index == 0 else cycle * index / replicas
+        members.renew(Member(id=str(index), name=str(index), role="rollout"), 100 - age)
+    assert [member.name for member in members.expire(100)] == ["0"]

@@ -131,3 +131,10 @@ def test_a_terminal_gets_a_live_display(project):
     os.close(terminal)
     assert b"\x1b[2K" in shown and b"tokens/s" in shown
     assert "went to 1 replicas by stream" in project.log("broadcast-0")
+
+
+def test_in_bfloat16_at_a_usual_rate_only_a_small_part_of_the_weights_travels(project):
+    project.manifest(trainer={"processes": 2}, training={"steps": 4, "learningRate": 1e-6})
+    project.train("model.dtype=bfloat16")
+    whole = 2 * tiny.plain(project.model).num_parameters()
+    assert all(0 < line["sync_bytes"] < whole / 15 and line["logprob_gap"] < 0.05 for line in project.lines())

@@ -40,7 +40,7 @@ def test_a_run_in_a_store_survives_deaths_and_an_outage_and_is_exported_replayed
         client.get("runs/team/first/", f"{fetched}/", recursive=True)
         project.run = fetched
         assert sorted(path.name for path in fetched.glob("checkpoints/*")) == ["step-000016", "step-000018"]
-        assert len(list(fetched.glob("weights/*"))) <= 2
+        assert 0 < len(list(fetched.glob("weights/*"))) <= 2
         audit.assert_each_row_once(project, rows=12, epochs=3, group_size=4)
         audit.assert_trained_as_journalled(project)
 

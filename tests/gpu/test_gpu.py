@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from kuberl.reward.classifier import Classifier
 from kuberl.spec.tasks import Reward
 from tests.support import audit, ranks, reference, tiny
+from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
 
 GPUS = torch.cuda.device_count()
@@ -47,6 +48,12 @@ def test_the_gradient_is_that_of_plain_transformers(project, count, dtype, toler
     for report in ranks.run(project.folder / "ranks", count, ranks.gradients, cases, gpus=True)[0].values():
         for name, gradient in report["updates"][0].items():
             assert (gradient - expected[name]).norm() < tolerance * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_over_shared_prompts(window):
+    found, expected = (output_and_gradients(window, *on) for on in (("cuda", torch.bfloat16), ("cpu", torch.float32)))
+    assert all((ours - theirs).norm() < 0.03 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
 
 
 def test_a_job_trains_exactly_in_float32(project):

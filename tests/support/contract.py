@@ -18,7 +18,8 @@ from kuberl.v1.coordinator_pb2 import WeightsId
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
 from kuberl.weights.collective import TIMEOUT, Collective, host_rendezvous
-from kuberl.weights.layout import Layout, checksum, frames
+from kuberl.weights.frames import frames
+from kuberl.weights.layout import Layout, checksum
 from tests.support import tiny
 from tests.support.jobs import Project
 from tests.support.services import Mesh

@@ -47,6 +47,12 @@ def alive(pid):
         return False
 
 
+def own_memory(process):
+    """Resident bytes, less mapped files: those are shared, and come and go with the page cache."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 class Project:
     def __init__(self, folder, model):
         self.folder, self.run, self.path, self.model = folder, folder / "run", folder / "job.yaml", model

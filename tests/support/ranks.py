@@ -75,6 +75,12 @@ def whole(tensors):
     return {name: each.full_tensor().detach().cpu().clone() for name, each in tensors.items()}
 
 
+def shards(learner):
+    found = [(offset, data.cpu().clone()) for offset, data in learner.shards()]
+    assert sum(len(data) for _, data in found) == learner.shard_bytes
+    return found
+
+
 def gradients(device, cases):
     """For each case of (spec, samples, micro-batch size, steps): the metrics, and the gradient of every update."""
     real, found = Optimiser.step, {}
@@ -89,7 +95,7 @@ def gradients(device, cases):
         learner, updates = Learner(spec, device), []
         first = whole(learner.optimiser.parameters)
         metrics = [step(learner, spec, batch, size) for _ in range(steps)]
-        found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": learner.snapshot()}
+        found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": shards(learner)}
     return found
 
 
@@ -106,4 +112,4 @@ def updates(device, spec, checkpoint):
     report["poisoned"] = step(learner, spec, poisoned)
     step(learner, spec, [])
     step(learner, spec, samples())
-    return report | {"weights": whole(learner.optimiser.parameters), "shards": learner.snapshot()}
+    return report | {"weights": whole(learner.optimiser.parameters), "shards": shards(learner)}

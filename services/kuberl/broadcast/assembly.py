@@ -1,6 +1,7 @@
 """Putting the trainer ranks' shards together into one whole version."""
 
 import asyncio
+import io
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor
 
 from kuberl.mesh.guard import Context, RefusedError
-from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader
+from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader, SharedMemory
 from kuberl.v1.broadcast_pb2_grpc import BroadcastServicer
 from kuberl.v1.coordinator_pb2 import WeightsId
-from kuberl.weights.layout import Layout, checksum, covers, place
+from kuberl.v1.weights_pb2 import Frame
+from kuberl.weights import shared
+from kuberl.weights.frames import frames, place, write_frames
+from kuberl.weights.layout import Layout, checksum, covers
 
 
 @dataclass(frozen=True)
@@ -24,39 +28,72 @@ class Version:
     layout: Layout
     data: Tensor
     first_shard_time: float
-    file: str = ""  # where the storage transport has put it
+    # If that is under half its size: the version as frames on the one before it, laid out as in a file.
+    base: WeightsId | None = None
+    delta: bytes = b""
 
 
 class _Assembly:
-    def __init__(self, header: ShardHeader) -> None:
-        self.publication = header.publication
+    def __init__(self, header: ShardHeader, before: Version | None) -> None:
+        self.publication, self.before = header.publication, before
         self.layout = Layout.from_manifest(header.manifest)
         self.data = torch.empty(self.layout.size, dtype=torch.uint8)
         self.started = time.monotonic()
         self.ranges: dict[int, list[tuple[int, int]]] = {}
         # None if it was given up.
         self.result: asyncio.Future[WeightsId | None] = asyncio.get_running_loop().create_future()
+        self._deltas: list[Frame] = []
+        self._whole: list[tuple[int, int]] = []
+
+    def take(self, part: PublishPart, memory: Tensor | None) -> tuple[int, int]:
+        if memory is not None and part.HasField("shared"):
+            span, source = (part.shared.offset, part.shared.offset + part.shared.length), part.shared.source
+            self.data.numpy()[slice(*span)] = memory.numpy()[source : source + part.shared.length]
+        else:
+            span = place(part.frame, self.data, self.before.data if self.before else None)
+        if part.frame.length:
+            self._deltas.append(part.frame)
+        else:
+            self._whole.append(span)
+        return span
+
+    def version(self, number: int) -> Version:
+        made = (WeightsId(version=number, checksum=checksum([self.data])), self.layout, self.data, self.started)
+        before, deltas = self.before, self._deltas
+        size = sum(frame.ByteSize() for frame in deltas) + sum(end - start for start, end in self._whole)
+        if before is None or size > len(self.data) / 2:
+            return Version(*made)
+        write_frames(file := io.BytesIO(), deltas)
+        for start, end in self._whole:
+            write_frames(file, frames(self.data[start:end], start))
+        return Version(*made, before.id, file.getvalue())
 
     def end(self, result: WeightsId | None) -> None:
         if not self.result.done():
             self.result.set_result(result)
+        self.before, self._deltas = None, []  # so that its memory can go
 
 
 class BroadcastService(BroadcastServicer):
     def __init__(self, on_version: Callable[[Version], None]) -> None:
         self._on_version = on_version
         self._assembly: _Assembly | None = None
+        self._newest: tuple[str, Version | None] = ("", None)  # with its publication
+        self._memories: dict[int, tuple[SharedMemory, Tensor]] = {}  # by rank; mapping anew would cost page faults
 
     async def Publish(self, request_iterator: AsyncIterator[PublishPart], context: Context) -> WeightsId:
         parts = aiter(request_iterator)
         header = (await anext(parts)).header
         assembly = self._assembly_for(header)
         try:
-            ranges = [place(part.frame, assembly.data) async for part in parts]
-            if (
-                await asyncio.to_thread(checksum, (assembly.data[start:end] for start, end in ranges))
-                != header.checksum
-            ):
+            if header.base not in ("", self._newest[0]):
+                raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "the base of these frames is not here")
+            memory, ranges = self._memory_of(header), []
+            async for part in parts:
+                if assembly.result.done():
+                    raise RefusedError(grpc.StatusCode.UNAVAILABLE, "another rank's shards did not arrive")
+                ranges.append(assembly.take(part, memory))
+            if await asyncio.to_thread(checksum, (assembly.data[slice(*span)] for span in ranges)) != header.checksum:
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, f"the shards of rank {header.rank} fail their checksum")
             assembly.ranges[header.rank] = ranges
             if len(assembly.ranges) == header.ranks:
@@ -73,13 +110,24 @@ class BroadcastService(BroadcastServicer):
         if self._assembly is None or self._assembly.publication != header.publication:
             if self._assembly:
                 self._assembly.end(None)
-            self._assembly = _Assembly(header)
+            self._assembly = _Assembly(header, self._newest[1])
         return self._assembly
 
-    async def _complete(self, assembly: _Assembly, version: int) -> None:
+    def _memory_of(self, header: ShardHeader) -> Tensor | None:
+        if not header.HasField("memory"):
+            return None
+        if header.rank not in self._memories or self._memories[header.rank][0] != header.memory:
+            try:
+                self._memories[header.rank] = (header.memory, shared.attach(header.memory))
+            except (OSError, RuntimeError) as error:
+                raise RefusedError(grpc.StatusCode.NOT_FOUND, f"its memory cannot be shared: {error}") from None
+        return self._memories[header.rank][1]
+
+    async def _complete(self, assembly: _Assembly, number: int) -> None:
         if not covers((span for ranges in assembly.ranges.values() for span in ranges), len(assembly.data)):
             raise RefusedError(grpc.StatusCode.DATA_LOSS, "the ranks' shards do not hold every byte exactly once")
-        weights = WeightsId(version=version, checksum=await asyncio.to_thread(checksum, [assembly.data]))
+        version = await asyncio.to_thread(assembly.version, number)
         if not assembly.result.done():
-            self._on_version(Version(weights, assembly.layout, assembly.data, assembly.started))
-            assembly.end(weights)
+            self._newest = (assembly.publication, version)
+            self._on_version(version)
+            assembly.end(version.id)

@@ -2,10 +2,16 @@
 
 import asyncio
 import dataclasses
+import io
 import logging
+import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from kuberl.broadcast.assembly import Version
 from kuberl.mesh.client import Link, PeerError, calling
@@ -14,10 +20,42 @@ from kuberl.runs import files
 from kuberl.v1.coordinator_pb2 import Member, WeightsId
 from kuberl.v1.rollout_pb2 import LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
+from kuberl.v1.weights_pb2 import Frame
 from kuberl.weights.collective import TIMEOUT, Collective, host_rendezvous
-from kuberl.weights.layout import frames, transfer_seconds, write_frames
+from kuberl.weights.frames import frames, read_frames, write_frames
+from kuberl.weights.layout import transfer_seconds
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A version in the form in which it is sent."""
+
+    version: Version
+    as_delta: bool
+    file: str = ""  # where the storage transport has put it
+
+    @classmethod
+    def fitting(cls, version: Version, replicas: Sequence["Replica"]) -> "Parcel":
+        return cls(version, version.base is not None and all(each.holds == version.base for each in replicas))
+
+    @property
+    def size(self) -> int:
+        return len(self.version.delta if self.as_delta else self.version.data)
+
+    def header(self, seat: Seat | None) -> LoadHeader:
+        version, (base, size) = self.version, (self.version.base, self.size) if self.as_delta else (None, 0)
+        manifest = version.layout.manifest()
+        return LoadHeader(weights=version.id, manifest=manifest, seat=seat, file=self.file, base=base, frame_bytes=size)
+
+    def frames(self) -> Iterator[Frame]:
+        return read_frames(io.BytesIO(self.version.delta)) if self.as_delta else frames(self.version.data)
+
+    def for_collective(self) -> Tensor:
+        return (
+            torch.frombuffer(bytearray(self.version.delta), dtype=torch.uint8) if self.as_delta else self.version.data
+        )
 
 
 class Replica:
@@ -28,13 +66,14 @@ class Replica:
         # After a failure it gets streams until one works, so that it cannot hold up the others again.
         self.suspect = False
 
-    async def load(self, version: Version, seat: Seat | None = None) -> None:
+    async def load(self, parcel: Parcel, seat: Seat | None = None) -> None:
         def parts() -> Iterator[LoadPart]:
-            manifest = version.layout.manifest()
-            yield LoadPart(header=LoadHeader(weights=version.id, manifest=manifest, seat=seat, file=version.file))
-            if seat is None and not version.file:
-                yield from (LoadPart(frame=frame) for frame in frames(version.data))
+            yield LoadPart(header=parcel.header(seat))
+            if seat is None and not parcel.file:
+                yield from (LoadPart(frame=frame) for frame in parcel.frames())
 
+        # A load that is cut short may leave the replica's staging half written, and so no base for the next.
+        version, self.holds = parcel.version, None
         try:
             with calling():
                 stub = RolloutStub(self.link.channel)
@@ -48,15 +87,17 @@ class Replica:
         self.suspect = False
 
 
-def store(version: Version, folder: Path) -> Version:
-    """Leaves the file before it too, which a slow replica may still be reading."""
-    name = f"version-{version.id.version:06d}-{version.id.checksum:016x}"
-    with files.replacing(folder / name) as file:
-        write_frames(file, frames(version.data))
-    others = sorted((path for path in folder.iterdir() if path.name != name), key=lambda path: path.name)
-    for path in others[:-1]:
-        path.unlink(missing_ok=True)
-    return dataclasses.replace(version, file=name)
+def store(parcel: Parcel, folder: Path) -> Parcel:
+    """Leaves the files of the version before it too, which a slow replica may still be reading."""
+    weights = parcel.version.id
+    name = f"version-{weights.version:06d}-{weights.checksum:016x}" + "-delta" * parcel.as_delta
+    if not (folder / name).exists():
+        with files.replacing(folder / name) as file:
+            write_frames(file, parcel.frames())
+    for path in folder.iterdir():
+        if not any(f"version-{weights.version - back:06d}-" in path.name for back in (0, 1)):
+            path.unlink(missing_ok=True)
+    return dataclasses.replace(parcel, file=name)
 
 
 class Fanout:
@@ -67,15 +108,21 @@ class Fanout:
         self._collective: Collective | None = None
         self._members: list[str] = []
 
-    async def push(self, version: Version, replicas: Sequence[Replica]) -> bool:
+    async def push(self, parcel: Parcel, replicas: Sequence[Replica]) -> bool:
         """Returns whether every replica now serves the version. The first failure ends the push for all."""
         collective = self._collective_of(replicas)
-        tasks = [asyncio.create_task(collective.transfer(version.data))]
+
+        async def send() -> None:
+            started = time.monotonic()
+            await collective.transfer(parcel.for_collective())
+            log.info("sent %d bytes in %.3f s", parcel.size, time.monotonic() - started)
+
+        tasks = [asyncio.create_task(send())]
         for rank, replica in enumerate(replicas, 1):
             seat = Seat()
             seat.CopyFrom(collective.seat)
             seat.rank = rank
-            tasks.append(asyncio.create_task(replica.load(version, seat)))
+            tasks.append(asyncio.create_task(replica.load(parcel, seat)))
         # Not a TaskGroup: before Python 3.13 one that fails can leave its parent marked as cancelled.
         try:
             await asyncio.gather(*tasks)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from kuberl.broadcast.assembly import BroadcastService, Version
-from kuberl.broadcast.delivery import Fanout, Replica, store
+from kuberl.broadcast.delivery import Fanout, Parcel, Replica, store
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
@@ -29,11 +29,13 @@ class Broadcaster:
         """`folder` is for the storage transport."""
         self._node, self._transport, self._folder = node, transport, folder
         self._fanout = Fanout(node, transport)
+        self._storing = asyncio.Lock()
         self._newest: Version | None = None
         self._pushed: Version | None = None
         self._replicas: dict[str, Replica] = {}
 
     def hold(self, version: Version) -> None:
+        log.info("assembled version %d in %.3f s", version.id.version, time.monotonic() - version.first_shard_time)
         self._newest = version
         self._node.changes.notify()
 
@@ -44,12 +46,11 @@ class Broadcaster:
                 continue
             if is_new := version is not self._pushed:
                 self._pushed = version
-                offered = await asyncio.to_thread(store, version, self._folder) if self._folder else version
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
             if is_new:
-                await self._push(offered)
-            self._start_catching_up(offered)
+                await self._push(version)
+            self._start_catching_up(version)
 
     async def drop_the_silent(self) -> None:
         """Even in mid-push, which a frozen replica would hold up. Its call fails, and that ends the push."""
@@ -74,16 +75,16 @@ class Broadcaster:
     async def _push(self, version: Version) -> None:
         """Gives a new version to every replica that is ready for it, and then tells the coordinator."""
         ready = [replica for replica in self._behind(version) if not replica.suspect]
-        transport = self._transport
-        if ready and (transport in ("stream", "storage") or not await self._fanout.push(version, ready)):
-            transport = "storage" if version.file else "stream"
+        transport, parcel = self._transport, Parcel.fitting(version, ready)
+        if ready and (transport in ("stream", "storage") or not await self._fanout.push(parcel, ready)):
+            transport = "storage" if self._folder else "stream"
             self._start_catching_up(version)
             if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
                 await asyncio.wait(streams)
         seconds = time.monotonic() - version.first_shard_time
         log.info("version %d went to %d replicas by %s in %.2f s", version.id.version, len(ready), transport, seconds)
         syncs = self._node.member.syncs
-        syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=len(version.data), transport=transport))
+        syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=parcel.size, transport=transport))
         del syncs[:-_SYNCS_KEPT]
         await self._node.announce()
 
@@ -95,8 +96,15 @@ class Broadcaster:
             replica.catching_up = asyncio.create_task(self._catch_up(replica, version))
 
     async def _catch_up(self, replica: Replica, version: Version) -> None:
+        parcel = Parcel.fitting(version, [replica])
+        if self._folder:
+            try:
+                async with self._storing:
+                    parcel = await asyncio.to_thread(store, parcel, self._folder)
+            except Exception as error:
+                log.warning("version %d was not stored, so it goes by stream: %r", version.id.version, error)
         with contextlib.suppress(PeerError):
-            await replica.load(version)
+            await replica.load(parcel)
             log.info("%s caught up to version %d", replica.name, version.id.version)
         if replica.suspect:
             await asyncio.sleep(1)

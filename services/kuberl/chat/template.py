@@ -63,6 +63,9 @@ class Chat:
         added = self._tokenizer.added_tokens_decoder
         self._control_ids = {token.content: index for index, token in added.items() if token.special}
         self._control = _any_of(self._control_ids)
+        # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
+        self._tokenised = functools.lru_cache(16)(self._encode)
+        self._decoded = functools.lru_cache(16)(self._decode)
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
@@ -99,7 +102,7 @@ class Chat:
         return self._render(guarded, opening=opening, tools=tools)
 
     def tokenise(self, rendered: str) -> list[int]:
-        return [token for piece in rendered.split(_BREAK) if piece for token in self._encode(piece)]
+        return [token for piece in rendered.split(_BREAK) if piece for token in self._tokenised(piece)]
 
     def glue(self, rendered: str, *, closed: bool) -> list[int]:
         """What follows a reply. A stop token that the model sampled stands for the one that closes its turn."""
@@ -159,13 +162,16 @@ class Chat:
 
     def text(self, token_ids: Sequence[int]) -> str:
         """For rewards and people. It is never encoded again."""
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return self._decoded(tuple(token_ids))
 
     def raw_text(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text, split_special_tokens=True)
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])

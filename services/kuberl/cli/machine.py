@@ -12,6 +12,7 @@ _SHARED_GPU_FRACTION = 0.3
 _GPU_ROLES = ("trainer", "broadcast", "rollout", "reward")
 TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
+    "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
     "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }

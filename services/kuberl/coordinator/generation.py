@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 STREAM_SECONDS = 1800
 # How often replicas may answer one request with an error. A lost replica does not count.
 ATTEMPTS = 3
+# A message costs the same whatever it holds, so with many streams open each is asked to send less often. A replica that
+# crashes loses what it has not sent, and a stop string is seen only once it has been.
+CHUNKS_PER_SECOND, MOST_CHUNK_SECONDS, MOST_WITH_STOP_STRINGS = 200, 10.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Decoding:
 class Generator:
     def __init__(self, router: Router, chat: Chat) -> None:
         self._router, self._chat = router, chat
+        self._streams = 0
 
     async def reply(self, tokens: TokenLog, decoding: Decoding, route: Route, seed: str) -> Ending:
         """Adds the reply to `tokens`. Raises PeerError if replicas keep refusing it."""
@@ -63,8 +67,11 @@ class Generator:
         self, request: GenerateRequest, tokens: TokenLog, start: int, stop: Sequence[str], route: Route
     ) -> Ending | None:
         async with self._router.lease(route) as link:
+            most = MOST_WITH_STOP_STRINGS if stop else MOST_CHUNK_SECONDS
+            request.chunk_seconds = min(self._streams / CHUNKS_PER_SECOND, most)
             call = RolloutStub(link.channel).Generate(request, metadata=link.metadata, timeout=STREAM_SECONDS)
             ending: Ending | None = None
+            self._streams += 1
             try:
                 async for chunk in call:
                     cut = self._through_stop(tokens.token_ids, start, chunk.token_ids, stop) if stop else None
@@ -73,6 +80,7 @@ class Generator:
                         ending = "length" if cut is None and chunk.finish == Chunk.LENGTH else "stop"
                         break
             finally:
+                self._streams -= 1
                 call.cancel()
             return ending
 

@@ -5,6 +5,7 @@ rows --> supply (rollout, reward) --> journal --> trainer --> broadcast --> a ne
 
 import asyncio
 import functools
+import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -272,6 +273,9 @@ async def main(
     if any(source.task.agent for source in tasks):
         await endpoint.start(node.placement.host, node.placement.agent_port)
     coordinator = Coordinator(node, spec, run, chat, tasks, fence, endpoint)
+    # The collector would otherwise walk every row and every open episode's tokens, again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     add_CoordinatorServicer_to_server(coordinator.service, node.server)
     await node.serve("kuberl.v1.Coordinator")
     try:

@@ -125,9 +125,9 @@ class CoordinatorService(CoordinatorServicer):
         yield pb.OrderPart(order=order)
         for episode in batch.episodes:
             for tokens in episode.sequences if episode.trained else ():
-                arrays = {name: getattr(tokens, name).tobytes() for name in vars(tokens)}
-                numbers = {"advantage": episode.advantage, "reward": episode.reward}
-                yield pb.OrderPart(sequence=pb.TrainingSequence(episode=episode.id, **numbers, **arrays))
+                fields = {name: getattr(tokens, name).tobytes() for name in vars(tokens)}
+                fields |= {"episode": episode.id, "advantage": episode.advantage, "reward": episode.reward}
+                yield pb.OrderPart(sequence=pb.TrainingSequence(**fields))
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelFiles:
         folder = Path(self._spec.model.location)

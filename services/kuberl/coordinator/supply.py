@@ -16,6 +16,8 @@ from kuberl.episodes import Episode, GroupId
 from kuberl.runs.journal import Batch
 from kuberl.spec.job import JobSpec
 
+_EPISODES_AT_ONCE = 64
+
 
 class Supply:
     def __init__(
@@ -25,11 +27,11 @@ class Supply:
         settled: Set[GroupId],
         journalled: int,
         make_group: Callable[[TaskRows, GroupId, int], Coroutine[Any, Any, list[Episode]]],
-        on_finish: Callable[[], None],
+        on_news: Callable[[], None],
     ) -> None:
         """`make_group` is also given the oldest version that may serve the group."""
         algorithm, training = spec.algorithm, spec.training
-        self._spec, self._make_group, self._on_finish = spec, make_group, on_finish
+        self._spec, self._make_group, self._on_news = spec, make_group, on_news
         self._advantage = advantage_of(algorithm) if tasks else None
         self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
@@ -58,14 +60,18 @@ class Supply:
         return ran_out or self.ledger.next_step > self.ledger.last_step
 
     def admit(self) -> None:
-        while self._upcoming and self.ledger.has_room():
+        """A few at a time, and then it asks for another turn: thousands at once would hold up heartbeats."""
+        for _ in range(math.ceil(_EPISODES_AT_ONCE / self._spec.algorithm.group_size)):
+            if not (self._upcoming and self.ledger.has_room()):
+                return
             group, self._upcoming = self._upcoming, next(self._draws, None)
             self._start(group, self.ledger.admit(group))
+        asyncio.get_running_loop().call_later(0.01, self._on_news)
 
     def _start(self, group: GroupId, min_version: int) -> None:
         def done(_: object) -> None:
             self._ended.append(group)
-            self._on_finish()
+            self._on_news()
 
         self._running[group] = asyncio.create_task(self._make_group(self._tasks[group.task], group, min_version))
         self._running[group].add_done_callback(done)

@@ -31,11 +31,19 @@ class Members:
     def expire(self, now: float) -> list[Member]:
         """Removes the silent ones. They are members again if they come back."""
         ages = [(member, now - seen) for member, seen in self._by_name.values()]
-        spared = {"rollout", "reward"} & {member.role for member, age in ages if age < SHORT_EXPIRY_SECONDS / 2}
-        silent = [m for m, age in ages if age > (SHORT_EXPIRY_SECONDS if m.role in spared else EXPIRY_SECONDS)]
+        limits = {role: _limit(sorted(age for m, age in ages if m.role == role)) for role in ("rollout", "reward")}
+        silent = [member for member, age in ages if age > limits.get(member.role, EXPIRY_SECONDS)]
         for member in silent:
             del self._by_name[member.name]
         return silent
 
     def of(self, *roles: str) -> list[Member]:
         return [member for member, _ in self._by_name.values() if member.role in roles]
+
+
+def _limit(ages: list[float]) -> float:
+    """A replica is judged against its fellows: when all are late, it is the coordinator that is behind."""
+    if not ages or ages[0] > SHORT_EXPIRY_SECONDS / 2:
+        return EXPIRY_SECONDS
+    # In a large pool some are always fresh, even with a long queue of heartbeats.
+    return min(max(SHORT_EXPIRY_SECONDS, 8 * ages[len(ages) // 4] * (len(ages) >= 8)), EXPIRY_SECONDS)

@@ -4,6 +4,8 @@
 '--------- bundle ----------' '---- bundle ----'
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -46,6 +49,8 @@ class Packed:
         self.positions = torch.cat(ranges).to(device)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if has_flash(query) and not layer.softcap:
+            return self._in_one_kernel(layer, query, key, value)
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         # split(), since the backward pass of each slice would fill a tensor of the full size.
@@ -59,6 +64,37 @@ class Packed:
                 if length:
                     outputs.append(_causal(layer, q, torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)))
         return torch.cat(outputs, 2)
+
+    def _in_one_kernel(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of its prompt's."""
+        seen, bounds = self._sequences[0], self._sequences[1:]
+        groups = query.shape[1] // key.shape[1]
+        keys, values = (each[0].transpose(0, 1)[seen].repeat_interleave(groups, 1) for each in (key, value))
+        # Flash attention lines a sequence's last query up with its last key.
+        window = (layer.window - 1 if layer.window else -1, 0)
+        queries = query[0].transpose(0, 1).contiguous()
+        output: Any = varlen_attn(queries, keys, values, *bounds, scale=layer.scale, window_size=window)
+        result: Tensor = output.transpose(0, 1)[None]
+        return result
+
+    @functools.cached_property
+    def _sequences(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        """The keys that each sees, end to end; where each one's queries and keys begin; and the most of either."""
+        segments, seen = iter(torch.arange(sum(self._lengths)).split(self._lengths)), []
+        for bundle in self._bundles:
+            seen.append(prompt := next(segments))
+            seen += [torch.cat([prompt, own]) for own in itertools.islice(segments, len(bundle.replies)) if len(own)]
+        queries, keys, device = list(filter(None, self._lengths)), list(map(len, seen)), self.positions.device
+
+        def starts(lengths: list[int]) -> Tensor:
+            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+        return torch.cat(seen).to(device), starts(queries), starts(keys), max(queries), max(keys)
+
+
+def has_flash(query: Tensor) -> bool:
+    suits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
+    return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
 def _causal(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

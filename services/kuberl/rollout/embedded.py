@@ -4,6 +4,7 @@ Between any two steps finished requests leave and waiting ones join. Each distin
 """
 
 import asyncio
+import functools
 import random
 from collections import deque
 from collections.abc import AsyncGenerator
@@ -45,10 +46,19 @@ class _Request:
         return len(self.prompt) + len(self.sampled) - 1
 
 
+def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """With as few rows as decoding has, a CPU multiplies about twice as fast in this order."""
+    outputs = (layer.weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
 class EmbeddedEngine:
     def __init__(self, model: PreTrainedModel, layout: Layout) -> None:
         self.staging = torch.empty(layout.size, dtype=torch.uint8)
         self._model, self._layout = model.requires_grad_(False), layout
+        for layer in model.modules() if model.device.type == "cpu" else ():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
         self._thread = ThreadPoolExecutor(1, "engine")
         self._waiting: deque[_Request] = deque()
         self._work = asyncio.Event()

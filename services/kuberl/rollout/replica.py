@@ -1,26 +1,31 @@
 """The Rollout service: streams of tokens, and weight swaps that end them early."""
 
 import asyncio
+import io
 import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
+from typing import IO
 
 import grpc
+import torch
+from torch import Tensor
 
 from kuberl.mesh.guard import Context, RefusedError
 from kuberl.mesh.node import Node
 from kuberl.rollout.engine import Engine
 from kuberl.v1.coordinator_pb2 import WeightsId
-from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadPart, Seat
+from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutServicer
 from kuberl.weights.collective import Collective
-from kuberl.weights.layout import Layout, checksum, covers, place, read_frames
+from kuberl.weights.frames import place, read_frames
+from kuberl.weights.layout import Layout, checksum, covers
 
 log = logging.getLogger(__name__)
 
-# Tokens wait this long for company. It bounds both the rate of messages and what a crash can lose.
+# Tokens wait at least this long for company. It bounds both the rate of messages and what a crash can lose.
 CHUNK_SECONDS = 0.1
 
 
@@ -33,6 +38,7 @@ class RolloutService(RolloutServicer):
         self._unpaused = asyncio.Event()
         self._unpaused.set()
         self._receiving = asyncio.Lock()
+        self._staged: WeightsId | None = None  # what the staging memory holds, if it is whole
         self._swap: asyncio.Task[None] | None = None
         self._collective: Collective | None = None
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -69,7 +75,7 @@ class RolloutService(RolloutServicer):
         stream.add_done_callback(self._streams.discard)
         try:
             sent = 0
-            while not (await asyncio.wait([stream], timeout=CHUNK_SECONDS))[0]:
+            while not (await asyncio.wait([stream], timeout=max(CHUNK_SECONDS, request.chunk_seconds)))[0]:
                 # The newest token is held back, so that a reply's last token and its finish arrive together.
                 if (ready := len(token_ids) - 1) > sent:
                     chunk, sent = (
@@ -103,38 +109,50 @@ class RolloutService(RolloutServicer):
         async with self._receiving:
             if self._swap:
                 await asyncio.shield(self._swap)
+            if header.HasField("base") and header.base != self._staged:
+                raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "the base of these frames is not here")
             # Generation goes on meanwhile: the engine does not look at its staging memory until the swap.
-            if header.HasField("seat"):
-                await self._receive(header.seat)
-            elif not covers(await self._place_frames(header.file, parts), len(staging)):
+            self._staged = None
+            if not covers(await self._stage(header, parts), len(staging)):
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the frames do not hold every byte exactly once")
             if await asyncio.to_thread(checksum, [staging]) != header.weights.checksum:
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the weights fail their checksum")
+            self._staged = header.weights
             # Once begun, a swap is finished whether or not the caller stays.
             self._swap = asyncio.create_task(self._swap_in(header.weights))
             await asyncio.shield(self._swap)
         return header.weights
 
-    async def _place_frames(self, file: str, parts: AsyncIterator[LoadPart]) -> list[tuple[int, int]]:
+    async def _stage(self, header: LoadHeader, parts: AsyncIterator[LoadPart]) -> list[tuple[int, int]]:
+        """Returns the ranges that it has written."""
         staging = self._engine.staging
-        if not file:
-            return [place(part.frame, staging) async for part in parts]
-        if self._folder is None:
+        base = staging if header.HasField("base") else None
+        if header.HasField("seat") and base is None:
+            await self._receive(header.seat, staging)
+            return [(0, len(staging))]
+        if header.HasField("seat"):
+            await self._receive(header.seat, received := torch.empty(header.frame_bytes, dtype=torch.uint8))
+            source: IO[bytes] = io.BytesIO(received.numpy().data)
+        elif not header.file:
+            return [place(part.frame, staging, base) async for part in parts]
+        elif self._folder:
+            source = await asyncio.to_thread(lambda path: path.open("rb"), self._folder / Path(header.file).name)
+        else:
             raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "this replica has no run folder to read from")
-        path = self._folder / Path(file).name
+        # A frame at a time, so that a call that is given up does not go on writing under the next.
+        with source:
+            found, ranges = read_frames(source), []
+            while frame := await asyncio.to_thread(next, found, None) if header.file else next(found, None):
+                ranges.append(place(frame, staging, base))
+                await asyncio.sleep(0)
+            return ranges
 
-        def read() -> list[tuple[int, int]]:
-            with path.open("rb") as stored:
-                return [place(frame, staging) for frame in read_frames(stored)]
-
-        return await asyncio.to_thread(read)
-
-    async def _receive(self, seat: Seat) -> None:
+    async def _receive(self, seat: Seat, target: Tensor) -> None:
         if self._collective is None or self._collective.seat != seat:
             self._leave_collective()
             self._collective = Collective(seat, self._node.placement.host)
         try:
-            await self._collective.transfer(self._engine.staging)
+            await self._collective.transfer(target)
         except BaseException:
             self._leave_collective()
             raise
@@ -155,7 +173,7 @@ class RolloutService(RolloutServicer):
             raise
         self._node.member.weights.CopyFrom(weights)
         self._unpaused.set()
-        log.info("serving version %d after a pause of %.2f s", weights.version, time.monotonic() - started)
+        log.info("serving version %d after a pause of %.3f s", weights.version, time.monotonic() - started)
         # Before the sender hears of it, so that the coordinator knows of all replicas when it admits new groups.
         await self._node.announce()
 

@@ -2,15 +2,12 @@
 
 import asyncio
 import dataclasses
-import mmap
-import os
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 import grpc
-import torch
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.sampling_params import RequestOutputKind
@@ -22,18 +19,17 @@ from kuberl.mesh.guard import RefusedError
 from kuberl.rollout import vllm_worker
 from kuberl.spec.job import JobSpec
 from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.weights import shared
 from kuberl.weights.layout import Layout
 
 
 class VllmEngine:
     def __init__(self, spec: JobSpec, layout: Layout, *, pretrained: bool) -> None:
         self._llm = AsyncLLM.from_engine_args(_arguments(spec, layout.dtype, pretrained))
-        # A memfd needs no room in /dev/shm, and a crash leaves nothing behind.
-        descriptor = os.memfd_create("kuberl-weights")
-        os.ftruncate(descriptor, layout.size)
-        self.staging = torch.frombuffer(mmap.mmap(descriptor, layout.size), dtype=torch.uint8)
+        self.staging, memory = shared.allocate(layout.size)
+        assert memory
         self._source: dict[str, Any] | None = {
-            "path": f"/proc/{os.getpid()}/fd/{descriptor}",
+            "path": str(shared.path_of(memory)),
             "manifest": layout.manifest().SerializeToString().hex(),
             "model": spec.model.model_dump_json(),
         }

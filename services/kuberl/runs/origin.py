@@ -48,8 +48,8 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
     log.info("taking step %d of %s", saved.step, source.path)
     if branches := history and spec.model.origin.restore == "all":
         checkpoints.copy(saved, run)
-        for theirs, ours in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
-            files.replace(ours, lines.encode(line for line in lines.read(theirs) if line["step"] <= saved.step))
+        for old, new in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
+            files.replace(new, lines.encode(line for line in lines.read(old) if line["step"] <= saved.step))
         journal.copy(source, run, saved.step)
     theirs = _model_of(source, spec.model, weights=branches or source.job().spec.model.lora is not None)
     export(theirs, None if branches else saved, run.base, "float32")

@@ -162,10 +162,15 @@ class Learner:
     def _tensor(self, array: Any) -> Tensor:
         return torch.tensor(array, device=self._device)
 
+    @property
+    def shard_bytes(self) -> int:
+        own = [each for name, each in self._policy.model.named_parameters() if ".lora_" not in name]
+        return sum(networks.local(each).numel() for each in own) * self.layout.torch_dtype.itemsize
+
     @torch.no_grad()
-    def snapshot(self) -> list[tuple[int, Tensor]]:
-        """This rank's shards as they are served, as bytes on the host, each with its offset."""
-        model, settings, shards = self._policy.model, self._spec.model.lora, []
+    def shards(self) -> Iterator[tuple[int, Tensor]]:
+        """This rank's as they are served: bytes, which may be the live weights' own, each with its offset."""
+        model, settings = self._policy.model, self._spec.model.lora
         parameters = {lora.own_name(name): parameter for name, parameter in model.named_parameters()}
 
         def adapter(name: str) -> Tensor | None:
@@ -177,9 +182,8 @@ class Learner:
             if settings:
                 part = lora.merged(model, name, part, adapter, settings.scale, first)
             if part.numel():
-                copy = part.to(self.layout.torch_dtype).to("cpu", copy=True)
-                shards.append((start + first * (end - start) // shape[0], copy.flatten().view(torch.uint8)))
-        return shards
+                served = part.to(self.layout.torch_dtype).flatten().view(torch.uint8)
+                yield start + first * (end - start) // shape[0], served
 
     def save(self, path: Path) -> None:
         save(self._state(), checkpoint_id=for_torch(path))

@@ -43,7 +43,7 @@ class Instruction:
 class Trainer:
     def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
         self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
-        self._publisher = Publisher(node, learner.layout, gang.rank.index, gang.rank.size)
+        self._publisher = Publisher(node, learner.layout, gang.rank.index, gang.rank.size, learner.shard_bytes)
         self._state = TrainerState(incarnation=gang.incarnation)
 
     async def run(self) -> None:
@@ -120,9 +120,11 @@ class Trainer:
         )
 
     async def _publish(self, instruction: Instruction) -> None:
+        started = time.monotonic()
         await self._publisher.wait()
-        shards = await self._gang.call(self._learner.snapshot)
-        self._publisher.start(instruction.order.broadcast, self._state.version, instruction.id, shards)
+        await self._gang.call(self._publisher.stage, instruction.order.broadcast, self._learner.shards())
+        self._publisher.start(instruction.order.broadcast, self._state.version, instruction.id)
+        log.info("staged version %d in %.3f s", self._state.version, time.monotonic() - started)
 
     async def _checkpoint(self) -> None:
         step = self._state.version

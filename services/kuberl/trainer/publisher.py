@@ -2,61 +2,86 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import grpc
 from torch import Tensor
 
 from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
-from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader
+from kuberl.trainer.staging import Piece, Staging
+from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader, SharedRange
 from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Member
-from kuberl.weights.layout import Layout, checksum, frames, transfer_seconds
+from kuberl.weights.frames import frames
+from kuberl.weights.layout import Layout, checksum, transfer_seconds
 
 log = logging.getLogger(__name__)
 
 
 class Publisher:
-    def __init__(self, node: Node, layout: Layout, rank: int, ranks: int) -> None:
+    def __init__(self, node: Node, layout: Layout, rank: int, ranks: int, size: int) -> None:
+        """`size` is that of this rank's shards, in bytes."""
         self._node, self._layout, self._rank, self._ranks = node, layout, rank, ranks
+        self._staging, self._pieces = Staging(size), list[Piece]()
+        self._shares_memory = self._staging.memory is not None
         self._sending: asyncio.Task[None] | None = None
         self._sent: tuple[int, str] | None = None
+        self._taken = ("", "")  # a broadcast service's id, and its publication that is in our staging
+        self._base = ""
 
     def sent_to(self, version: int) -> str:
         """The id of the broadcast service that has this version or is being sent it, if any."""
         return self._sent[1] if self._sent and self._sent[0] == version else ""
 
     async def wait(self) -> None:
-        """One snapshot at a time is all the memory that publishing takes."""
+        """Until the staging may be written again."""
         if self._sending:
             await self._sending
 
-    def start(self, broadcast: Member, version: int, publication: str, shards: list[tuple[int, Tensor]]) -> None:
+    def stage(self, broadcast: Member, shards: Iterable[tuple[int, Tensor]]) -> None:
+        """Blocks. It is all that training waits for."""
+        self._base = self._taken[1] if self._taken[0] == broadcast.id else ""
+        self._taken = ("", "")
+        self._pieces = self._staging.update(shards, compare=bool(self._base))
+
+    def start(self, broadcast: Member, version: int, publication: str) -> None:
+        beside = self._shares_memory and broadcast.address.rpartition(":")[0].strip("[]") == self._node.placement.host
         header = ShardHeader(
             version=version,
             manifest=self._layout.manifest(),
             rank=self._rank,
             ranks=self._ranks,
             publication=publication,
+            base=self._base,
+            memory=self._staging.memory if beside else None,
         )
         self._sent = (version, broadcast.id)
-        self._sending = asyncio.create_task(self._send(broadcast.address, header, shards))
+        self._sending = asyncio.create_task(self._send(broadcast, header))
 
-    async def _send(self, address: str, header: ShardHeader, shards: list[tuple[int, Tensor]]) -> None:
-        def parts() -> Iterator[PublishPart]:
-            yield PublishPart(header=header)
-            for offset, data in shards:
-                yield from (PublishPart(frame=frame) for frame in frames(data, offset))
+    def _parts(self, header: ShardHeader) -> Iterator[PublishPart]:
+        yield PublishPart(header=header)
+        for piece in self._pieces:
+            if piece.delta:
+                yield PublishPart(frame=piece.delta)
+            elif header.HasField("memory"):
+                yield PublishPart(shared=SharedRange(offset=piece.offset, length=piece.length, source=piece.source))
+            else:
+                data = self._staging.data[piece.source : piece.source + piece.length]
+                yield from (PublishPart(frame=frame) for frame in frames(data, piece.offset))
 
-        header.checksum = await asyncio.to_thread(checksum, [data for _, data in shards])
-        link = self._node.connect("broadcast", address)
+    async def _send(self, broadcast: Member, header: ShardHeader) -> None:
+        header.checksum = await asyncio.to_thread(checksum, [self._staging.data])
+        link = self._node.connect("broadcast", broadcast.address)
         try:
             with calling():
                 await BroadcastStub(link.channel).Publish(
-                    parts(), metadata=link.metadata, timeout=transfer_seconds(self._layout.size)
+                    self._parts(header), metadata=link.metadata, timeout=transfer_seconds(self._layout.size)
                 )
+            self._taken = (broadcast.id, header.publication)
         except PeerError as error:
             log.warning("version %d was not published: %s", header.version, error)
+            self._shares_memory &= error.code is not grpc.StatusCode.NOT_FOUND
             # The coordinator orders it again once it sees this; the pause keeps that from spinning.
             await asyncio.sleep(1)
             self._sent = None

@@ -32,6 +32,7 @@ class GenerateRequest(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MIN_VERSION_FIELD_NUMBER: _builtins.int
+    CHUNK_SECONDS_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
@@ -39,6 +40,8 @@ class GenerateRequest(_message.Message):
     seed: _builtins.int
     min_version: _builtins.int
     """A replica with older weights ends the stream at once, as INTERRUPTED."""
+    chunk_seconds: _builtins.float
+    """How long tokens may wait for company, if that is over 0.1 s. The end of a stream never waits."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -53,10 +56,11 @@ class GenerateRequest(_message.Message):
         seed: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         min_version: _builtins.int = ...,
+        chunk_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_seconds", b"chunk_seconds", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,14 +151,22 @@ class LoadHeader(_message.Message):
     MANIFEST_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    FRAME_BYTES_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     """In the run folder's weights/. It holds frames, each after its size as 4 little-endian bytes."""
+    frame_bytes: _builtins.int
+    """With a base, the collective carries this many bytes of frames, laid out as in a file."""
     @_builtins.property
     def weights(self) -> _coordinator_pb2.WeightsId: ...
     @_builtins.property
     def manifest(self) -> _weights_pb2.Manifest: ...
     @_builtins.property
     def seat(self) -> Global___Seat: ...
+    @_builtins.property
+    def base(self) -> _coordinator_pb2.WeightsId:
+        """The base of the frames, if any. FAILED_PRECONDITION if the replica does not have it."""
+
     def __init__(
         self,
         *,
@@ -162,10 +174,12 @@ class LoadHeader(_message.Message):
         manifest: _weights_pb2.Manifest | None = ...,
         seat: Global___Seat | None = ...,
         file: _builtins.str = ...,
+        base: _coordinator_pb2.WeightsId | None = ...,
+        frame_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "file", b"file", "frame_bytes", b"frame_bytes", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -70,21 +70,37 @@ Global___TensorEntry: _TypeAlias = TensorEntry  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):
+    """One range of a version: its bytes, or else how they differ from those of an earlier version, the base."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     OFFSET_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     data: _builtins.bytes
+    length: _builtins.int
+    """Set in place of `data`: the length of the range, taken as little-endian 16-bit words."""
+    changed: _builtins.int
+    """How many of the words differ from the base's."""
+    changes: _builtins.bytes
+    """zstd of the gaps between those words' indices (32 bits each) and then of their differences (16 bits each,
+    wrapping). Of each, all first bytes come first, then all second bytes, and so on.
+    """
     def __init__(
         self,
         *,
         offset: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        length: _builtins.int = ...,
+        changed: _builtins.int = ...,
+        changes: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "changes", b"changes", "data", b"data", "length", b"length", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

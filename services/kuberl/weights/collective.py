@@ -6,7 +6,8 @@ It stands apart from any default process group, and is thrown away and rebuilt r
 import asyncio
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -36,7 +37,7 @@ def join_rendezvous(address: str, timeout: timedelta) -> dist.TCPStore:
 
 
 class Collective:
-    """Blocking calls run in a thread of its own, and touch only its bucket.
+    """Blocking calls run in a thread of its own, and write only to its buckets.
 
     So a caller can walk away from a collective that hangs, and at once use its memory for something else.
     """
@@ -44,23 +45,32 @@ class Collective:
     def __init__(self, seat: Seat, host: str, store: dist.Store | None = None) -> None:
         self.seat = seat
         self._device = torch.device("cuda", 0) if seat.backend == "nccl" else torch.device("cpu")
-        self._bucket = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device=self._device)
+        self._buckets = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, device=self._device)
         self._thread = ThreadPoolExecutor(1, "collective")
         self._group: Any = None
+        self._closed = False
         self._joined = self._thread.submit(self._join, host, store)
 
     async def transfer(self, data: Tensor) -> None:
         """Rank 0's `data` replaces everyone else's, a bucket at a time."""
         await asyncio.wrap_future(self._joined)
-        for part in data.split(len(self._bucket)):
-            bucket = self._bucket[: len(part)]
-            if self.seat.rank == 0:
-                bucket.copy_(part)
-            await asyncio.wrap_future(self._thread.submit(self._broadcast, bucket))
-            if self.seat.rank != 0:
-                part.copy_(bucket)
+        sends, crossing = self.seat.rank == 0, deque[tuple[Future[None], Tensor, Tensor]]()
+        for index, part in enumerate([*data.split(BUCKET_BYTES), None]):
+            if part is not None:
+                bucket = self._buckets[index % 2][: len(part)]
+                if sends:
+                    # A sender's data is only read, so gloo can have it as it is.
+                    bucket = part if part.device == bucket.device else bucket.copy_(part)
+                crossing.append((self._thread.submit(self._broadcast, bucket), part, bucket))
+            # One bucket is copied while the other crosses.
+            if index:
+                crossed, target, bucket = crossing.popleft()
+                await asyncio.wrap_future(crossed)
+                if not sends:
+                    target.copy_(bucket)
 
     def close(self) -> None:
+        self._closed = True
         self._thread.submit(self._leave)
         self._thread.shutdown(wait=False)
 
@@ -80,7 +90,8 @@ class Collective:
             self._group = dist.ProcessGroupGloo(store, seat.rank, seat.size, gloo)
 
     def _broadcast(self, bucket: Tensor) -> None:
-        self._group.broadcast(bucket, 0).wait(TIMEOUT)
+        if not self._closed:  # or one that was queued behind a failure would wait out a time-out of its own
+            self._group.broadcast(bucket, 0).wait(TIMEOUT)
 
     def _leave(self) -> None:
         if self._group is not None:

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO
 
 import torch
 import xxhash
 from torch import Tensor
 
-from kuberl.v1.weights_pb2 import Frame, Manifest, TensorEntry
-
-FRAME_BYTES = 1 << 20
+from kuberl.v1.weights_pb2 import Manifest, TensorEntry
 
 
 @dataclass(frozen=True)
@@ -72,34 +69,6 @@ def checksum(parts: Iterable[Tensor]) -> int:
 def transfer_seconds(size: int) -> float:
     """The deadline for moving this many bytes: anything under 20 MB/s is taken for stuck."""
     return 120 + size / 20e6
-
-
-def frames(data: Tensor, offset: int = 0) -> Iterator[Frame]:
-    """`data` cut into frames, which place it at `offset`."""
-    view = data.numpy().data
-    for start in range(0, len(view), FRAME_BYTES):
-        yield Frame(offset=offset + start, data=bytes(view[start : start + FRAME_BYTES]))
-
-
-def write_frames(file: IO[bytes], parts: Iterable[Frame]) -> None:
-    for frame in parts:
-        file.write(frame.ByteSize().to_bytes(4, "little"))
-        file.write(frame.SerializeToString())
-
-
-def read_frames(file: IO[bytes]) -> Iterator[Frame]:
-    while size := file.read(4):
-        yield Frame.FromString(file.read(int.from_bytes(size, "little")))
-
-
-def place(frame: Frame, data: Tensor) -> tuple[int, int]:
-    """Copies a frame to where it belongs, and returns that range."""
-    content = frame.data
-    start, end = frame.offset, frame.offset + len(content)
-    if not 0 <= start <= end <= len(data):
-        raise ValueError(f"a frame of bytes {start} to {end} lies outside weights of {len(data)} bytes")
-    data.numpy().data[start:end] = content
-    return start, end
 
 
 def covers(ranges: Iterable[tuple[int, int]], size: int) -> bool:

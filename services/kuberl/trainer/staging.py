@@ -1,0 +1,56 @@
+"""This rank's one copy of its shards on the host. Each version is written over the last, and its changes noted."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kuberl.v1.weights_pb2 import Frame
+from kuberl.weights import shared
+from kuberl.weights.collective import BUCKET_BYTES
+from kuberl.weights.frames import FRAME_BYTES, delta
+
+
+@dataclass(frozen=True)
+class Piece:
+    offset: int  # in the version
+    source: int  # in the copy
+    length: int
+    delta: Frame | None
+
+
+class Staging:
+    def __init__(self, size: int) -> None:
+        self.data, self.memory = shared.allocate(size)
+
+    def update(self, shards: Iterable[tuple[int, Tensor]], *, compare: bool) -> list[Piece]:
+        """`shards` are bytes, each with its offset, and come in the same order every time."""
+        pieces, source = [], 0
+        for offset, bucket in _on_the_host(shards):
+            for start in range(0, len(bucket), FRAME_BYTES):
+                new = bucket[start : start + FRAME_BYTES]
+                old = self.data[source : source + len(new)]
+                frame = delta(old, new, offset + start) if compare else None
+                if frame is None or frame.changed:
+                    old.numpy()[:] = new.numpy()
+                pieces.append(Piece(offset + start, source, len(new), frame))
+                source += len(new)
+        return pieces
+
+
+def _on_the_host(shards: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[int, Tensor]]:
+    """From a GPU, each bucket crosses into pinned memory while the one before it is being compared."""
+    crossing: list[tuple[int, Tensor]] = []
+    for offset, data in shards:
+        for start in range(0, len(data), BUCKET_BYTES):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            arrived, crossing = (
+                crossing,
+                [(offset + start, data[start : start + BUCKET_BYTES].to("cpu", non_blocking=True))],
+            )
+            yield from arrived
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    yield from crossing
