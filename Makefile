@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-cluster test-images bench-operator bench-episodes bench-learning bench-leaks bench-loading chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -31,6 +31,11 @@ help:
 .venv-openenv/installed: tests/support/openenv.txt
 	$(PYTHON) -m venv .venv-openenv
 	.venv-openenv/bin/python -m pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.venv-trl/installed: constraints.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python $(INSTALL) 'trl==1.16.*' torch
 	touch $@
 
 STORE := .cache/seaweedfs/bin/weed
@@ -57,6 +62,11 @@ test-cluster: install $(STORE) ## The operator, in a real cluster that this star
 test-images: install $(STORE) ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
 	tests/cluster/node/images.sh
 
+bench: bench-trl bench-sync bench-scale ## The three benchmarks of speed (slow)
+
+bench-trl: install .venv-trl/installed ## Side by side with TRL, on a GPU if there is one; needs $KUBERL_TEST_DATA/gsm8k
+	$(BIN)/python -m benchmarks.versus_trl --trl .venv-trl/bin/python --gsm8k "$$KUBERL_TEST_DATA/gsm8k/train.jsonl"
+
 bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
 	tests/cluster/node/run.sh $(BIN)/python -m benchmarks.operator_scale
 
@@ -71,6 +81,12 @@ bench-leaks: install ## Each process's memory and open files over 2,000 steps
 
 bench-loading: install ## Each trainer rank's peak memory while it loads a model
 	$(BIN)/python -m benchmarks.loading
+
+bench-sync: install ## Bytes, stalls, pauses and rates of the weight sync
+	$(BIN)/python -m benchmarks.sync
+
+bench-scale: install ## The real coordinator with simulated replicas and trainer
+	$(BIN)/python -m benchmarks.scale
 
 chaos: install ## One run through 100 seeded faults (slow)
 	$(BIN)/python -m benchmarks.chaos

@@ -29,7 +29,9 @@ def main(folder: Path, faults: int, seed: int) -> None:
     project, draw, pauses = Project(folder, tiny.save(folder / "model")), random.Random(seed), defaultdict(list)
     project.manifest(
         algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
-        training={"epochs": 100_000, "learningRate": 1e-4},
+        # In bfloat16 at this rate, weights go as deltas except after a fault.
+        model={"name": str(project.model), "dtype": "bfloat16"},
+        training={"epochs": 100_000, "learningRate": 1e-5},
         evaluation={"tasks": [project.task()], "everySteps": 7},
         checkpoint={"everySteps": 5, "keep": 2},
         trainer={"processes": 2},

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import tiny
-from tests.support.jobs import Project, until
+from tests.support.jobs import Project, own_memory, until
 
 EVERY, PARTS = 10, 5
 
@@ -33,7 +33,7 @@ def main(project: Project, steps: int) -> None:
         for name, process in processes.items():
             # The reward service's workers count with it.
             family = [process, *(process.children(recursive=True) if name == "reward-0" else ())]
-            memory, files = sum(p.memory_info().rss for p in family), sum(p.num_fds() for p in family)
+            memory, files = sum(map(own_memory, family)), sum(p.num_fds() for p in family)
             seen[name].append((memory / 2**20, files, sum(p.num_threads() for p in family)))
     print(f"Medians over each {steps // PARTS} steps. The first are the warm-up.")
     for name, samples in seen.items():

@@ -11,19 +11,17 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.trainer import networks
 from tests.support import ranks, tiny
-from tests.support.jobs import Project
+from tests.support.jobs import Project, own_memory
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
 
 
 def peak_growth(device: torch.device, spec) -> int:
-    """Leaves out mapped files, whose pages the ranks share and the kernel can drop."""
     seen, done = [], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.002):
-            memory = psutil.Process().memory_info()
-            seen.append(memory.rss - memory.shared)
+            seen.append(own_memory(psutil.Process()))
 
     threading.Thread(target=watch).start()
     networks.policy(spec, init_device_mesh(device.type, (dist.get_world_size(),)), device)
@@ -35,6 +33,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch), tiny.save(Path(scratch, "model"), **SIZES))
         whole = (project.model / "model.safetensors").stat().st_size
-        for count in (1, 2, 4):
+        for count in (2, 4):
             most = max(ranks.run(Path(scratch, str(count)), count, peak_growth, project.job().spec))
             print(f"{count} ranks: at most {most / 2**20:.0f} MiB each, {most / whole:.0%} of the model")

@@ -1,0 +1,48 @@
+"""TRL's side of versus_trl.py. It runs in an environment of its own, and writes each step's end and sampled tokens."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+folder, model, new_tokens, steps = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+sampled, lines = [], []
+
+
+def noise(completion_ids, **_):
+    sampled.extend(map(len, completion_ids))
+    return [random.random() for _ in completion_ids]
+
+
+class Clock(TrainerCallback):
+    def on_step_end(self, *args, **options):
+        lines.append({"time": time.time(), "sampled_tokens": sum(sampled)})
+        sampled.clear()
+
+
+gpu = torch.cuda.is_available()
+settings = GRPOConfig(
+    output_dir=str(folder / "trl"),
+    num_generations=8,
+    per_device_train_batch_size=8,
+    gradient_accumulation_steps=4,
+    max_completion_length=new_tokens,
+    max_steps=steps,
+    learning_rate=1e-6,
+    beta=0.0,
+    use_cpu=not gpu,
+    bf16=gpu,
+    gradient_checkpointing=False,
+    model_init_kwargs={"dtype": torch.float32},
+    save_strategy="no",
+    report_to="none",
+)
+rows = Dataset.from_list([json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()])
+GRPOTrainer(model, noise, settings, rows, callbacks=[Clock()]).train()
+(folder / "trl.json").write_text(json.dumps(lines))
