@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import statistics
 import sys
 import tempfile
@@ -19,6 +20,9 @@ EVERY, PARTS = 10, 5
 def main(project: Project, steps: int) -> None:
     seen = defaultdict(list)
     project.command = [sys.executable, "-m", "kuberl"]
+    # torch keeps a record of its last 2,000 collectives, which would take the whole run to fill.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "200"
+    project.write("rewards.py", "def letters(completion):\n    return sum(map(str.islower, completion))")
     project.manifest(
         algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
         training={"steps": 2 * steps, "learningRate": 1e-5},
