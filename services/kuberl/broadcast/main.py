@@ -44,12 +44,12 @@ class Broadcaster:
             await self._node.changes.until(lambda: self._newest is not self._pushed, 0.25)
             if (version := self._newest) is None:
                 continue
-            if is_new := version is not self._pushed:
-                self._pushed = version
+            if version is not self._pushed:
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
-            if is_new:
+            if version is not self._pushed:
                 await self._push(version)
+                self._pushed = version
             self._start_catching_up(version)
 
     async def drop_the_silent(self) -> None:

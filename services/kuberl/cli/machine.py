@@ -9,7 +9,7 @@ from kuberl.spec.job import JobSpec
 
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
-_GPU_ROLES = ("trainer", "broadcast", "rollout", "reward")
+_GPU_ROLES = ("trainer", "broadcast", "rollout")
 TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
     "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
@@ -82,10 +82,9 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
             )
             fitted = JobSpec.model_validate(settings)
             break
+    shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
     layout = "; ".join(
-        describe(each)
-        for each in roles.workloads(fitted, evaluate_only=evaluate_only)
-        if each.role in _GPU_ROLES[: 3 + spec.reward.gpus]
+        describe(each) for each in roles.workloads(fitted, evaluate_only=evaluate_only) if each.role in shown
     )
     sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
     return Fit(
