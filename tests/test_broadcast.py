@@ -179,3 +179,29 @@ async def test_a_rank_whose_memory_is_out_of_reach_sends_frames_instead(job, mon
     for version in (0, 1):
         data, _ = await job.publish(version, 0.01)
         assert job.all_hold(data)
+
+
+async def test_a_version_is_written_over_the_last_unless_a_replica_still_reads_that(job, monkeypatch):
+    held, hold = [], broadcast.Broadcaster.hold
+    monkeypatch.setattr(
+        broadcast.Broadcaster, "hold", lambda self, version: (held.append(version), hold(self, version))
+    )
+    await job.start("stream")
+    await job.add_replica()
+    for version in (0, 1):
+        data, _ = await job.publish(version, 0.01)
+    assert held[1].data is held[0].data
+    loading, go_on = asyncio.Event(), asyncio.Event()
+
+    async def slow_load():
+        loading.set()
+        await go_on.wait()
+        await Engine.load(late)
+
+    await job.add_replica()
+    (late := job.replicas[1][1]).load = slow_load
+    await loading.wait()
+    newer, _ = await job.publish(2, 0.01)
+    assert torch.equal(held[1].data, data) and torch.equal(held[2].data, newer)
+    go_on.set()
+    await until(lambda: job.all_hold(newer))

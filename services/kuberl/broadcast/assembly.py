@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 import torch
+import xxhash
 from torch import Tensor
 
 from kuberl.mesh.guard import Context, RefusedError
@@ -22,7 +23,7 @@ from kuberl.weights.layout import Layout, checksum, covers
 
 @dataclass(frozen=True)
 class Version:
-    """Never written again once made, so any number of transfers may read it."""
+    """Any number of transfers may read it. The next version takes over its memory only if none does."""
 
     id: WeightsId
     layout: Layout
@@ -34,10 +35,11 @@ class Version:
 
 
 class _Assembly:
-    def __init__(self, header: ShardHeader, before: Version | None) -> None:
-        self.publication, self.before = header.publication, before
+    def __init__(self, header: ShardHeader, base: str, before: Version | None, *, in_place: bool) -> None:
+        """`base` is the publication that `before` came from."""
+        self.publication, self.base, self.before = header.publication, base, before
         self.layout = Layout.from_manifest(header.manifest)
-        self.data = torch.empty(self.layout.size, dtype=torch.uint8)
+        self.data = before.data if before and in_place else torch.empty(self.layout.size, dtype=torch.uint8)
         self.started = time.monotonic()
         self.ranges: dict[int, list[tuple[int, int]]] = {}
         # None if it was given up.
@@ -57,8 +59,10 @@ class _Assembly:
             self._whole.append(span)
         return span
 
-    def version(self, number: int) -> Version:
-        made = (WeightsId(version=number, checksum=checksum([self.data])), self.layout, self.data, self.started)
+    def version(self, header: ShardHeader) -> Version:
+        one_run = header.ranks == 1 and self.ranges[0] == sorted(self.ranges[0])
+        digest = header.checksum if one_run else checksum([self.data])
+        made = (WeightsId(version=header.version, checksum=digest), self.layout, self.data, self.started)
         before, deltas = self.before, self._deltas
         size = sum(frame.ByteSize() for frame in deltas) + sum(end - start for start, end in self._whole)
         if before is None or size > len(self.data) / 2:
@@ -75,8 +79,9 @@ class _Assembly:
 
 
 class BroadcastService(BroadcastServicer):
-    def __init__(self, on_version: Callable[[Version], None]) -> None:
-        self._on_version = on_version
+    def __init__(self, on_version: Callable[[Version], None], take_back: Callable[[], bool]) -> None:
+        """`take_back` says whether nothing reads the last version any more, and then sees that nothing will."""
+        self._on_version, self._take_back = on_version, take_back
         self._assembly: _Assembly | None = None
         self._newest: tuple[str, Version | None] = ("", None)  # with its publication
         self._memories: dict[int, tuple[SharedMemory, Tensor]] = {}  # by rank; mapping anew would cost page faults
@@ -86,18 +91,19 @@ class BroadcastService(BroadcastServicer):
         header = (await anext(parts)).header
         assembly = self._assembly_for(header)
         try:
-            if header.base not in ("", self._newest[0]):
+            if header.base not in ("", assembly.base):
                 raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "the base of these frames is not here")
-            memory, ranges = self._memory_of(header), []
+            memory, ranges, digest = self._memory_of(header), [], xxhash.xxh3_64()
             async for part in parts:
                 if assembly.result.done():
                     raise RefusedError(grpc.StatusCode.UNAVAILABLE, "another rank's shards did not arrive")
-                ranges.append(assembly.take(part, memory))
-            if await asyncio.to_thread(checksum, (assembly.data[slice(*span)] for span in ranges)) != header.checksum:
+                ranges.append(span := assembly.take(part, memory))
+                digest.update(assembly.data.numpy()[slice(*span)].data)  # while it is still in the cache
+            if digest.intdigest() != header.checksum:
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, f"the shards of rank {header.rank} fail their checksum")
             assembly.ranges[header.rank] = ranges
             if len(assembly.ranges) == header.ranks:
-                await self._complete(assembly, header.version)
+                await self._complete(assembly, header)
             result = await asyncio.shield(assembly.result)
         finally:
             # One rank's failure is every rank's.
@@ -110,7 +116,11 @@ class BroadcastService(BroadcastServicer):
         if self._assembly is None or self._assembly.publication != header.publication:
             if self._assembly:
                 self._assembly.end(None)
-            self._assembly = _Assembly(header, self._newest[1])
+            base, before = self._newest
+            fits = before is not None and before.layout == Layout.from_manifest(header.manifest)
+            if in_place := fits and self._take_back():
+                self._newest = ("", None)
+            self._assembly = _Assembly(header, base, before, in_place=in_place)
         return self._assembly
 
     def _memory_of(self, header: ShardHeader) -> Tensor | None:
@@ -123,10 +133,10 @@ class BroadcastService(BroadcastServicer):
                 raise RefusedError(grpc.StatusCode.NOT_FOUND, f"its memory cannot be shared: {error}") from None
         return self._memories[header.rank][1]
 
-    async def _complete(self, assembly: _Assembly, number: int) -> None:
+    async def _complete(self, assembly: _Assembly, header: ShardHeader) -> None:
         if not covers((span for ranges in assembly.ranges.values() for span in ranges), len(assembly.data)):
             raise RefusedError(grpc.StatusCode.DATA_LOSS, "the ranks' shards do not hold every byte exactly once")
-        version = await asyncio.to_thread(assembly.version, number)
+        version = await asyncio.to_thread(assembly.version, header)
         if not assembly.result.done():
             self._newest = (assembly.publication, version)
             self._on_version(version)

@@ -39,18 +39,23 @@ class Broadcaster:
         self._newest = version
         self._node.changes.notify()
 
+    def take_back(self) -> bool:
+        """Until the next version is whole, a replica that joins then has to wait."""
+        if idle := self._newest is self._pushed and not any(each.catching_up for each in self._replicas.values()):
+            self._newest = self._pushed = None
+        return idle
+
     async def run(self) -> None:
         while True:
             await self._node.changes.until(lambda: self._newest is not self._pushed, 0.25)
-            if (version := self._newest) is None:
-                continue
-            if version is not self._pushed:
+            if self._newest is not self._pushed:
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
-            if version is not self._pushed:
+            if (version := self._newest) is not self._pushed and version:
                 await self._push(version)
                 self._pushed = version
-            self._start_catching_up(version)
+            if self._pushed and self._pushed is self._newest:
+                self._start_catching_up(self._pushed)
 
     async def drop_the_silent(self) -> None:
         """Even in mid-push, which a frozen replica would hold up. Its call fails, and that ends the push."""
@@ -77,8 +82,12 @@ class Broadcaster:
         ready = [replica for replica in self._behind(version) if not replica.suspect]
         transport, parcel = self._transport, Parcel.fitting(version, ready)
         if ready and (transport in ("stream", "storage") or not await self._fanout.push(parcel, ready)):
-            transport = "storage" if self._folder else "stream"
-            self._start_catching_up(version)
+            if self._folder:
+                parcel = await self._stored(parcel, self._folder)
+            transport = "storage" if parcel.file else "stream"
+            for replica in self._behind(version):
+                same = replica.holds == version.base or not parcel.as_delta
+                replica.catching_up = asyncio.create_task(self._catch_up(replica, version, parcel if same else None))
             if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
                 await asyncio.wait(streams)
         seconds = time.monotonic() - version.first_shard_time
@@ -95,14 +104,18 @@ class Broadcaster:
         for replica in self._behind(version):
             replica.catching_up = asyncio.create_task(self._catch_up(replica, version))
 
-    async def _catch_up(self, replica: Replica, version: Version) -> None:
-        parcel = Parcel.fitting(version, [replica])
-        if self._folder:
-            try:
-                async with self._storing:
-                    parcel = await asyncio.to_thread(store, parcel, self._folder)
-            except Exception as error:
-                log.warning("version %d was not stored, so it goes by stream: %r", version.id.version, error)
+    async def _stored(self, parcel: Parcel, folder: Path) -> Parcel:
+        try:
+            async with self._storing:
+                return await asyncio.to_thread(store, parcel, folder)
+        except Exception as error:
+            log.warning("version %d was not stored, so it goes by stream: %r", parcel.version.id.version, error)
+            return parcel
+
+    async def _catch_up(self, replica: Replica, version: Version, parcel: Parcel | None = None) -> None:
+        if parcel is None:
+            parcel = Parcel.fitting(version, [replica])
+            parcel = await self._stored(parcel, self._folder) if self._folder else parcel
         with contextlib.suppress(PeerError):
             await replica.load(parcel)
             log.info("%s caught up to version %d", replica.name, version.id.version)
@@ -113,6 +126,6 @@ class Broadcaster:
 
 async def main(node: Node, transport: str, folder: Path | None = None) -> None:
     broadcaster = Broadcaster(node, transport, folder)
-    add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold), node.server)
+    add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold, broadcaster.take_back), node.server)
     await node.serve("kuberl.v1.Broadcast")
     await first_of(broadcaster.run(), broadcaster.drop_the_silent(), node.heartbeats())

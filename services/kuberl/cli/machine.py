@@ -1,6 +1,8 @@
 """What this machine has, and a job fitted to it."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from kuberl.spec.job import JobSpec
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
 _GPU_ROLES = ("trainer", "broadcast", "rollout")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
     "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
@@ -29,6 +32,13 @@ def default_environment(role: str, processes: int) -> dict[str, str]:
     # Generation and training mostly take turns, so each role may use every core.
     threads = cores() // processes if role in ("trainer", "rollout") else 1
     return {**TUNING, "OMP_NUM_THREADS": str(max(1, threads)), "PYTHONUNBUFFERED": "1"}
+
+
+def keep_freed_memory() -> None:
+    """As torch does on a GPU. Each step on a CPU would else fault in several times the model's size anew."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def reward_workers() -> int:

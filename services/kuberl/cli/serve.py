@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.cli import pod
-from kuberl.cli.machine import cores, reward_workers, visible_gpus
+from kuberl.cli.machine import cores, keep_freed_memory, reward_workers, visible_gpus
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
 from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
@@ -80,11 +80,7 @@ def serve(args: argparse.Namespace) -> NoReturn:
     except (Exception, asyncio.CancelledError) as error:
         log.exception("%s crashed", args.role)
         status, message = CRASHED, f"{type(error).__name__}: {error}"
-        if (
-            args.role in ("coordinator", "trainer", "broadcast")
-            and args.dir
-            and (full := space.full_disk(error, args.dir))
-        ):
+        if args.role in ("coordinator", "trainer") and args.dir and (full := space.full_disk(error, args.dir)):
             status, message = full.exit_status, str(full)
     if message and args.exit_file:
         with contextlib.suppress(OSError):
@@ -150,6 +146,8 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
     job = manifest.with_absolute_paths(manifest.read(args.job), folder)
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
     _check_gpus(args.role, spec)
+    if args.role in ("trainer", "rollout") and not getattr(spec, args.role).gpus:
+        keep_freed_memory()
     run = None
     if roles.uses_run_folder(spec, args.role) or args.mode == "evaluate":
         if not args.dir:

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "kuberl"
+SHORT_REPLIES = 64  # tokens, in all
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,49 @@ class Packed:
         starts = [start for bundle in bundles for start in (0, *[bundle.prompt] * len(bundle.replies))]
         ranges = [torch.arange(start, start + length) for start, length in zip(starts, self._lengths, strict=True)]
         self.positions = torch.cat(ranges).to(device)
+        self._masks: dict[tuple[Bundle, int | None], Tensor] = {}  # the same for every layer
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if has_flash(query) and not layer.softcap:
             return self._in_one_kernel(layer, query, key, value)
-        groups = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        if query.is_cuda or layer.softcap:  # only the CPU's kernel takes grouped heads together with a mask
+            key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         # split(), since the backward pass of each slice would fill a tensor of the full size.
-        segments = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
-        outputs = []
+        sizes = [sum(call.replies) for call in self._calls]
+        outputs, prompt = [], (key, value)
+        for call, q, k, v in zip(self._calls, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
+            if call.prompt:
+                k, v = torch.cat([prompt[0], k], 2), torch.cat([prompt[1], v], 2)
+            else:
+                prompt = (k, v)
+            outputs.append(self._attend(layer, call, q, k, v).transpose(1, 2))
+        return torch.cat(outputs, 1).transpose(1, 2)
+
+    @functools.cached_property
+    def _calls(self) -> list[Bundle]:
+        """A kernel call each: some replies after a prompt's keys, or the prompt as a reply to nothing."""
+        calls = []
         for bundle in self._bundles:
-            q, prompt_k, prompt_v = next(segments)
-            outputs.append(_causal(layer, q, prompt_k, prompt_v))
-            for length in bundle.replies:
-                q, k, v = next(segments)
-                if length:
-                    outputs.append(_causal(layer, q, torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)))
-        return torch.cat(outputs, 2)
+            calls.append(Bundle(0, (bundle.prompt,)))
+            for length in filter(None, bundle.replies):
+                # Short replies go together: masking them from one another costs less than reading the prompt again.
+                if calls[-1].prompt and sum(calls[-1].replies) + length <= max(bundle.prompt // 2, SHORT_REPLIES):
+                    calls[-1] = Bundle(bundle.prompt, (*calls[-1].replies, length))
+                else:
+                    calls.append(Bundle(bundle.prompt, (length,)))
+        return calls
+
+    def _attend(self, layer: Layer, call: Bundle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        queries, keys = query.shape[2], key.shape[2]
+        plain = len(call.replies) == 1 and not layer.softcap and keys <= (layer.window or keys)
+        # These reach the fused kernels without a mask in memory.
+        if plain and query.is_cuda:
+            return scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=layer.scale)
+        if plain and not call.prompt:
+            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
+        if (call, layer.window) not in self._masks:
+            self._masks[call, layer.window] = _mask(layer, call, query)
+        return masked(layer, query, key, value, self._masks[call, layer.window])
 
     def _in_one_kernel(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of its prompt's."""
@@ -97,27 +124,27 @@ def has_flash(query: Tensor) -> bool:
     return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
-def _causal(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The queries are the last of the keys' tokens."""
-    queries, keys = query.shape[2], key.shape[2]
-    windowed = layer.window is not None and layer.window < keys
-    if not windowed and not layer.softcap:
-        # On a GPU this reaches the fused kernels without a mask in memory.
-        return scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=layer.scale)
-    return masked(layer, query, key, value, visible(layer, torch.arange(keys - queries, keys, device=key.device), keys))
+def _mask(layer: Layer, call: Bundle, query: Tensor) -> Tensor:
+    lengths = [call.prompt, *call.replies]
+    owners = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    keys = torch.cat([torch.arange(call.prompt), *(call.prompt + torch.arange(length) for length in call.replies)])
+    strangers = (owners > 0) & (owners != owners[call.prompt :, None])
+    return bias(layer, keys[call.prompt :], keys, query.dtype).masked_fill(strangers, -torch.inf).to(query.device)
 
 
-def visible(layer: Layer, positions: Tensor, keys: int) -> Tensor:
-    """[len(positions), keys]: which keys a token at each position may see."""
-    distance = positions[:, None] - torch.arange(keys, device=positions.device)
-    return distance >= 0 if layer.window is None else (distance >= 0) & (distance < layer.window)
+def bias(layer: Layer, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """[queries, keys], given their positions: 0 where the query may see the key, and else minus infinity."""
+    distance = queries[:, None] - keys
+    hidden = distance < 0 if layer.window is None else (distance < 0) | (distance >= layer.window)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 def masked(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     if not layer.softcap:
-        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+        grouped = query.shape[1] != key.shape[1]
+        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=grouped)
     scores = (query @ key.mT * (layer.scale / layer.softcap)).tanh() * layer.softcap
-    return scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 def _dispatch(

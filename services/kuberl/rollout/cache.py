@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kuberl.models.attention import Layer, masked, visible
+from kuberl.models.attention import Layer, bias, masked
 
 # By layer: keys and values of one sequence, each [heads, tokens, width].
 KeysValues = dict[int, tuple[Tensor, Tensor]]
@@ -17,6 +17,7 @@ class Cache:
         self._rows = self._tokens = 0
         self._positions = torch.empty(0)
         self._length = 0
+        self._masks: dict[int | None, Tensor] = {}  # by window
 
     def put(self, row: int, prompt: KeysValues) -> None:
         if not self._layers:
@@ -34,7 +35,7 @@ class Cache:
 
     def begin_step(self, positions: Tensor) -> None:
         """Each of the first rows is about to get one token, at these positions."""
-        self._positions, self._length = positions, int(positions.max()) + 1
+        self._positions, self._length, self._masks = positions, int(positions.max()) + 1, {}
         self._reserve(len(positions), self._length)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -46,7 +47,9 @@ class Cache:
             seen.append(stored[:rows, :, : self._length])
         # Query heads that share a key head go in as that head's tokens, so the keys are not repeated.
         grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, query.shape[-1])
-        mask = visible(layer, self._positions, self._length)[:, None, None]
+        if (mask := self._masks.get(layer.window)) is None:
+            keys = torch.arange(self._length, device=query.device)
+            mask = self._masks[layer.window] = bias(layer, self._positions, keys, query.dtype)[:, None, None]
         return masked(layer, grouped, seen[0], seen[1], mask).reshape(rows, query.shape[1], -1).transpose(0, 1)[None]
 
     def _reserve(self, rows: int, tokens: int) -> None:

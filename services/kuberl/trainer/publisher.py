@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 import grpc
 from torch import Tensor
 
-from kuberl.mesh.client import PeerError, calling
+from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.trainer.staging import Piece, Staging
 from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader, SharedRange
 from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Member
-from kuberl.weights.frames import frames
 from kuberl.weights.layout import Layout, checksum, transfer_seconds
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ class Publisher:
         self._sent: tuple[int, str] | None = None
         self._taken = ("", "")  # a broadcast service's id, and its publication that is in our staging
         self._base = ""
+        self._link: Link | None = None
 
     def sent_to(self, version: int) -> str:
         """The id of the broadcast service that has this version or is being sent it, if any."""
@@ -67,12 +67,16 @@ class Publisher:
             elif header.HasField("memory"):
                 yield PublishPart(shared=SharedRange(offset=piece.offset, length=piece.length, source=piece.source))
             else:
-                data = self._staging.data[piece.source : piece.source + piece.length]
-                yield from (PublishPart(frame=frame) for frame in frames(data, piece.offset))
+                # Filled in place, since each constructor would copy it again.
+                (part := PublishPart()).frame.offset = piece.offset
+                part.frame.data = self._staging.data.numpy()[piece.source : piece.source + piece.length].tobytes()
+                yield part
 
     async def _send(self, broadcast: Member, header: ShardHeader) -> None:
         header.checksum = await asyncio.to_thread(checksum, [self._staging.data])
-        link = self._node.connect("broadcast", broadcast.address)
+        if self._link and self._link.address != broadcast.address:
+            await self._hang_up()
+        link = self._link = self._link or self._node.connect("broadcast", broadcast.address)
         try:
             with calling():
                 await BroadcastStub(link.channel).Publish(
@@ -82,8 +86,12 @@ class Publisher:
         except PeerError as error:
             log.warning("version %d was not published: %s", header.version, error)
             self._shares_memory &= error.code is not grpc.StatusCode.NOT_FOUND
+            await self._hang_up()  # a new link has any new certificate
             # The coordinator orders it again once it sees this; the pause keeps that from spinning.
             await asyncio.sleep(1)
             self._sent = None
-        finally:
+
+    async def _hang_up(self) -> None:
+        if link := self._link:
+            self._link = None
             await link.close()
