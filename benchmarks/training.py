@@ -69,12 +69,13 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
     with DEVICE:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
     project = Project(folder, folder / "model")
-    project.manifest(trainer={"gpus": int(GPU)}, training={"steps": 1, "learningRate": 1e-6}, sampling={})
+    gpus = {"gpus": int(GPU)}
+    project.manifest(trainer=gpus, rollout=gpus, training={"steps": 1, "learningRate": 1e-6}, sampling={})
     spec, draw, rate = project.job(*options.set).spec, np.random.default_rng(0), matmul_rate()
     Gang(Rank("", 0, 1, DEVICE)).join(dist.HashStore())
     learner = Learner(spec, DEVICE)
     (staging := Staging(learner.shard_bytes)).update(learner.shards(), compare=False)
-    for work in WORK:
+    for work in WORK[: 1 if options.profile else None]:
         steps, stalls = [], []
         for step in range(4):
             samples, profiles = batch(draw, vocabulary, *work), options.profile and step == 3
@@ -106,6 +107,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default=list(SHAPES)[GPU])
     parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
-    parser.add_argument("--profile", action="store_true", help="show where each kind of step spends its time")
+    parser.add_argument("--profile", action="store_true", help="show where the first kind of step spends its time")
     with tempfile.TemporaryDirectory() as scratch:
         measure(Path(scratch), parser.parse_args())

@@ -10,17 +10,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import torch
+from transformers import AutoConfig
 
+from benchmarks.training import GPU, forward_flops, matmul_rate
 from tests.support.jobs import Project
 
-MODEL, BODY, HEAD = "HuggingFaceTB/SmolLM2-135M-Instruct", 106_203_456, 28_311_552  # parameters
-GPU = torch.cuda.is_available()
+SHOTS = (1, 4, 5)  # with a question, about 550 tokens
 # New tokens, and steps that are timed.
-WORKLOADS = {"sums": (8, 3), "gsm8k": (128, 1), "few-shot": (32, 1)}
+WORKLOADS = {"sums": (8, 3), "gsm8k": (128, 2), "few-shot": (32, 2)}
 
 
 def prompts(workload: str, gsm8k: Path) -> list[str]:
@@ -28,20 +27,9 @@ def prompts(workload: str, gsm8k: Path) -> list[str]:
         return [f"What is {a} + {b}?" for a, b in itertools.product(range(10, 20), repeat=2)]
     rows = [json.loads(line) for line in gsm8k.read_text().splitlines()[:400]]
     # Of about one length, so that the two sides have alike work whichever rows they draw.
-    questions = [row["question"] for row in rows[3:] if 225 <= len(row["question"]) <= 265]
-    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:3])
+    questions = [row["question"] for row in rows[10:] if 225 <= len(row["question"]) <= 265]
+    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in map(rows.__getitem__, SHOTS))
     return questions if workload == "gsm8k" else [f"{shots}Question: {each}\nAnswer:" for each in questions]
-
-
-def matmul_rate() -> float:
-    """FLOP/s of this device on large matrices, in the precision that the job computes in."""
-    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if GPU else (2048, {})
-    matrix, seconds = torch.rand(size, size, **options), []
-    for _ in range(8):
-        started = time.monotonic()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.monotonic() - started)
-    return 2 * size**3 / min(seconds)
 
 
 def pace(lines: list[dict]) -> tuple[float, float]:
@@ -51,8 +39,8 @@ def pace(lines: list[dict]) -> tuple[float, float]:
 
 
 def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
-    project, (new_tokens, steps) = Project(folder, MODEL), WORKLOADS[workload]
-    project.command, steps = [sys.executable, "-m", "kuberl"], 1 + (10 if GPU else steps)
+    project, (new_tokens, steps) = Project(folder, options.model), WORKLOADS[workload]
+    project.command, steps = [sys.executable, "-m", "kuberl"], 1 + (5 if GPU else steps)
     project.rows(
         "train.jsonl", [{"prompt": [{"role": "user", "content": p}]} for p in prompts(workload, options.gsm8k)]
     )
@@ -71,13 +59,13 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
         statistics.mean(line[name] for line in lines[1:])
         for name in ("prompt_tokens", "sampled_tokens", "train_seconds", "sync_seconds")
     )
-    # One pass, with each prompt once and the head only where a token is sampled. Training makes three.
-    floor = 2 * (BODY * (prompt / 8 + sampled - 32) + HEAD * sampled) / rate
+    # For one pass. Training makes three.
+    floor = 4 * forward_flops(AutoConfig.from_pretrained(options.model), prompt / 32, sampled / 32) / rate
     print(
-        f"{workload}, {prompt / 32:.0f} + {sampled / 32:.0f} tokens: {ours:.1f} tokens/s, {step:.1f} s a step;",
-        f"generation and the rest {step - training - sync:.1f} (floor {floor:.1f}),",
-        f"training {training:.1f} (floor {3 * floor:.1f}), sync {sync:.1f};",
-        f"model FLOP utilisation {4 * floor / step:.0%} of {rate / 1e9:.0f} GFLOP/s",
+        f"{workload}, {prompt / 32:.0f} + {sampled / 32:.0f} tokens: {ours:.1f} tokens/s, {step:.2f} s a step;",
+        f"generation and the rest {step - training - sync:.2f} (floor {floor:.2g}),",
+        f"training {training:.2f} (floor {3 * floor:.2g}), sync {sync:.2f};",
+        f"model FLOP utilisation {4 * floor / step:.1%} of {rate / 1e9:.0f} GFLOP/s",
         flush=True,
     )
     if options.trl:
@@ -86,7 +74,7 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
             "-P",
             Path(__file__).with_name("trl_side.py"),
             folder,
-            MODEL,
+            options.model,
             str(new_tokens),
             str(steps),
         ]
@@ -94,7 +82,7 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
             sys.exit(result.stderr)
         theirs, step = pace(json.loads((folder / "trl.json").read_text()))
         print(
-            f"  TRL: {theirs:.1f} tokens/s, {step:.1f} s a step. KubeRL is {ours / theirs:.2f} times as fast.",
+            f"  TRL: {theirs:.1f} tokens/s, {step:.2f} s a step. KubeRL is {ours / theirs:.2f} times as fast.",
             flush=True,
         )
 
@@ -104,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, required=True, help="its train.jsonl")
     parser.add_argument("--trl", help="a Python that has TRL; without it, only KubeRL runs")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     for name in arguments.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as scratch:

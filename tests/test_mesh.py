@@ -150,7 +150,7 @@ def test_members_expire_come_back_and_are_replaced():
     assert members.of("rollout") == [new]
 
 
-@pytest.mark.parametrize(("replicas", "cycle"), [(2, 1), (256, 1), (256, 6)])
+@pytest.mark.parametrize(("replicas", "cycle"), [(2, 1), (40, 1), (40, 6), (256, 4)])
 def test_only_the_replica_that_is_later_than_its_fellows_is_dropped(replicas, cycle):
     """`cycle` is how long the coordinator takes to hear from them all."""
     members = Members()
@@ -158,3 +158,14 @@ def test_only_the_replica_that_is_later_than_its_fellows_is_dropped(replicas, cy
         age = 1 + 2.6 * cycle if index == 0 else cycle * index / replicas
         members.renew(Member(id=str(index), name=str(index), role="rollout"), 100 - age)
     assert [member.name for member in members.expire(100)] == ["0"]
+
+
+def test_a_large_pool_is_asked_for_fewer_heartbeats_and_given_longer():
+    members, pool = Members(), [Member(id=str(n), name=str(n), role="rollout") for n in range(256)]
+    for member in pool * 2:
+        members.renew(member, 0)
+    assert members.pace("0") == 4
+    for now, silent in ((13, []), (15, pool[:1])):
+        for member in pool[1:]:
+            members.renew(member, now)
+        assert members.expire(now) == silent

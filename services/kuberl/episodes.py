@@ -1,5 +1,6 @@
 """The token record. All that belongs to a sample travels in one of these."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -37,9 +38,7 @@ class TokenLog:
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
-        self._sampled: list[bool] = []
-        self._logprobs: list[float] = []
-        self._versions: list[int] = []
+        self._sampled, self._logprobs, self._versions = bytearray(), array("f"), array("i")
 
     def add_given(self, token_ids: Sequence[int]) -> None:
         self._add(token_ids, False, [0.0] * len(token_ids), -1)
@@ -51,9 +50,9 @@ class TokenLog:
 
     def _add(self, token_ids: Sequence[int], sampled: bool, logprobs: Sequence[float], version: int) -> None:
         self.token_ids += token_ids
-        self._sampled += [sampled] * len(token_ids)
-        self._logprobs += logprobs
-        self._versions += [version] * len(token_ids)
+        self._sampled += bytes([sampled]) * len(token_ids)
+        self._logprobs += array("f", list(logprobs))
+        self._versions += array("i", [version]) * len(token_ids)
 
     def cut(self, length: int) -> None:
         """Drops what follows the last sampled token among the first `length`."""

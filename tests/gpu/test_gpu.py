@@ -6,8 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from kuberl.models.forward import Scaling
 from kuberl.reward.classifier import Classifier
 from kuberl.spec.tasks import Reward
+from kuberl.trainer import head
 from tests.support import audit, ranks, reference, tiny
 from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
@@ -110,3 +112,13 @@ def test_nccl_between_two_processes_on_one_gpu(tmp_path):
             assert_sampled_from(served.models[1], await served.generate())
 
         asyncio.run(check())
+
+
+@pytest.mark.parametrize("entropy_learns", [False, True])
+def test_the_compiled_head_gives_what_the_plain_one_does(entropy_learns):
+    raw, found = torch.randn(37, 5001, device="cuda").bfloat16().requires_grad_(), []
+    targets = torch.randint(5001, (37,), device="cuda")
+    for function in (torch.compile(head._from_scores, fullgraph=True), head._from_scores):
+        logprobs, entropy = function(raw, targets, Scaling(0.5, 3.0), 0.7, entropy_learns)
+        found.append((logprobs, entropy, *torch.autograd.grad((logprobs + entropy).sum(), raw)))
+    torch.testing.assert_close(*found)

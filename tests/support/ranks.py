@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from kuberl.algorithms.schedules import step_settings
-from kuberl.trainer import networks
+from kuberl.trainer import head
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.optimiser import Optimiser
@@ -56,7 +56,7 @@ def _rank(folder, ranks, rank, gpus, function, args):
     torch.set_num_threads(1)
     device = torch.device("cuda", rank) if gpus else torch.device("cpu")
     Gang(Rank("", rank, ranks, device)).join(dist.FileStore(str(folder / "store"), ranks))
-    networks.CHUNK_LOGITS = tiny.VOCABULARY * 16
+    head.CHUNK_LOGITS = tiny.VOCABULARY * 16
     torch.save(function(device, *args), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

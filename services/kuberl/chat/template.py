@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from kuberl.chat import calls
 from kuberl.chat.calls import ToolSchema
+from kuberl.chat.decoding import decoder
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
@@ -63,9 +64,10 @@ class Chat:
         added = self._tokenizer.added_tokens_decoder
         self._control_ids = {token.content: index for index, token in added.items() if token.special}
         self._control = _any_of(self._control_ids)
-        # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
+        # A group's episodes begin alike.
         self._tokenised = functools.lru_cache(16)(self._encode)
-        self._decoded = functools.lru_cache(16)(self._decode)
+        self._text = decoder(self._tokenizer, skip_special_tokens=True)
+        self._raw_text = decoder(self._tokenizer, skip_special_tokens=False)
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
@@ -162,16 +164,13 @@ class Chat:
 
     def text(self, token_ids: Sequence[int]) -> str:
         """For rewards and people. It is never encoded again."""
-        return self._decoded(tuple(token_ids))
+        return self._text(token_ids)
 
     def raw_text(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+        return self._raw_text(token_ids)
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text, split_special_tokens=True)
-
-    def _decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])

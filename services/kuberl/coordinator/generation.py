@@ -21,7 +21,7 @@ STREAM_SECONDS = 1800
 ATTEMPTS = 3
 # A message costs the same whatever it holds, so with many streams open each is asked to send less often. A replica that
 # crashes loses what it has not sent, and a stop string is seen only once it has been.
-CHUNKS_PER_SECOND, MOST_CHUNK_SECONDS, MOST_WITH_STOP_STRINGS = 200, 10.0, 0.5
+CHUNKS_PER_SECOND, MOST_CHUNK_SECONDS, MOST_WITH_STOP_STRINGS = 100, 60.0, 0.5
 
 
 @dataclass(frozen=True)

@@ -128,9 +128,8 @@ class GroupRunner:
             return Verdict(
                 status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
             )
-        facts = row.for_rewards(
-            task, self._chat.text(play.last_reply), play.last_reply, ending, play.messages, play.given
-        )
+        token_ids = play.last_reply if any(reward.python for reward in task.rewards) else []  # no other kind asks
+        facts = row.for_rewards(task, self._chat.text(play.last_reply), token_ids, ending, play.messages, play.given)
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 
 import grpc
@@ -14,6 +14,7 @@ from kuberl.coordinator.orders import Standing, next_action
 from kuberl.coordinator.router import Router
 from kuberl.coordinator.sessions import SANDBOX_CAPACITY
 from kuberl.coordinator.setbacks import Setbacks
+from kuberl.episodes import Episode
 from kuberl.mesh.guard import Context, RefusedError, caller_role
 from kuberl.mesh.members import Members
 from kuberl.mesh.node import Node
@@ -24,6 +25,7 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 # Streams in flight to one rollout replica.
 ROLLOUT_CAPACITY = 256
 ORDER_WAIT_SECONDS = 2.0
+_PART_TOKENS = 65_536
 
 
 class CoordinatorService(CoordinatorServicer):
@@ -94,7 +96,7 @@ class CoordinatorService(CoordinatorServicer):
                 self._setbacks.excuse()
                 self.tell_main_loop()
             return pb.Peers(members=[member for member in self.members.of("trainer") if member.rendezvous])
-        return pb.Peers()
+        return pb.Peers(heartbeat_seconds=self.members.pace(request.name))
 
     async def NextOrder(self, request: pb.TrainerState, context: Context) -> AsyncIterator[pb.OrderPart]:
         if self.trainer is None or request.saved != self.trainer.saved:
@@ -123,11 +125,8 @@ class CoordinatorService(CoordinatorServicer):
         # An older journal lacks some settings. It was written when they could only have their defaults.
         order.settings.CopyFrom(pb.StepSettings(**step_settings(self._spec, 1, 1) | batch.settings))
         yield pb.OrderPart(order=order)
-        for episode in batch.episodes:
-            for tokens in episode.sequences if episode.trained else ():
-                fields = {name: getattr(tokens, name).tobytes() for name in vars(tokens)}
-                fields |= {"episode": episode.id, "advantage": episode.advantage, "reward": episode.reward}
-                yield pb.OrderPart(sequence=pb.TrainingSequence(**fields))
+        for part in _parts(batch.episodes):
+            yield part
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelFiles:
         folder = Path(self._spec.model.location)
@@ -146,3 +145,15 @@ class CoordinatorService(CoordinatorServicer):
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.JobStatus:
         return self._status()
+
+
+def _parts(episodes: Sequence[Episode]) -> Iterator[pb.OrderPart]:
+    part, size = pb.OrderPart(), 0
+    for episode in episodes:
+        for tokens in episode.sequences if episode.trained else ():
+            arrays = {name: array.tobytes() for name, array in vars(tokens).items()}
+            part.sequences.add(episode=episode.id, advantage=episode.advantage, reward=episode.reward, **arrays)
+            if (size := size + len(tokens.token_ids)) >= _PART_TOKENS:
+                yield part
+                part, size = pb.OrderPart(), 0
+    yield part

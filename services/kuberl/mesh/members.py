@@ -1,5 +1,6 @@
 """Who is in the job, as the coordinator sees it. The clock is passed in."""
 
+import math
 from collections import deque
 
 from kuberl.v1.coordinator_pb2 import Member
@@ -8,11 +9,14 @@ from kuberl.v1.coordinator_pb2 import Member
 EXPIRY_SECONDS = 20.0
 # For a replica whose work another can take up at no loss.
 SHORT_EXPIRY_SECONDS = 3.5
+# In a job with more members than this, rollout replicas are heard from less often, and given as much longer.
+_HEARTBEATS_PER_SECOND, _SLOWEST_PACE = 48, 4.0
 
 
 class Members:
     def __init__(self) -> None:
         self._by_name: dict[str, tuple[Member, float]] = {}
+        self._paces: dict[str, float] = {}
         self._replaced: deque[str] = deque(maxlen=4096)
 
     def renew(self, member: Member, now: float) -> bool:
@@ -24,15 +28,21 @@ class Members:
             if known is not None:
                 self._replaced.append(known[0].id)
         self._by_name[member.name] = (member, now)
+        if member.role == "rollout":
+            self._paces[member.name] = min(max(len(self._by_name) / _HEARTBEATS_PER_SECOND, 1), _SLOWEST_PACE)
         if member.leaving:
             del self._by_name[member.name]
         return True
 
+    def pace(self, name: str) -> float:
+        """Seconds until its next heartbeat."""
+        return self._paces.get(name, 1)
+
     def expire(self, now: float) -> list[Member]:
         """Removes the silent ones. They are members again if they come back."""
-        ages = [(member, now - seen) for member, seen in self._by_name.values()]
+        ages = [(member, (now - seen) / self.pace(member.name)) for member, seen in self._by_name.values()]
         limits = {role: _limit(sorted(age for m, age in ages if m.role == role)) for role in ("rollout", "reward")}
-        silent = [member for member, age in ages if age > limits.get(member.role, EXPIRY_SECONDS)]
+        silent = [m for m, age in ages if age > min(limits.get(m.role, math.inf), EXPIRY_SECONDS / self.pace(m.name))]
         for member in silent:
             del self._by_name[member.name]
         return silent

@@ -62,7 +62,7 @@ class Node:
         self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
         self._health = health.aio.HealthServicer()
         self._http: web.AppRunner | None = None
-        self._incarnation = 0
+        self._incarnation, self._pace = 0, HEARTBEAT_SECONDS
         self._served: Identity | None = None
         self.coordinator = self.connect("coordinator", placement.coordinator)
         self._announcing = asyncio.Lock()
@@ -126,7 +126,7 @@ class Node:
         """Keeps this process a member until it is told to stop. Raises if it has been replaced."""
         while not self.stopping:
             reached = await self.announce()
-            await self.changes.until(lambda: self.stopping, HEARTBEAT_SECONDS if reached else 0.2)
+            await self.changes.until(lambda: self.stopping, self._pace if reached else 0.2)
 
     async def announce(self) -> bool:
         """Sends `self.member` now. The lock keeps an older state from overtaking a newer one."""
@@ -143,7 +143,7 @@ class Node:
                     self.coordinator = self.connect("coordinator", self.placement.coordinator)
                     await link.close()
                 return False
-        self.peers = list(peers.members)
+        self.peers, self._pace = list(peers.members), peers.heartbeat_seconds or HEARTBEAT_SECONDS
         if peers.finished:
             self.finished = self.stopping = True
         self.changes.notify()

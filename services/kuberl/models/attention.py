@@ -47,7 +47,7 @@ class Packed:
         self._lengths = [length for bundle in bundles for length in (bundle.prompt, *bundle.replies)]
         starts = [start for bundle in bundles for start in (0, *[bundle.prompt] * len(bundle.replies))]
         ranges = [torch.arange(start, start + length) for start, length in zip(starts, self._lengths, strict=True)]
-        self.positions = torch.cat(ranges).to(device)
+        self.positions = torch.cat(ranges).to(device, non_blocking=True)
         self._masks: dict[tuple[Bundle, int | None], Tensor] = {}  # the same for every layer
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -114,9 +114,9 @@ class Packed:
         queries, keys, device = list(filter(None, self._lengths)), list(map(len, seen)), self.positions.device
 
         def starts(lengths: list[int]) -> Tensor:
-            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
-        return torch.cat(seen).to(device), starts(queries), starts(keys), max(queries), max(keys)
+        return torch.cat(seen).to(device, non_blocking=True), starts(queries), starts(keys), max(queries), max(keys)
 
 
 def has_flash(query: Tensor) -> bool:

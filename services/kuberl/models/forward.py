@@ -1,6 +1,12 @@
 """A forward pass in two halves, so that logits are made only where they are needed."""
 
-from torch import Tensor
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
 from kuberl.models.attention import Attend
@@ -13,13 +19,39 @@ def hidden_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, 
     return hidden
 
 
+class Scaling(NamedTuple):
+    """What a model does to its head's output."""
+
+    factor: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Scaling":
+        config = model.config
+        factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return cls(factor, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        scores = raw.float() if self.factor == 1 else raw.float() * self.factor
+        return (scores / self.cap).tanh() * self.cap if self.cap else scores
+
+
 def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[tokens, hidden] -> [tokens, vocabulary], in float32."""
-    config = model.config
-    scores: Tensor = model.get_output_embeddings()(hidden).float()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    if scale != 1:
-        scores = scores * scale
-    if cap := getattr(config, "final_logit_softcapping", None):
-        scores = (scores / cap).tanh() * cap
-    return scores
+    return Scaling.of(model)(model.get_output_embeddings()(hidden))
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """For a GPU: one kernel in place of eight, in each norm that a trial shows to be the usual RMSNorm."""
+    for norm in model.modules():
+        epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
+        is_rms = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
+        if is_rms and epsilon and weight is not None and weight.dim() == 1:
+            inputs, trial = torch.linspace(-1, 3, 2 * len(weight)).view(2, -1), torch.linspace(1, 2, len(weight))
+            own = torch.func.functional_call(norm, {"weight": trial}, inputs)
+            if torch.allclose(own, rms_norm(inputs, trial.shape, trial, epsilon), atol=1e-5):
+                norm.forward = functools.partial(_rms_norm, norm)
+
+
+def _rms_norm(norm: Any, inputs: Tensor) -> Tensor:
+    return rms_norm(inputs, norm.weight.shape, norm.weight, norm.variance_epsilon)

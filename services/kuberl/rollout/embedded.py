@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kuberl.models.attention import Bundle, Layer, Packed
-from kuberl.models.forward import hidden_states, logits
+from kuberl.models.forward import fuse_norms, hidden_states, logits
 from kuberl.rollout.cache import Cache, KeysValues
 from kuberl.rollout.sampling import sample
 from kuberl.v1.rollout_pb2 import GenerateRequest
@@ -59,6 +59,8 @@ class EmbeddedEngine:
         for layer in model.modules() if model.device.type == "cpu" else ():
             if type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
+        if model.device.type == "cuda":
+            fuse_norms(model)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._waiting: deque[_Request] = deque()
         self._work = asyncio.Event()

@@ -160,7 +160,7 @@ class Learner:
             yield batch
 
     def _tensor(self, array: Any) -> Tensor:
-        return torch.tensor(array, device=self._device)
+        return torch.tensor(array).to(self._device, non_blocking=True)  # or it would wait for the GPU's queue
 
     @property
     def shard_bytes(self) -> int:

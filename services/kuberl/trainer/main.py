@@ -89,7 +89,7 @@ class Trainer:
         del state.reports[: sum(report.step <= order.recorded for report in state.reports)]
         if order.action != Order.TRAIN:
             return [Instruction(uuid.uuid4().hex, order)] * ranks
-        samples = [_sample(part.sequence, state.version) for part in rest]
+        samples = [_sample(sequence, state.version) for part in rest for sequence in part.sequences]
         most = self._spec.training.max_tokens_per_micro_batch
         most, own_loss = min(most, order.max_tokens_per_micro_batch or most), self._spec.algorithm.loss is not None
         shares = await self._gang.call(lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss))

@@ -22,13 +22,11 @@ from transformers import PreTrainedModel
 
 from kuberl.models import loading, lora, source
 from kuberl.models.attention import Bundle, Packed
-from kuberl.models.forward import hidden_states, logits
+from kuberl.models.forward import fuse_norms, hidden_states
 from kuberl.models.stored import StoredWeights
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-
-# The most logits in memory at once: 256 MiB of float32.
-CHUNK_LOGITS = 1 << 26
+from kuberl.trainer.head import logprobs_and_entropy
 
 
 class Network(nn.Module):
@@ -59,22 +57,10 @@ class Policy(Network):
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
         hidden = self._hidden(token_ids, bundles, sources)
-        head = functools.partial(self._head, temperature=temperature, entropy_learns=entropy_learns)
-        rows = max(1, CHUNK_LOGITS // self.model.config.vocab_size)
-        if len(targets) <= rows:
-            return head(hidden, targets)
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        logprobs, entropy = zip(*(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+        return logprobs_and_entropy(self.model, hidden, targets, temperature, entropy_learns)
 
     def check_packed(self, name: str, device: torch.device) -> None:
         loading.check_packed(self.model, name, device)
-
-    def _head(self, hidden: Tensor, targets: Tensor, temperature: float, entropy_learns: bool) -> tuple[Tensor, Tensor]:
-        logprobs = (logits(self.model, hidden) / temperature).log_softmax(-1)
-        with torch.set_grad_enabled(entropy_learns and torch.is_grad_enabled()):
-            entropy = -(logprobs.exp() * logprobs).sum(-1)
-        return logprobs.gather(-1, targets[:, None]).sum(-1), entropy
 
 
 class Critic(Network):
@@ -127,6 +113,8 @@ def _body(spec: JobSpec, dtype: torch.dtype) -> PreTrainedModel:
 def _shard_and_fill(network: Network, spec: JobSpec, mesh: DeviceMesh, device: torch.device, blank: str = "") -> None:
     """Parameters keep their precision, and are cast as they are gathered. Those of the module `blank` start at 0."""
     model, buffers = network.model, dict(network.named_buffers())
+    if device.type == "cuda":
+        fuse_norms(model)
     # Inputs are left alone: the model chooses the precision of its position embeddings.
     compute = getattr(torch, roles.compute_dtype(spec))
     precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32, cast_forward_inputs=False)

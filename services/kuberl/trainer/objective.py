@@ -58,5 +58,14 @@ def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) 
             losses.sequence_ratio(logprobs, proximal, tokens.sequences) if by_sequence else (logprobs - proximal).exp()
         )
         clipped, gaps = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high), (proximal - sampler).abs()
-        parts = (loss, tokens.entropy, gaps, clipped, kl, gaps[tokens.fresh], tokens.fresh, torch.ones_like(gaps))
+        parts = (
+            loss,
+            tokens.entropy,
+            gaps,
+            clipped,
+            kl,
+            gaps.where(tokens.fresh, 0),
+            tokens.fresh,
+            torch.ones_like(gaps),
+        )
         return loss, torch.stack([part.sum(dtype=torch.float64) for part in parts])

@@ -1,6 +1,7 @@
 """This rank's one copy of its shards on the host. Each version is written over the last, and its changes noted."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,8 @@ from kuberl.v1.weights_pb2 import Frame
 from kuberl.weights import shared
 from kuberl.weights.collective import BUCKET_BYTES
 from kuberl.weights.frames import FRAME_BYTES, delta
+
+_FRAMES_AHEAD, _MOST_THREADS = BUCKET_BYTES // FRAME_BYTES // 2, 8
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,23 @@ class Staging:
 
     def update(self, shards: Iterable[tuple[int, Tensor]], *, compare: bool) -> list[Piece]:
         """`shards` are bytes, each with its offset, and come in the same order every time."""
-        pieces, source = [], 0
-        for offset, bucket in _on_the_host(shards):
-            for start in range(0, len(bucket), FRAME_BYTES):
-                new = bucket[start : start + FRAME_BYTES]
-                old = self.data[source : source + len(new)]
-                frame = delta(old, new, offset + start) if compare else None
-                if frame is None or frame.changed:
-                    old.numpy()[:] = new.numpy()
-                pieces.append(Piece(offset + start, source, len(new), frame))
-                source += len(new)
-        return pieces
+        pieces, source = list[Future[Piece]](), 0
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
+            for offset, bucket in _on_the_host(shards):
+                for start in range(0, len(bucket), FRAME_BYTES):
+                    new = bucket[start : start + FRAME_BYTES]
+                    pieces.append(threads.submit(self._write, new, offset + start, source, compare))
+                    source += len(new)
+                    if len(pieces) > _FRAMES_AHEAD:
+                        pieces[-1 - _FRAMES_AHEAD].result()
+        return [piece.result() for piece in pieces]
+
+    def _write(self, new: Tensor, offset: int, source: int, compare: bool) -> Piece:
+        old = self.data[source : source + len(new)]
+        frame = delta(old, new, offset) if compare else None
+        if frame is None or frame.changed:
+            old.numpy()[:] = new.numpy()
+        return Piece(offset, source, len(new), frame)
 
 
 def _on_the_host(shards: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[int, Tensor]]:

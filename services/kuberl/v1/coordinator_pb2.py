@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberl/v1/coordinator.proto\x12\tkuberl.v1\"\xe1\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12%\n\x07weights\x18\x05 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12\x1e\n\x05syncs\x18\x06 \x03(\x0b\x32\x0f.kuberl.v1.Sync\x12\x0c\n\x04gang\x18\x07 \x01(\t\x12\x12\n\nrendezvous\x18\x08 \x01(\t\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x10\n\x08stopping\x18\n \x01(\x08\x12\x12\n\nworking_on\x18\x0b \x03(\t\"=\n\x05Peers\x12\"\n\x07members\x18\x01 \x03(\x0b\x32\x11.kuberl.v1.Member\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\".\n\tWeightsId\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\"J\n\x04Sync\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x93\x01\n\x0cTrainerState\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\r\n\x05saved\x18\x02 \x01(\x03\x12\x14\n\x0cpublished_to\x18\x03 \x01(\t\x12\x10\n\x08\x65xported\x18\x04 \x01(\x08\x12&\n\x07reports\x18\x05 \x03(\x0b\x32\x15.kuberl.v1.StepReport\x12\x13\n\x0bincarnation\x18\x06 \x01(\x03\"\x7f\n\nStepReport\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x33\n\x07metrics\x18\x02 \x03(\x0b\x32\".kuberl.v1.StepReport.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x89\x02\n\x05Order\x12\'\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x17.kuberl.v1.Order.Action\x12\x10\n\x08recorded\x18\x02 \x01(\x03\x12)\n\x08settings\x18\x03 \x01(\x0b\x32\x17.kuberl.v1.StepSettings\x12$\n\tbroadcast\x18\x04 \x01(\x0b\x32\x11.kuberl.v1.Member\x12\"\n\x1amax_tokens_per_micro_batch\x18\x05 \x01(\x03\"P\n\x06\x41\x63tion\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0b\n\x07PUBLISH\x10\x02\x12\x0e\n\nCHECKPOINT\x10\x03\x12\n\n\x06\x45XPORT\x10\x04\x12\x08\n\x04STOP\x10\x05\"\xb3\x03\n\x0cStepSettings\x12\x15\n\rlearning_rate\x18\x01 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x02 \x01(\x01\x12\x15\n\rmax_grad_norm\x18\x03 \x01(\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x1b\n\x13\x62\x65havior_weight_cap\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\t\x12\x18\n\x10loss_aggregation\x18\x07 \x01(\t\x12\x18\n\x10longest_response\x18\x08 \x01(\x03\x12\x10\n\x08\x63lip_low\x18\t \x01(\x01\x12\x11\n\tclip_high\x18\n \x01(\x01\x12\x11\n\tdual_clip\x18\x0b \x01(\x01\x12\x14\n\x0cmini_batches\x18\x0c \x01(\x05\x12\x16\n\x0ekl_coefficient\x18\r \x01(\x01\x12\x1b\n\x13\x65ntropy_coefficient\x18\x0e \x01(\x01\x12\x12\n\nsupervised\x18\x0f \x01(\x08\x12\x1c\n\x14\x63ritic_learning_rate\x18\x10 \x01(\x01\x12\x13\n\x0b\x63ritic_only\x18\x11 \x01(\x08\x12\r\n\x05gamma\x18\x12 \x01(\x01\x12\x12\n\ngae_lambda\x18\x13 \x01(\x01\"\x90\x01\n\x10TrainingSequence\x12\x11\n\tadvantage\x18\x01 \x01(\x01\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x11\n\tloss_mask\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12\x10\n\x08versions\x18\x05 \x01(\x0c\x12\x0f\n\x07\x65pisode\x18\x06 \x01(\t\x12\x0e\n\x06reward\x18\x07 \x01(\x01\"g\n\tOrderPart\x12!\n\x05order\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.OrderH\x00\x12/\n\x08sequence\x18\x02 \x01(\x0b\x32\x1b.kuberl.v1.TrainingSequenceH\x00\x42\x06\n\x04part\"\x0e\n\x0cModelRequest\"k\n\nModelFiles\x12/\n\x05\x66iles\x18\x01 \x03(\x0b\x32 .kuberl.v1.ModelFiles.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xb4\x01\n\tJobStatus\x12\x10\n\x08\x61\x63tivity\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\r\n\x05steps\x18\x03 \x01(\x03\x12\x18\n\x0breward_mean\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\"\n\x07members\x18\x06 \x03(\x0b\x32\x11.kuberl.v1.Member\x12\x17\n\x0fwanted_rollouts\x18\x07 \x01(\x05\x42\x0e\n\x0c_reward_mean2\xf3\x01\n\x0b\x43oordinator\x12\x30\n\tHeartbeat\x12\x11.kuberl.v1.Member\x1a\x10.kuberl.v1.Peers\x12<\n\tNextOrder\x12\x17.kuberl.v1.TrainerState\x1a\x14.kuberl.v1.OrderPart0\x01\x12:\n\x08GetModel\x12\x17.kuberl.v1.ModelRequest\x1a\x15.kuberl.v1.ModelFiles\x12\x38\n\x06Status\x12\x18.kuberl.v1.StatusRequest\x1a\x14.kuberl.v1.JobStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberl/v1/coordinator.proto\x12\tkuberl.v1\"\xe1\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12%\n\x07weights\x18\x05 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12\x1e\n\x05syncs\x18\x06 \x03(\x0b\x32\x0f.kuberl.v1.Sync\x12\x0c\n\x04gang\x18\x07 \x01(\t\x12\x12\n\nrendezvous\x18\x08 \x01(\t\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x10\n\x08stopping\x18\n \x01(\x08\x12\x12\n\nworking_on\x18\x0b \x03(\t\"X\n\x05Peers\x12\"\n\x07members\x18\x01 \x03(\x0b\x32\x11.kuberl.v1.Member\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\x12\x19\n\x11heartbeat_seconds\x18\x03 \x01(\x01\".\n\tWeightsId\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\"J\n\x04Sync\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x93\x01\n\x0cTrainerState\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\r\n\x05saved\x18\x02 \x01(\x03\x12\x14\n\x0cpublished_to\x18\x03 \x01(\t\x12\x10\n\x08\x65xported\x18\x04 \x01(\x08\x12&\n\x07reports\x18\x05 \x03(\x0b\x32\x15.kuberl.v1.StepReport\x12\x13\n\x0bincarnation\x18\x06 \x01(\x03\"\x7f\n\nStepReport\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x33\n\x07metrics\x18\x02 \x03(\x0b\x32\".kuberl.v1.StepReport.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x89\x02\n\x05Order\x12\'\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x17.kuberl.v1.Order.Action\x12\x10\n\x08recorded\x18\x02 \x01(\x03\x12)\n\x08settings\x18\x03 \x01(\x0b\x32\x17.kuberl.v1.StepSettings\x12$\n\tbroadcast\x18\x04 \x01(\x0b\x32\x11.kuberl.v1.Member\x12\"\n\x1amax_tokens_per_micro_batch\x18\x05 \x01(\x03\"P\n\x06\x41\x63tion\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0b\n\x07PUBLISH\x10\x02\x12\x0e\n\nCHECKPOINT\x10\x03\x12\n\n\x06\x45XPORT\x10\x04\x12\x08\n\x04STOP\x10\x05\"\xb3\x03\n\x0cStepSettings\x12\x15\n\rlearning_rate\x18\x01 \x01(\x01\x12\x14\n\x0cweight_decay\x18\x02 \x01(\x01\x12\x15\n\rmax_grad_norm\x18\x03 \x01(\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x1b\n\x13\x62\x65havior_weight_cap\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\t\x12\x18\n\x10loss_aggregation\x18\x07 \x01(\t\x12\x18\n\x10longest_response\x18\x08 \x01(\x03\x12\x10\n\x08\x63lip_low\x18\t \x01(\x01\x12\x11\n\tclip_high\x18\n \x01(\x01\x12\x11\n\tdual_clip\x18\x0b \x01(\x01\x12\x14\n\x0cmini_batches\x18\x0c \x01(\x05\x12\x16\n\x0ekl_coefficient\x18\r \x01(\x01\x12\x1b\n\x13\x65ntropy_coefficient\x18\x0e \x01(\x01\x12\x12\n\nsupervised\x18\x0f \x01(\x08\x12\x1c\n\x14\x63ritic_learning_rate\x18\x10 \x01(\x01\x12\x13\n\x0b\x63ritic_only\x18\x11 \x01(\x08\x12\r\n\x05gamma\x18\x12 \x01(\x01\x12\x12\n\ngae_lambda\x18\x13 \x01(\x01\"\x90\x01\n\x10TrainingSequence\x12\x11\n\tadvantage\x18\x01 \x01(\x01\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x11\n\tloss_mask\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12\x10\n\x08versions\x18\x05 \x01(\x0c\x12\x0f\n\x07\x65pisode\x18\x06 \x01(\t\x12\x0e\n\x06reward\x18\x07 \x01(\x01\"\\\n\tOrderPart\x12\x1f\n\x05order\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.Order\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.kuberl.v1.TrainingSequence\"\x0e\n\x0cModelRequest\"k\n\nModelFiles\x12/\n\x05\x66iles\x18\x01 \x03(\x0b\x32 .kuberl.v1.ModelFiles.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xb4\x01\n\tJobStatus\x12\x10\n\x08\x61\x63tivity\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\r\n\x05steps\x18\x03 \x01(\x03\x12\x18\n\x0breward_mean\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\"\n\x07members\x18\x06 \x03(\x0b\x32\x11.kuberl.v1.Member\x12\x17\n\x0fwanted_rollouts\x18\x07 \x01(\x05\x42\x0e\n\x0c_reward_mean2\xf3\x01\n\x0b\x43oordinator\x12\x30\n\tHeartbeat\x12\x11.kuberl.v1.Member\x1a\x10.kuberl.v1.Peers\x12<\n\tNextOrder\x12\x17.kuberl.v1.TrainerState\x1a\x14.kuberl.v1.OrderPart0\x01\x12:\n\x08GetModel\x12\x17.kuberl.v1.ModelRequest\x1a\x15.kuberl.v1.ModelFiles\x12\x38\n\x06Status\x12\x18.kuberl.v1.StatusRequest\x1a\x14.kuberl.v1.JobStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,37 +38,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMBER']._serialized_start=43
   _globals['_MEMBER']._serialized_end=268
   _globals['_PEERS']._serialized_start=270
-  _globals['_PEERS']._serialized_end=331
-  _globals['_WEIGHTSID']._serialized_start=333
-  _globals['_WEIGHTSID']._serialized_end=379
-  _globals['_SYNC']._serialized_start=381
-  _globals['_SYNC']._serialized_end=455
-  _globals['_TRAINERSTATE']._serialized_start=458
-  _globals['_TRAINERSTATE']._serialized_end=605
-  _globals['_STEPREPORT']._serialized_start=607
-  _globals['_STEPREPORT']._serialized_end=734
-  _globals['_STEPREPORT_METRICSENTRY']._serialized_start=688
-  _globals['_STEPREPORT_METRICSENTRY']._serialized_end=734
-  _globals['_ORDER']._serialized_start=737
-  _globals['_ORDER']._serialized_end=1002
-  _globals['_ORDER_ACTION']._serialized_start=922
-  _globals['_ORDER_ACTION']._serialized_end=1002
-  _globals['_STEPSETTINGS']._serialized_start=1005
-  _globals['_STEPSETTINGS']._serialized_end=1440
-  _globals['_TRAININGSEQUENCE']._serialized_start=1443
-  _globals['_TRAININGSEQUENCE']._serialized_end=1587
-  _globals['_ORDERPART']._serialized_start=1589
-  _globals['_ORDERPART']._serialized_end=1692
-  _globals['_MODELREQUEST']._serialized_start=1694
-  _globals['_MODELREQUEST']._serialized_end=1708
-  _globals['_MODELFILES']._serialized_start=1710
-  _globals['_MODELFILES']._serialized_end=1817
-  _globals['_MODELFILES_FILESENTRY']._serialized_start=1773
-  _globals['_MODELFILES_FILESENTRY']._serialized_end=1817
-  _globals['_STATUSREQUEST']._serialized_start=1819
-  _globals['_STATUSREQUEST']._serialized_end=1834
-  _globals['_JOBSTATUS']._serialized_start=1837
-  _globals['_JOBSTATUS']._serialized_end=2017
-  _globals['_COORDINATOR']._serialized_start=2020
-  _globals['_COORDINATOR']._serialized_end=2263
+  _globals['_PEERS']._serialized_end=358
+  _globals['_WEIGHTSID']._serialized_start=360
+  _globals['_WEIGHTSID']._serialized_end=406
+  _globals['_SYNC']._serialized_start=408
+  _globals['_SYNC']._serialized_end=482
+  _globals['_TRAINERSTATE']._serialized_start=485
+  _globals['_TRAINERSTATE']._serialized_end=632
+  _globals['_STEPREPORT']._serialized_start=634
+  _globals['_STEPREPORT']._serialized_end=761
+  _globals['_STEPREPORT_METRICSENTRY']._serialized_start=715
+  _globals['_STEPREPORT_METRICSENTRY']._serialized_end=761
+  _globals['_ORDER']._serialized_start=764
+  _globals['_ORDER']._serialized_end=1029
+  _globals['_ORDER_ACTION']._serialized_start=949
+  _globals['_ORDER_ACTION']._serialized_end=1029
+  _globals['_STEPSETTINGS']._serialized_start=1032
+  _globals['_STEPSETTINGS']._serialized_end=1467
+  _globals['_TRAININGSEQUENCE']._serialized_start=1470
+  _globals['_TRAININGSEQUENCE']._serialized_end=1614
+  _globals['_ORDERPART']._serialized_start=1616
+  _globals['_ORDERPART']._serialized_end=1708
+  _globals['_MODELREQUEST']._serialized_start=1710
+  _globals['_MODELREQUEST']._serialized_end=1724
+  _globals['_MODELFILES']._serialized_start=1726
+  _globals['_MODELFILES']._serialized_end=1833
+  _globals['_MODELFILES_FILESENTRY']._serialized_start=1789
+  _globals['_MODELFILES_FILESENTRY']._serialized_end=1833
+  _globals['_STATUSREQUEST']._serialized_start=1835
+  _globals['_STATUSREQUEST']._serialized_end=1850
+  _globals['_JOBSTATUS']._serialized_start=1853
+  _globals['_JOBSTATUS']._serialized_end=2033
+  _globals['_COORDINATOR']._serialized_start=2036
+  _globals['_COORDINATOR']._serialized_end=2279
 # @@protoc_insertion_point(module_scope)
