@@ -17,7 +17,7 @@ help:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) pip
-	$(BIN)/python $(INSTALL) --editable '.[train,s3,operator]' --group dev
+	$(BIN)/python $(INSTALL) --editable '.[train,s3,tracking,operator]' --group dev
 	touch $@
 
 # vLLM's wheel asks for a CUDA torch and GPU libraries, which the CPU suite does without.
@@ -96,7 +96,7 @@ images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 image-operator image-cpu image-cuda: image-%:
 	$(BUILDER) build $(BUILD_OPTIONS) --tag $(REGISTRY)/kuberl-$*:$(TAG) $(RECIPE_$*) .
 RECIPE_operator := --file images/services.Dockerfile --build-arg EXTRA=operator
-RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3
+RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3,tracking
 RECIPE_cuda := --file images/cuda.Dockerfile
 
 push: ## Push the images

@@ -28,15 +28,21 @@ async def asynchrony() -> None:
                 marks = []
                 for step in (2 + staleness, 14 + staleness):
                     await running.reach(step)
-                    marks.append((time.monotonic(), sum(engine.tokens for engine in running.engines)))
+                    marks.append(
+                        [
+                            time.monotonic(),
+                            *map(sum, zip(*((e.tokens, e.reading) for e in running.engines), strict=True)),
+                        ]
+                    )
                 lines = running.project.lines()[1:]
             seconds = lines[-1]["time"] - lines[0]["time"]
             pace[staleness] = sum(line["sampled_tokens"] for line in lines[1:]) / seconds
-            decoding = (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0]) / timing.decoded
+            spent, tokens, reading = (end - start for start, end in zip(*marks, strict=True))
+            spent *= timing.replicas * timing.slots
             print(
                 f"trainer of {trained} tokens/s, maxStaleness {staleness}:",
                 f"trainer {pace[staleness] / trained:.0%} busy,",
-                f"slots {decoding / (timing.replicas * timing.slots):.0%},",
+                f"slots {tokens / timing.decoded / spent:.0%} decoding and {reading / spent:.0%} reading,",
                 f"{pace[staleness] / pace[0]:.2f} x synchronous",
             )
 

@@ -54,6 +54,7 @@ class Engine:
         self.staging = torch.zeros(LAYOUT.size, dtype=torch.uint8)
         self._timing, self._prompt, self._stop, self._slots = timing, prompt, stop, asyncio.Semaphore(timing.slots)
         self.tokens = self.open = 0
+        self.reading = 0.0  # seconds of its slots
 
     async def generate(self, request):
         timing, done = self._timing, len(request.token_ids) - self._prompt
@@ -65,6 +66,7 @@ class Engine:
         try:
             async with self._slots:
                 begun = time.monotonic() + (len(request.token_ids) / 50 - done) / timing.decoded
+                self.reading += len(request.token_ids) / 50 / timing.decoded
                 while done < length:
                     await asyncio.sleep(min(timing.tick, begun + length / timing.decoded - time.monotonic()))
                     if new := reply[done : max(int((time.monotonic() - begun) * timing.decoded), 0)]:

@@ -6,6 +6,6 @@ ARG PIP_OPTIONS=""
 COPY pyproject.toml README.md LICENSE /src/
 COPY services /src/services
 COPY operator /src/operator
-RUN python3 -m pip install --no-cache-dir ${PIP_OPTIONS} "/src[vllm,s3]" && rm -r /src
+RUN python3 -m pip install --no-cache-dir ${PIP_OPTIONS} "/src[vllm,s3,tracking]" && rm -r /src
 USER 10001
 ENTRYPOINT []

@@ -1,10 +1,12 @@
-"""The RLJob reference page, from the schema."""
+"""The reference pages: the RLJob, from its schema, and the metrics."""
 
+import importlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from kuberl.spec.job import RLJob
+from kuberl.telemetry.instruments import MOST_SERIES, Metric
 
 Schema = dict[str, Any]
 
@@ -23,6 +25,24 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 def page() -> str:
     definitions = RLJob.model_json_schema()["$defs"]
     return "\n".join([_INTRODUCTION, *_section("spec", "JobSpec", definitions, {})])
+
+
+def metrics_page() -> str:
+    for module in ("kuberl.telemetry.metrics", "kuberl_operator.metrics"):
+        importlib.import_module(module)
+    rows = (f"| `{each.name}` | {each.kind} | {', '.join(each.labels)} | {each.meaning} |\n" for each in Metric.ALL)
+    return f"""# Metrics
+
+<!-- Written by `make generate` from the two metrics.py. -->
+
+Each process answers `/healthz`, `/readyz` and `/metrics` on a plain HTTP port. Every series of a job also has the
+labels `rljob`, `role` and `replica`, as have the Prometheus client's own process metrics. A metric appears once it has
+a value. Past {MOST_SERIES} series of one metric in one process, new ones share a series labelled `other`. Of a trainer
+pod, only the first rank is scraped.
+
+| Name | Type | Labels | Meaning |
+|---|---|---|---|
+{"".join(rows)}"""
 
 
 def _section(path: str, name: str, definitions: dict[str, Schema], seen: dict[str, str]) -> Iterator[str]:

@@ -22,3 +22,14 @@ operator:
   nodeSelector: {}
   tolerations: []
   priorityClassName: ""
+
+monitoring:
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboards: true
+  # These two are made only in a cluster that has the Prometheus Operator's resources.
+  podMonitor: true
+  alerts: true
+  # How long a job may go without a step before it is called stalled.
+  stalledAfter: 30m
+  # For all three, such as the `release` label by which kube-prometheus-stack selects them.
+  labels: {}

@@ -21,11 +21,14 @@ from kuberl.cluster import api
 from kuberl.cluster.api import Api, ApiError
 from kuberl.cluster.layout import JOB_LABEL
 from kuberl.mesh.waiting import first_of
+from kuberl.telemetry import logs
+from kuberl.telemetry.instruments import exposition
+from kuberl_operator import metrics
 from kuberl_operator.plan import Settings
 from kuberl_operator.progress import Progress
 from kuberl_operator.reconcile import Reconciler
 from kuberl_operator.status import Images
-from kuberl_operator.work import Key, WorkQueue
+from kuberl_operator.work import Key, WorkQueue, about
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +58,18 @@ class Operator:
         while True:
             key = await self._queue.take()
             try:
-                again_in = await asyncio.wait_for(self._reconciler.reconcile(key), RECONCILE_SECONDS)
+                with metrics.RECONCILE_SECONDS().time():
+                    again_in = await asyncio.wait_for(self._reconciler.reconcile(key), RECONCILE_SECONDS)
+                metrics.RECONCILES("ok").inc()
                 del self._errors[key]
             except Exception as error:
                 self._errors[key] += 1
                 again_in = min(0.1 * 2 ** min(self._errors[key], 10), 60)
                 # A conflict only means that the job changed meanwhile.
-                if not (isinstance(error, ApiError) and error.code == 409):
-                    log.warning("%s/%s: %r", *key, error, exc_info=not isinstance(error, _PASSING))
+                conflict = isinstance(error, ApiError) and error.code == 409
+                metrics.RECONCILES("conflict" if conflict else "error").inc()
+                if not conflict:
+                    log.warning("%r", error, exc_info=not isinstance(error, _PASSING), extra=about(key))
             self._queue.done(key, again_in)
 
     async def _resync(self) -> None:
@@ -121,15 +128,13 @@ class Operator:
         async def ready(_: web.Request) -> web.Response:
             return web.Response(status=200 if self._ready.is_set() else 503)
 
-        async def metrics(_: web.Request) -> web.Response:
-            return web.Response(body=prometheus_client.generate_latest(), content_type="text/plain", charset="utf-8")
+        async def scrape(_: web.Request) -> web.Response:
+            return web.Response(body=exposition(role="operator"), content_type="text/plain", charset="utf-8")
 
-        waiting = prometheus_client.Gauge(
-            "kuberl_operator_queued_jobs", "Jobs that wait to be, or are being, reconciled."
-        )
-        waiting.set_function(lambda: len(self._queue))
+        metrics.QUEUED().set_function(lambda: len(self._queue))
+        prometheus_client.REGISTRY.register(self._reconciler.jobs)
         app = web.Application()
-        app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)])
+        app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", scrape)])
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, self._options.host, self._options.http_port).start()
@@ -146,8 +151,8 @@ def main() -> None:
     add("--host", default="127.0.0.1", help="the address of /healthz, /readyz and /metrics (default: %(default)s)")
     add("--http-port", type=int, default=8080, help="their port (default: %(default)s)")
     options = parser.parse_args()
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("kuberl_operator").setLevel(logging.INFO)
+    logs.FIELDS.update(role="operator")
+    logs.configure("kuberl_operator", as_json=True)
 
     async def run() -> None:
         async with api.connect("kuberl-operator") as cluster:

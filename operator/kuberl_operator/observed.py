@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from kuberl.cluster.api import Object
+from kuberl.cluster.layout import MAIN
 from kuberl.v1.coordinator_pb2 import JobStatus
-
-MAIN = "main"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from kuberl.cluster import layout
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import ROLE_LABEL
 from kuberl.errors import InputError
@@ -47,10 +48,8 @@ class Plan:
 
 def parse(job: Object) -> RLJob | str:
     """The job, or what is wrong with it. The API server cannot check every rule."""
-    names = {key: job["metadata"][key] for key in ("name", "namespace")}
-    document = {"apiVersion": job["apiVersion"], "kind": job["kind"], "metadata": names, "spec": job["spec"]}
     try:
-        return manifest.validate(document, {(): names["name"]})
+        return manifest.from_cluster(job)
     except InputError as error:
         return str(error)
 
@@ -62,7 +61,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         status, job = lifecycle.autoscaled(status, job, seen.progress.wanted_rollouts if seen.progress else 0)
     claims: dict[str, Object] = dict(seen.claims)
     if not isinstance(job, str) and (claim := storage.claim_to_make(job, claims)):
-        claims[storage.run_claim(job)] = claim
+        claims[layout.run_claim(job)] = claim
     status = report.with_replicas(_decide(status, job, seen, claims, settings, now), seen)
 
     if status.finished or isinstance(job, str):

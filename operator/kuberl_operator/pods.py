@@ -3,19 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kuberl.cluster import layout
 from kuberl.cluster.api import Object
-from kuberl.cluster.layout import AGENT_PORT, CODE_FOLDER, GRPC_PORT, HTTP_PORT, INDEX_LABEL, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import (
+    AGENT_PORT,
+    CODE_FOLDER,
+    GRPC_PORT,
+    HTTP_PORT,
+    INDEX_LABEL,
+    JOB_LABEL,
+    MAIN,
+    ROLE_LABEL,
+)
 from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.job import RLJob
 from kuberl_operator import children, kueue, storage
-from kuberl_operator.observed import MAIN
 from kuberl_operator.status import Slot, Status
 
 GPU = "nvidia.com/gpu"
-USER = 10001
 MANIFEST = "kuberl.dev/manifest"
-_STORAGE, _ORIGIN = f"{POD_ROOT}/storage", f"{POD_ROOT}/origin"
+_ORIGIN = f"{POD_ROOT}/origin"
 _TIED = "kuberl.dev/tied-to-node"
 # For lists that a pod template merges into, what names an item.
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
@@ -25,21 +33,15 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
     workload = next(each for each in roles.workloads(job.spec) if each.role == slot.role)
     volumes, mounts = _volumes(owner, job, slot.role, claims, status.step)
     pod: Object = {
+        "metadata": {"annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(HTTP_PORT)}},
         "spec": {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # their variables collide with vLLM's
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": USER,
-                "runAsGroup": USER,
-                "fsGroup": USER,
-                "fsGroupChangePolicy": "OnRootMismatch",
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": layout.POD_SECURITY,
             "containers": [_container(owner, job, slot, workload, status) | {"volumeMounts": mounts}],
             "volumes": volumes,
             "tolerations": [{"key": GPU, "operator": "Exists"}] if workload.gpus else [],
-        }
+        },
     }
     if slot.role == "sandbox":
         pod = merge(pod, {"spec": {"runtimeClassName": job.spec.sandbox and job.spec.sandbox.runtime_class_name}})
@@ -82,6 +84,7 @@ def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
         "http-port": HTTP_PORT,
         "rank": slot.index,
         "exit-file": "/dev/termination-log",
+        "job-name": job.metadata.name,
     }
     switches = ["--unconfined"] if job.spec.sandbox and job.spec.sandbox.unconfined else []
     if slot.role != "sandbox":
@@ -89,7 +92,7 @@ def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
         flags |= {
             "job": f"{POD_ROOT}/job/job.yaml",
             "manifest-folder": f"{POD_ROOT}/home/files",
-            "dir": f"{(job.spec.storage.uri or _STORAGE).rstrip('/')}/{job.metadata.namespace}/{job.metadata.name}",
+            "dir": layout.run_place(job),
             "coordinator": service("coordinator"),
             "gang": slot.name.rpartition("-")[2],
         }
@@ -97,7 +100,7 @@ def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
         peers = [each.role for each in roles.workloads(job.spec) if each.role in ("environment", "sandbox")]
         flags |= {"agent-port": AGENT_PORT, **{role: service(role) for role in peers}}
         flags |= {"neighbours": f"{_ORIGIN}/{job.metadata.namespace}"} if storage.origin_claim(job) else {}
-    return [*switches, *(f"--{flag}={value}" for flag, value in flags.items())]
+    return [*switches, "--json-logs", *(f"--{flag}={value}" for flag, value in flags.items())]
 
 
 def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
@@ -131,7 +134,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
         # Two hours to install packages, load a model and meet the other ranks.
         "startupProbe": probe("/readyz", 2, 3600),
         "livenessProbe": probe("/healthz", 10, 6),
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": layout.CONTAINER_SECURITY,
     }
 
 
@@ -156,8 +159,8 @@ def _volumes(
     volumes = [{"name": name, **source} for name, (_, source) in sources.items()]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in sources.items()]
     paths = {mount.path: mount.claim_name for mount in job.spec.mounts if role != "sandbox"}
-    if roles.uses_run_folder(job.spec, role) and storage.run_claim(job):
-        paths[_STORAGE] = storage.run_claim(job)
+    if roles.uses_run_folder(job.spec, role) and layout.run_claim(job):
+        paths[layout.STORAGE] = layout.run_claim(job)
     # A claim that is mounted twice must still be one volume.
     for index, claim in enumerate(dict.fromkeys(paths.values())):
         source = {"claimName": claim, "readOnly": storage.is_read_only(claims[claim])}

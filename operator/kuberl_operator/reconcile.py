@@ -9,19 +9,20 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kuberl.cluster.api import Api, ApiError, Object
-from kuberl.cluster.layout import GRPC_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import GRPC_PORT, JOB_LABEL, MAIN, ROLE_LABEL
 from kuberl.errors import printable
 from kuberl.mesh.identity import OBSERVER
 from kuberl.mesh.node import join_address
 from kuberl.spec.job import RLJob
+from kuberl.telemetry import logs
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import children, obstacles, storage
-from kuberl_operator.observed import MAIN, Observed, Refusal, condition, is_deleted, owns
+from kuberl_operator import children, metrics, obstacles, storage
+from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, owns
 from kuberl_operator.plan import Plan, Settings, parse, plan
 from kuberl_operator.progress import Progress
 from kuberl_operator.report import Event
 from kuberl_operator.status import Loss, Status
-from kuberl_operator.work import Key
+from kuberl_operator.work import Key, about
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Reconciler:
         # With the uid and generation of the job that met it. Lost in a restart, and then simply met again.
         self._refusals: dict[Key, tuple[tuple[str, int], Refusal]] = {}
         self._versions: Counter[str] = Counter()
+        self.jobs = metrics.Jobs()
 
     def heard_of(self, kind: str, version: int) -> None:
         """No later look at this kind is older than an object that has been seen."""
@@ -44,12 +46,14 @@ class Reconciler:
         raw = await self._api.get("RLJob", *key)
         if raw is None or is_deleted(raw):
             self._refusals.pop(key, None)
+            self.jobs.note(key, None)
             await self._progress.forget(key)
             return None
         job, now = parse(raw), datetime.now(UTC).replace(microsecond=0)
         seen = await self._observe(key, raw, job, now)
         planned = plan(seen, job, self._settings, now)
-        await self._write_status(raw, planned)
+        await self._write_status(key, raw, planned)
+        self.jobs.note(key, planned.status)
         refusal = await self._carry_out(seen, planned, now)
         self._refusals.pop(key, None)
         if refusal:
@@ -106,18 +110,16 @@ class Reconciler:
         await self._progress.forget(key)
         return None
 
-    async def _write_status(self, raw: Object, planned: Plan) -> None:
+    async def _write_status(self, key: Key, raw: Object, planned: Plan) -> None:
         status, before = planned.status, Status.model_validate(raw.get("status", {}))
         if status == before:
             return
         for field in ("first_failure", "last_restart"):
             if (loss := getattr(status, field)) != getattr(before, field) and loss and loss.exit_code is not None:
-                status = status.but(**{field: await self._with_log(raw["metadata"]["namespace"], loss)})
+                status = status.but(**{field: await self._with_log(key[0], loss)})
         await self._api.replace_status(raw | {"status": status.json_value()})
         for event in planned.events:
-            log.info(
-                "%s/%s: %s: %s", raw["metadata"]["namespace"], raw["metadata"]["name"], event.reason, event.message
-            )
+            log.info("%s: %s", event.reason, event.message, extra=about(key))
             with contextlib.suppress(ApiError):  # the status says the same
                 await self._api.create(_event(raw, event))
 
@@ -126,7 +128,7 @@ class Reconciler:
             tail = await self._api.log_tail(namespace, loss.pod, MAIN, _LOG_LINES)
         except (ApiError, TimeoutError) as error:
             tail = f"(the log could not be read: {error})"
-        return loss.but(log_tail=printable(tail)[-_LOG_CHARACTERS:])
+        return loss.but(log_tail=printable("\n".join(map(logs.readable, tail.splitlines())))[-_LOG_CHARACTERS:])
 
     async def _carry_out(self, seen: Observed, planned: Plan, now: datetime) -> Refusal | None:
         api = self._api

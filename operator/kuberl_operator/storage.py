@@ -3,14 +3,9 @@
 from collections.abc import Mapping
 
 from kuberl.cluster.api import Object
-from kuberl.cluster.layout import JOB_LABEL
+from kuberl.cluster.layout import JOB_LABEL, run_claim
 from kuberl.spec import roles
 from kuberl.spec.job import RLJob
-
-
-def run_claim(job: RLJob) -> str:
-    """Empty for a run in an object store."""
-    return "" if job.spec.storage.uri else job.spec.storage.claim_name or f"{job.metadata.name}-runs"
 
 
 def origin_claim(job: RLJob, step: int = 0) -> str:

@@ -7,6 +7,11 @@ import contextlib
 Key = tuple[str, str]
 
 
+def about(key: Key) -> dict[str, object]:
+    """The `extra` of a log line about this job."""
+    return {"fields": {"namespace": key[0], "job": key[1]}}
+
+
 class WorkQueue:
     """A key waits once however often it is added, and only one worker has it at a time."""
 

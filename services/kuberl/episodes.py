@@ -95,3 +95,7 @@ class Episode:
     @property
     def trained(self) -> bool:
         return not (self.failed or self.filtered)
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.failed else "filtered" if self.filtered else "trained"

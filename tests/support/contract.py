@@ -44,6 +44,7 @@ class Reply:
     logprobs: list
     versions: set
     finish: int
+    of_token: list = dataclasses.field(default_factory=list)
 
 
 class Replica:
@@ -90,6 +91,7 @@ class Replica:
                 reply.token_ids += chunk.token_ids
                 reply.logprobs += chunk.logprobs
                 reply.versions.add(chunk.version)
+                reply.of_token += [chunk.version] * len(chunk.token_ids)
                 reply.finish = chunk.finish
                 if on_chunk:
                     on_chunk()
@@ -158,17 +160,17 @@ class EngineContract:
         reply = await replica.generate(seed=3, stop_token_ids=[whole[4]])
         assert (reply.token_ids, reply.finish) == (whole[: whole.index(whole[4]) + 1], Chunk.STOP)
 
-    async def test_a_swap_ends_a_stream_with_the_tokens_that_it_has(self, replica):
+    async def test_a_reply_goes_on_through_a_swap_and_each_token_has_its_version(self, replica):
         old, begun = await replica.load(replica.models[0]), asyncio.Event()
         generating = asyncio.create_task(replica.generate(max_new_tokens=1900, on_chunk=begun.set))
         await begun.wait()
         new = await replica.load(replica.models[1])
-        first = await generating
-        assert (first.finish, first.versions) == (Chunk.INTERRUPTED, {old})
-        assert_sampled_from(replica.models[0], first)
-        rest = await replica.generate(PROMPT + first.token_ids)
-        assert rest.versions == {new}
-        assert_sampled_from(replica.models[1], rest, PROMPT + first.token_ids)
+        reply = await generating
+        cut = reply.of_token.index(new)
+        assert reply.finish == Chunk.LENGTH and reply.of_token == [old] * cut + [new] * (1900 - cut)
+        for model, start, end in ((replica.models[0], 0, cut), (replica.models[1], cut, 1900)):
+            part = Reply(reply.token_ids[start:end], reply.logprobs[start:end], set(), 0)
+            assert_sampled_from(model, part, PROMPT + reply.token_ids[:start])
 
     async def test_weights_older_than_a_request_allows_do_not_serve_it(self, replica):
         reply = await replica.generate(min_version=await replica.load(replica.models[0]) + 1)

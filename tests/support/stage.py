@@ -10,6 +10,7 @@ from kuberl.coordinator.generation import Decoding
 from kuberl.coordinator.groups import GroupRunner
 from kuberl.coordinator.router import Router
 from kuberl.coordinator.sessions import describe_tools
+from kuberl.coordinator.timesheet import Timesheet
 from kuberl.data.tasks import load_tasks
 from kuberl.environment import main as environment
 from kuberl.episodes import GroupId
@@ -70,7 +71,7 @@ class Stage:
         (self.source,) = load_tasks(spec, self.chat, tools)
         self.endpoint = Endpoint("tiny")
         await self.endpoint.start("127.0.0.1", 0)
-        self._runner = GroupRunner(spec, self.chat, self.routers, self.endpoint)
+        self._runner = GroupRunner(spec, self.chat, self.routers, self.endpoint, Timesheet())
 
     async def serve(self, role):
         async def rollout():

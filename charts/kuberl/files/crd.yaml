@@ -1131,6 +1131,33 @@ spec:
                     minimum: 1
                 default:
                   everyMinutes: 15.0
+              tracking:
+                description: Where else the figures go. These need the `tracking`
+                  extra, and their failure never stops training.
+                type: object
+                properties:
+                  tensorboard:
+                    description: Writes every figure to `tensorboard/` in the run
+                      folder.
+                    type: boolean
+                    default: false
+                  wandb:
+                    description: Sends every figure to Weights & Biases, if set, even
+                      to `{}`.
+                    type: object
+                    properties:
+                      project:
+                        description: The W&B project. The run is named after the job,
+                          and the key comes from `WANDB_API_KEY`.
+                        type: string
+                        minLength: 1
+                        default: kuberl
+                      entity:
+                        description: 'The team. Unset: the key''s default.'
+                        type: string
+                        minLength: 1
+                default:
+                  tensorboard: false
               coordinator:
                 description: The service that runs episodes and keeps the journal.
                 type: object

@@ -15,6 +15,7 @@ spec:
   template:
     metadata:
       labels: {{- include "kuberl.labels" . | nindent 8 }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       serviceAccountName: {{ include "kuberl.name" . }}
       securityContext:

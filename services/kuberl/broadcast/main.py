@@ -15,6 +15,7 @@ from kuberl.broadcast.delivery import Fanout, Parcel, Replica, store
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
+from kuberl.telemetry import metrics
 from kuberl.v1.broadcast_pb2_grpc import add_BroadcastServicer_to_server
 from kuberl.v1.coordinator_pb2 import Sync
 
@@ -37,6 +38,7 @@ class Broadcaster:
     def hold(self, version: Version) -> None:
         log.info("assembled version %d in %.3f s", version.id.version, time.monotonic() - version.first_shard_time)
         self._newest = version
+        metrics.BROADCAST_VERSION().set(version.id.version)
         self._node.changes.notify()
 
     def take_back(self) -> bool:
@@ -92,6 +94,8 @@ class Broadcaster:
                 await asyncio.wait(streams)
         seconds = time.monotonic() - version.first_shard_time
         log.info("version %d went to %d replicas by %s in %.2f s", version.id.version, len(ready), transport, seconds)
+        metrics.SYNC_SECONDS(transport).observe(seconds)
+        metrics.SYNC_BYTES().inc(parcel.size)
         syncs = self._node.member.syncs
         syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=parcel.size, transport=transport))
         del syncs[:-_SYNCS_KEPT]

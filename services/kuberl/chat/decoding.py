@@ -1,4 +1,4 @@
-"""From tokens to text. A byte-level vocabulary is only a table, and reading that is ten times as fast."""
+"""From tokens to text. A byte-level vocabulary is only a table, which is quicker to read than to ask."""
 
 import functools
 from collections.abc import Callable, Sequence

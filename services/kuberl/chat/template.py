@@ -64,15 +64,20 @@ class Chat:
         added = self._tokenizer.added_tokens_decoder
         self._control_ids = {token.content: index for index, token in added.items() if token.special}
         self._control = _any_of(self._control_ids)
-        # A group's episodes begin alike.
+        # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
         self._tokenised = functools.lru_cache(16)(self._encode)
-        self._text = decoder(self._tokenizer, skip_special_tokens=True)
+        self._text = functools.lru_cache(16)(decoder(self._tokenizer, skip_special_tokens=True))
         self._raw_text = decoder(self._tokenizer, skip_special_tokens=False)
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
         self._control_or_tag = _any_of([*self._control_ids, *tags])
         self.stop_token_ids = sorted(_declared_stops(model, config, self._tokenizer) | self._end_of_turn())
+
+    def vocabulary(self) -> str | None:
+        """As a tokenizer.json, if it can be one."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        return str(backend.to_str()) if backend else None
 
     def prompt_ids(
         self, messages: Sequence[Message], prefill: str | None = None, tools: Sequence[ToolSchema] = ()
@@ -164,7 +169,7 @@ class Chat:
 
     def text(self, token_ids: Sequence[int]) -> str:
         """For rewards and people. It is never encoded again."""
-        return self._text(token_ids)
+        return self._text(tuple(token_ids))
 
     def raw_text(self, token_ids: Sequence[int]) -> str:
         return self._raw_text(token_ids)

@@ -2,13 +2,14 @@
 
 import argparse
 import errno
+import functools
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 from kuberl import __version__
-from kuberl.cli import serve
+from kuberl.cli import serve, watch
 from kuberl.errors import InputError, JobError, printable
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
@@ -60,6 +61,7 @@ def parser() -> argparse.ArgumentParser:
     scale.add_argument("run", metavar="RUN", help="a run folder, or the name of an RLJob in the current cluster")
     scale.add_argument("replicas", type=int, metavar="N")
     scale.add_argument("-n", "--namespace", help="the RLJob's (default: that of the current context)")
+    watch.add_commands(functools.partial(command, takes_job=False))
     serve.add_arguments(
         command("serve", "Run one service of a job. `kuberl run` and the operator start these.", takes_job=False)
     )
@@ -69,6 +71,8 @@ def parser() -> argparse.ArgumentParser:
 def dispatch(args: argparse.Namespace) -> None:
     if args.command == "serve":
         serve.serve(args)
+    elif args.command in watch.COMMANDS:
+        watch.dispatch(args)
     elif args.command == "export":
         from kuberl.cli.export import export_run
 

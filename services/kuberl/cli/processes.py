@@ -124,7 +124,8 @@ class LocalJob:
         template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._run, self._private, self._gpus, self._template = run.local, private, gpus, template
+        self._name = job.metadata.name
+        self._logs, self._private, self._gpus, self._template = run.logs, private, gpus, template
         workloads = roles.workloads(fitted, evaluate_only=mode == "evaluate")[: 2 if mode == "replay" else None]
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
@@ -140,7 +141,7 @@ class LocalJob:
         self.observer = identity.issue(authority, identity.OBSERVER, now, lifetime)
         (private / "job.yaml").write_text(manifest.dump(job), "utf-8")
         (private / "fitted.yaml").write_text(manifest.dump(job.model_copy(update={"spec": fitted})), "utf-8")
-        (run.local / "logs").mkdir(parents=True, exist_ok=True)
+        run.logs.mkdir(parents=True, exist_ok=True)
         self._common = common = [
             f"--job={private / 'job.yaml'}",
             f"--fitted={private / 'fitted.yaml'}",
@@ -195,13 +196,14 @@ class LocalJob:
             "--exit-with-stdin",
             f"--identity={self._private / role}",
             f"--name={name}",
+            f"--job-name={self._name}",
             f"--rank={index}",
             f"--http-port={http_port}",
             f"--exit-file={exit_file}",
         ]
         # A role's own variables may be ones that a library reads as it loads.
         template = self._template if role in forks.ROLES and not (gpus or workload.settings.env) else None
-        log = self._run / "logs" / f"{name}.log"
+        log = self._logs / f"{name}.log"
         return Process(role, index, command, env, http_port, log, exit_file, gpus, template)
 
     def _reserve_port(self) -> int:

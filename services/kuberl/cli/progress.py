@@ -10,6 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from kuberl.errors import printable
+from kuberl.inspection.status import duration, number
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import LineReader, read
 from kuberl.v1.coordinator_pb2 import JobStatus
@@ -63,9 +64,8 @@ class Progress:
             if not self._live:
                 self.note(self._figures())
         for line in self._evaluations.read_new():
-            self.note(
-                f"evaluation at step {line['step']}: {line['task']} {_reward(line)} ({line['episodes']} episodes)"
-            )
+            result = f"{line['task']} {number(line['reward_mean'])} ({line['episodes']} episodes)"
+            self.note(f"evaluation at step {line['step']}: {result}")
         description = f"{self._figures()}  {self._activity}" if self._steps else self._activity
         self._bar.update(self._task, description=description, completed=self._step, total=self._steps or None)
 
@@ -76,9 +76,9 @@ class Progress:
             rate = sum(line["sampled_tokens"] for line in self._recent) / max(
                 sum(line["step_seconds"] for line in self._recent), 1e-9
             )
-            left = _duration(pace * max(self._steps - self._step, 0))
+            left = duration(pace * max(self._steps - self._step, 0))
             supervised = last["reward_mean"] is None and last["episodes"] and last["loss"] is not None
-            text += f"  loss {last['loss']:.3f}" if supervised else f"  reward {_reward(last)}"
+            text += f"  loss {last['loss']:.3f}" if supervised else f"  reward {number(last['reward_mean'])}"
             text += f"  {rate:,.0f} tokens/s  {left} left"
         return text
 
@@ -86,18 +86,9 @@ class Progress:
 def summary(run: RunFolder) -> str:
     steps, evaluations = read(run.metrics), read(run.evaluations)
     tokens, seconds = (sum(line[key] for line in steps) for key in ("sampled_tokens", "step_seconds"))
-    lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {_duration(seconds)}."]
+    lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {duration(seconds)}."]
     for task in dict.fromkeys(line["task"] for line in evaluations):
         own = [line for line in evaluations if line["task"] == task]
-        ends = [f"{_reward(line)} at step {line['step']}" for line in (own[:1] + own[1:][-1:])]
+        ends = [f"{number(line['reward_mean'])} at step {line['step']}" for line in (own[:1] + own[1:][-1:])]
         lines.append(f"Evaluation {task}: {' -> '.join(ends)}")
     return "\n".join([*lines, f"Model: {run.model}"])
-
-
-def _reward(line: dict[str, Any]) -> str:
-    return "none" if line["reward_mean"] is None else f"{line['reward_mean']:.3f}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{rest:02d}s"

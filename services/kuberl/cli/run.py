@@ -35,7 +35,8 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
         fitted, digests = _prepare(job.spec, manifest_folder, folder, evaluate_only=False)
         with _locked(folder.local) as lock:
             folder.open(job, manifest_folder, digests)
-            folder.scale_request.unlink(missing_ok=True)
+            for left in (folder.scale_request, folder.live):
+                left.unlink(missing_ok=True)
             _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
             if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template):
                 folder.update(state="stopped")
@@ -83,6 +84,8 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
         journal.copy(source, folder, steps[-1])
         for file in source.base.glob("*"):
             files.copy(file, folder.base / file.name)
+        if source.tokenizer.exists():
+            files.copy(source.tokenizer, folder.tokenizer)
         _say(f"Replaying {len(steps)} steps of {source.path} in {path}")
         if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay", template):
             folder.update(state="stopped")
@@ -97,11 +100,13 @@ def _template() -> forks.Template | None:
 def _prepare(spec: JobSpec, folder: Path, run: RunFolder, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
     from kuberl.cli import check
+    from kuberl.coordinator import tracking
     from kuberl.rollout.choice import choose_engine
     from kuberl.runs import origin
 
     fit = machine.fit(spec, len(machine.visible_gpus()), machine.cores(), evaluate_only=evaluate_only)
     engine = choose_engine(fit.spec)
+    tracking.check(spec)
     fitted, tasks = check.preflight(fit.spec, folder, run, evaluate_only=evaluate_only)
     digests = {each.task.name: each.digest() for each in tasks if not each.evaluation}
     if not evaluate_only:

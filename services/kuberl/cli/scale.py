@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from pathlib import Path
 
 from kuberl.errors import InputError, JobError
 from kuberl.runs import files
-from kuberl.runs.folder import RunFolder
+from kuberl.runs.folder import RunFolder, names_a_folder
 
 _ANSWER_SECONDS = 10
 
@@ -14,17 +13,16 @@ _ANSWER_SECONDS = 10
 def scale(run: str, replicas: int, namespace: str | None) -> None:
     if replicas < 1:
         raise InputError(f"N: a job needs at least 1 rollout replica, not {replicas}")
-    if Path(run).is_dir() or "/" in run:
+    if names_a_folder(run):
         _scale_here(RunFolder.at(run), replicas)
     else:
-        from kuberl.cli.submit import talking_to_the_cluster
         from kuberl.cluster import api
 
         async def patch() -> None:
             async with api.connect("kuberl") as cluster:
                 await cluster.scale(namespace or api.current_namespace(), run, replicas)
 
-        with talking_to_the_cluster(f"{run} is not a run folder, and "):
+        with api.explaining(f"{run} is not a run folder, and "):
             asyncio.run(patch())
     print(f"{run}: {replicas} rollout replicas")
 

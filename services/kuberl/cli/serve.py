@@ -20,6 +20,7 @@ from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec
+from kuberl.telemetry import logs
 
 if TYPE_CHECKING:
     from kuberl.mesh.node import Node
@@ -48,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=int, default=0, help="the trainer's rank")
     add("--gang", default="0", help="the same for trainer ranks that start together, and new at each start")
     add("--exit-file", type=Path, help="where to write the error that ends it, or the coordinator's last status")
+    add("--job-name", default="", metavar="NAME", help="for logs and metrics")
+    add("--json-logs", action="store_true", help="log JSON lines")
     # Between `kuberl run` or the operator and the processes that they start.
     add("--pod", action="store_true", help=argparse.SUPPRESS)
     add("--neighbours", type=Path, help=argparse.SUPPRESS)
@@ -59,8 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def serve(args: argparse.Namespace) -> NoReturn:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
-    logging.getLogger("kuberl").setLevel(logging.INFO)
+    logs.FIELDS.update(job=args.job_name, role=args.role)
+    logs.configure("kuberl", as_json=args.json_logs)
     if args.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     # Thousands of episodes may be open, each with a connection or a pipe.

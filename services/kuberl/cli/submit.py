@@ -2,21 +2,16 @@
 
 import asyncio
 import base64
-import contextlib
 import hashlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-from kubernetes.aio.config import ConfigException
-
 from kuberl.cli import bundle
 from kuberl.cluster import api
-from kuberl.cluster.api import ApiError, Object
+from kuberl.cluster.api import Object
 from kuberl.cluster.layout import ARCHIVE, JOB_LABEL
-from kuberl.errors import InputError, JobError
+from kuberl.errors import InputError
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
@@ -41,27 +36,11 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
     wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))
     if sent.sandbox:
         wanted["spec"].setdefault("sandbox", {})
-    with talking_to_the_cluster():
+    with api.explaining():
         namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
         asyncio.run(_apply(wanted, packed))
     print(f"rljob/{job.metadata.name}")
     print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def talking_to_the_cluster(preface: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ConfigException as error:
-        raise InputError(f"{preface}no cluster is configured: {error}") from None
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise JobError(f"cannot reach the cluster: {error or 'timed out'}") from None
-    except ApiError as error:
-        if error.code == 404 and "page not found" in str(error):
-            raise JobError("this cluster has no RLJob resource; install the Helm chart") from None
-        raise (InputError if error.code in (400, 404, 422) else JobError)(
-            f"{preface}the cluster refuses: {error}"
-        ) from None
 
 
 def _as_written(value: Any, written: Any) -> Any:

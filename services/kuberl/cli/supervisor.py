@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import aiohttp
 
@@ -37,6 +38,7 @@ class Supervisor:
         self._complete = False
         self._restarts: Counter[str] = Counter()
         self._step = self._wanted = 0
+        self._live: dict[str, Any] = {"activity": "starting", "steps": 0, "restarts": 0, "last_restart": None}
         self._ever_ready: set[str] = set()
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
         self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
@@ -54,6 +56,7 @@ class Supervisor:
         finally:
             self._job.close()
             self._write_processes()
+            self._write_live()
             self._progress.show(None)
         return self._complete
 
@@ -150,6 +153,7 @@ class Supervisor:
         if self._restarts[gang[0].name] > MAX_RESTARTS:
             raise JobError(f"{process.name} keeps failing: {reason}\nIts log is {process.log}")
         self._progress.note(f"Restarting {process.name}: {reason}")
+        self._live |= {"restarts": self._live["restarts"] + 1, "last_restart": f"{process.name}: {reason}"}
         for each in gang:
             each.kill()
             self._last_answer.pop(each.name, None)
@@ -175,6 +179,12 @@ class Supervisor:
         ]
         with contextlib.suppress(OSError):  # a service will say what is wrong with the disk
             files.replace(self._run.local / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+
+    def _write_live(self) -> None:
+        """For `kuberl status`, which has no key with which to ask the coordinator."""
+        with contextlib.suppress(OSError):  # not synced to the disk, since it is written so often
+            (staged := self._run.live.with_suffix(".new")).write_text(json.dumps(self._live | {"time": time.time()}))
+            staged.replace(self._run.live)
 
     async def _probe(self) -> None:
         async def ask(process: Process) -> None:
@@ -204,6 +214,9 @@ class Supervisor:
                     self._restarts.clear()
                 if status and not self._draining and status.wanted_rollouts != self._wanted:
                     self._autoscale(status.wanted_rollouts)
+                self._live["activity"] = status.activity if status else "waiting for coordinator"
+                self._live["steps"] = status.steps if status else self._live["steps"]
+                self._write_live()
                 await asyncio.to_thread(self._progress.show, status)  # an object store may keep it waiting
                 await asyncio.sleep(0.5)
         finally:

@@ -3,15 +3,19 @@
 import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import aiohttp
 import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
+
+from kuberl.errors import InputError, JobError
 
 Object = dict[str, Any]
 
@@ -53,6 +57,23 @@ def _reading_the_kubeconfig() -> Iterator[None]:
         yield
     except (TypeError, AttributeError, yaml.YAMLError) as error:
         raise config.ConfigException(f"the kubeconfig is empty or damaged: {error}") from None
+
+
+@contextlib.contextmanager
+def explaining(preface: str = "") -> Iterator[None]:
+    """Turns what can go wrong with a cluster into errors for the command line."""
+    try:
+        yield
+    except config.ConfigException as error:
+        raise InputError(f"{preface}no cluster is configured: {error}") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise JobError(f"cannot reach the cluster: {error or 'timed out'}") from None
+    except ApiError as error:
+        if error.code == 404 and "page not found" in str(error):
+            raise JobError("this cluster has no RLJob resource; install the Helm chart") from None
+        raise (InputError if error.code in (400, 404, 422) else JobError)(
+            f"{preface}the cluster refuses: {error}"
+        ) from None
 
 
 @contextlib.asynccontextmanager
@@ -103,6 +124,58 @@ class Api:
         query = {"container": container, "tailLines": str(lines), "limitBytes": str(1 << 20)}
         return (await self._call("GET", f"{_path('Pod', namespace, pod)}/log", query)).decode(errors="replace")
 
+    async def log_lines(self, pod: Object, container: str, tail: int | None, *, follow: bool) -> AsyncIterator[str]:
+        """Each begins with the time at which it was written."""
+        query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
+        url, options = await self._prepare(
+            f"{_path_of(pod)}/log", query | ({} if tail is None else {"tailLines": tail})
+        )
+        async with self._streaming() as session, session.get(url, **options) as response:
+            if not response.ok:
+                raise _refusal(response.status, await response.read())
+            rest = b""
+            async for block in response.content.iter_any():
+                *lines, rest = (rest + block).split(b"\n")
+                for line in lines:
+                    yield line.decode(errors="replace")
+
+    async def execute(self, pod: Object, container: str, command: Sequence[str]) -> tuple[int, bytes, str]:
+        """Its exit status, its output and its errors."""
+        query = {"container": container, "stdout": "true", "stderr": "true"}
+        url, options = await self._prepare(f"{_path_of(pod)}/exec", query, *(("command", word) for word in command))
+        streams: dict[int, bytearray] = defaultdict(bytearray)
+        try:
+            async with (
+                self._streaming() as session,
+                session.ws_connect(url, protocols=["v4.channel.k8s.io"], max_msg_size=0, **options) as socket,
+            ):
+                # Each message's first byte names its stream. The third has the outcome.
+                async for message in socket:
+                    if message.type is aiohttp.WSMsgType.BINARY and message.data:
+                        streams[message.data[0]] += message.data[1:]
+        except aiohttp.WSServerHandshakeError as error:
+            hint = "; it takes the rights get and create on pods/exec" if error.status == 403 else ""
+            raise ApiError(error.status, f"cannot run a command in {pod['metadata']['name']}{hint}") from None
+        outcome = json.loads(streams[3] or b"{}")
+        codes = [
+            each["message"] for each in outcome.get("details", {}).get("causes", ()) if each["reason"] == "ExitCode"
+        ]
+        if outcome.get("status") != "Success" and not codes:
+            raise ApiError(500, outcome.get("message", f"{pod['metadata']['name']} hung up"))
+        return int(codes[0]) if codes else 0, bytes(streams[1]), streams[2].decode(errors="replace")
+
+    def _streaming(self) -> aiohttp.ClientSession:
+        """For calls that last, which the client's own session would time out."""
+        connector = aiohttp.TCPConnector(ssl=self._client.rest_client.ssl_context)
+        timeout = aiohttp.ClientTimeout(connect=_SECONDS)
+        return aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=True)
+
+    async def _prepare(self, path: str, query: Mapping[str, Any], *more: tuple[str, str]) -> tuple[str, dict[str, Any]]:
+        _, url, headers, _, _ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
+        settings = self._client.configuration
+        options = {"headers": headers, "proxy": settings.proxy, "server_hostname": settings.tls_server_name}
+        return url, options | {"params": [*query.items(), *more]}
+
     async def apply(self, wanted: Object, *, dry_run: bool = False) -> Object:
         """Server-side."""
         query = self._writing | {"force": "true"} | ({"dryRun": "All"} if dry_run else {})
@@ -152,11 +225,15 @@ class Api:
         response = await self._client.call_api(method, url, headers, body, _request_timeout=_SECONDS)
         content: bytes = await response.read()
         if response.status >= 400:
-            message = content.decode(errors="replace").strip()
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                message = json.loads(message)["message"]
-            raise ApiError(response.status, message)
+            raise _refusal(response.status, content)
         return content
+
+
+def _refusal(code: int, content: bytes) -> ApiError:
+    message = content.decode(errors="replace").strip()
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        message = json.loads(message)["message"]
+    return ApiError(code, message)
 
 
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:

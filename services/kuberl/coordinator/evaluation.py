@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kuberl.coordinator import summaries
+from kuberl.coordinator import exports, summaries
 from kuberl.coordinator.failures import FailureWatch
 from kuberl.coordinator.generation import Decoding
 from kuberl.coordinator.groups import GroupRunner
@@ -33,7 +33,9 @@ class Evaluator:
         self._spec, self._tasks, self._runner = spec, tasks, runner
         self._decoding = decoding
         self._log = lines.LineWriter(run.evaluations, fence)
-        self._done = {(line["step"], line["task"]) for line in lines.read(run.evaluations)}
+        self._done: set[tuple[int, str]] = set()
+        for line in lines.read(run.evaluations):
+            self._note(line)
 
     def owed(self, step: int, *, final: bool) -> list[TaskRows]:
         every = self._spec.evaluation.every_steps if self._spec.evaluation else None
@@ -44,7 +46,11 @@ class Evaluator:
         for source in tasks:
             line = await self._evaluate(step, source)
             self._log.append(line)
-            self._done.add((step, source.task.name))
+            self._note(line)
+
+    def _note(self, line: dict[str, Any]) -> None:
+        self._done.add((line["step"], line["task"]))
+        exports.show_evaluation(line)
 
     async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
         settings = self._spec.evaluation

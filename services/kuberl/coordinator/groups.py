@@ -19,6 +19,7 @@ from kuberl.coordinator.play import EpisodeError, Play
 from kuberl.coordinator.router import Route, Router
 from kuberl.coordinator.sessions import Session
 from kuberl.coordinator.shaping import with_overlong_penalty
+from kuberl.coordinator.timesheet import Timesheet
 from kuberl.coordinator.turns import play_turns
 from kuberl.data.rows import Row
 from kuberl.data.tasks import TaskRows
@@ -27,6 +28,7 @@ from kuberl.mesh.client import PeerError
 from kuberl.mesh.leases import sandbox_folder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Task
+from kuberl.telemetry import logs
 from kuberl.v1.environment_pb2 import OpenSession
 from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
 from kuberl.v1.reward_pb2_grpc import RewardStub
@@ -41,7 +43,10 @@ LOSSES, ERRORS = 5, 1
 
 
 class GroupRunner:
-    def __init__(self, spec: JobSpec, chat: Chat, routers: Mapping[str, Router], endpoint: Endpoint) -> None:
+    def __init__(
+        self, spec: JobSpec, chat: Chat, routers: Mapping[str, Router], endpoint: Endpoint, sheet: Timesheet
+    ) -> None:
+        self._sheet = sheet
         self._spec, self._chat, self._routers, self._endpoint = spec, chat, routers, endpoint
         self._generator = Generator(routers["rollout"], chat)
 
@@ -49,7 +54,14 @@ class GroupRunner:
         self, source: TaskRows, group: GroupId, size: int, decoding: Decoding, min_version: int
     ) -> list[Episode]:
         route = Route(min_version)
-        return await asyncio.gather(*(self._episode(source, group, sample, decoding, route) for sample in range(size)))
+
+        async def one(sample: int) -> Episode:
+            logs.EPISODE.set(f"{group}/{sample}")
+            if (episode := await self._episode(source, group, sample, decoding, route)).failed:
+                log.warning("failed: %s", episode.error)
+            return episode
+
+        return await asyncio.gather(*map(one, range(size)))
 
     async def _episode(
         self, source: TaskRows, group: GroupId, sample: int, decoding: Decoding, route: Route
@@ -58,7 +70,9 @@ class GroupRunner:
         losses = errors = 0
         while True:
             # After an error the model says the same again. Else a reply that the user's code fails on would vanish.
-            play = Play(self._generator, decoding, route, f"{seed}/{sample}" + f"/again {losses}" * bool(losses))
+            play = Play(
+                self._generator, decoding, route, f"{seed}/{sample}" + f"/again {losses}" * bool(losses), self._sheet
+            )
             try:
                 ending, verdict = await self._attempt(play, source, row, seed)
                 played = Episode(group, sample, play.sequences(), play.messages, ending, None)
@@ -71,7 +85,7 @@ class GroupRunner:
                     return Episode(
                         group, sample, play.sequences(), messages, "error", None, error=f"{row.where}: {error}"
                     )
-                log.debug("%s/%d starts over: %s", group, sample, error)
+                log.info("starts over: %s", error)
 
     def _shaped(self, episode: Episode, play: Play, source: TaskRows) -> Episode:
         sampling, buffer = self._spec.sampling, None if source.evaluation else self._spec.algorithm.overlong_buffer
@@ -84,18 +98,21 @@ class GroupRunner:
         async with AsyncExitStack() as held:
             # It lasts through the scoring, so that a reward can look at what the tools left there.
             if sandbox and (task.runs_code or task.has_user_code):
-                link = await held.enter_async_context(self._routers["sandbox"].lease(Route()))
-                place = await held.enter_async_context(sandbox_folder(link, sandbox.limits))
+                with play.during("environment"):
+                    link = await held.enter_async_context(self._routers["sandbox"].lease(Route()))
+                    place = await held.enter_async_context(sandbox_folder(link, sandbox.limits))
             if not task.interacts:
                 ending = await play_turns(play, self._chat, source, row, None)
             else:
                 facts, number = json.dumps(row.for_user_code()), xxhash.xxh32_intdigest(seed.encode()) >> 1
                 request = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
-                async with Session.open(self._routers["environment"], request, task.timeout_seconds) as session:
-                    ending = await self._interact(play, source, row, session)
+                with play.during("environment"):
+                    async with Session.open(self._routers["environment"], request, task.timeout_seconds) as session:
+                        ending = await self._interact(play, source, row, session)
             if not play.messages:
                 raise EpisodeError(f"it ended ({ending}) before the model had replied once")
-            return ending, await self._score(play, source, row, ending, place)
+            with play.during("reward"):
+                return ending, await self._score(play, source, row, ending, place)
 
     async def _interact(self, play: Play, source: TaskRows, row: Row, session: Session) -> Ending:
         try:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kuberl.coordinator import summaries
+from kuberl.coordinator import exports, summaries
+from kuberl.coordinator.timesheet import Timesheet
 from kuberl.errors import JobError, SupersededError
 from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.journal import Batch
+from kuberl.telemetry import logs
 from kuberl.v1.coordinator_pb2 import StepReport, Sync
 
 # Rounding in bfloat16 gives a few hundredths.
@@ -26,14 +28,17 @@ class History:
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
         self._limits = journal.micro_batch_limits(run)
-        self._step_started: float | None = None
+        self.sheet = Timesheet()
+        self._totals: dict[str, float] | None = None  # the sheet's, when this step began
+        self._show()
 
     @property
     def recorded(self) -> int:
         return int(self.latest["step"])
 
     def start_clock(self) -> None:
-        self._step_started = self._step_started or time.monotonic()
+        if self._totals is None:
+            self._totals = self.sheet.totals()
 
     async def commit(self, batch: Batch) -> None:
         """Only after this may the trainer see the batch."""
@@ -63,13 +68,17 @@ class History:
             if wait_for_sync and not any(sync.version >= report.step for sync in syncs):
                 return
             sync = next((sync for sync in syncs if sync.version == report.step), Sync())
-            line = summaries.of_step(await self.batch(report.step))
+            line = summaries.of_step(batch := await self.batch(report.step))
             line |= {name: value if math.isfinite(value) else None for name, value in sorted(report.metrics.items())}
-            now = time.monotonic()
+            totals = self.sheet.totals()
+            before = totals if self._totals is None else self._totals
+            phases = {name: spent for name in sorted(totals) if (spent := totals[name] - before.get(name, 0))}
             line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
-            line |= {"step_seconds": now - (self._step_started or now), "time": time.time()}
+            line |= {"step_seconds": sum(phases.values()), "phase_seconds": phases, "time": time.time()}
             self._log.append(line)
-            self.latest, self._step_started = line, now
+            self.latest, self._totals = line, totals
+            exports.count_step(batch, line)
+            self._show()
             self._unrecorded.pop(report.step, None)
             if (gap := line["fresh_logprob_gap"] or 0) > MAX_FRESH_GAP:
                 raise JobError(
@@ -78,6 +87,10 @@ class History:
                     "that change the distribution, such as quantization or kv_cache_dtype; a model that vLLM and "
                     "transformers compute differently; or a very low sampling.temperature in bfloat16."
                 )
+
+    def _show(self) -> None:
+        exports.show_step(self.latest)
+        logs.FIELDS["step"] = self.recorded + 1
 
     def prune(self, keep: int) -> None:
         """Never what a checkpoint needs to be replayed from."""

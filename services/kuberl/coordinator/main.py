@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
+from kuberl.coordinator import exports
 from kuberl.coordinator.autoscale import Autoscaler
 from kuberl.coordinator.endpoint import Endpoint
 from kuberl.coordinator.evaluation import Evaluator
@@ -24,12 +25,13 @@ from kuberl.coordinator.router import Route
 from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
+from kuberl.coordinator.tracking import Tracking
 from kuberl.data.tasks import TaskRows, context_length, load_tasks
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError, SupersededError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.runs import journal, lines, origin
+from kuberl.runs import files, journal, lines, origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -57,11 +59,12 @@ class Coordinator:
         self._node, self._spec, self._fence = node, spec, fence
         self._history = History(run, fence)
         self.service = CoordinatorService(node, self._history, spec, self._standing, self.status)
-        runner, sampling = GroupRunner(spec, chat, self.service.routers, endpoint), spec.sampling
+        runner, sampling = GroupRunner(spec, chat, self.service.routers, endpoint, self._history.sheet), spec.sampling
         limits = (sampling.max_response_tokens, context_length(spec, chat))
         decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop, *limits)
         training = [source for source in tasks if not source.evaluation]
         self._trains = bool(training)
+        self._needed = [each.role for each in roles.workloads(spec, evaluate_only=not training)[1:]]
 
         async def make_group(source: TaskRows, group: GroupId, min_version: int) -> list[Episode]:
             if not spec.algorithm.supervised:
@@ -78,6 +81,8 @@ class Coordinator:
         self._evaluation: asyncio.Task[None] | None = None
         self._first_replica_time: float | None = None
         self._pruned_at = (0, 0)
+        self._time_export = exports.TimeExport(self._history.sheet)
+        exports.begin(source.task.name for source in training)
         self._autoscaler = Autoscaler(spec.rollout.autoscale) if spec.rollout.autoscale else None
 
     async def run(self) -> None:
@@ -94,6 +99,7 @@ class Coordinator:
                 await self._seal()
                 self._supply.admit()
                 await self._prune()
+                self._keep_time()
                 if self.is_complete():
                     return
                 await self._wait_for_news()
@@ -186,6 +192,20 @@ class Coordinator:
             await asyncio.to_thread(self._history.prune, keep)
             self._pruned_at = now
 
+    def _keep_time(self) -> None:
+        trainer, sheet, absent = self.service.trainer, self._history.sheet, self._absent()
+        if "trainer" in absent:
+            sheet.trainer_begins(None)
+        obstacle = "recovery" if absent else "evaluation" if self._evaluation else None
+        sheet.job_stands(obstacle, syncing=trainer is not None and trainer.version != self._served)
+        self._time_export.update()
+
+    def _absent(self) -> list[str]:
+        present = {member.role for member in self.service.members.of(*self._needed)}
+        present -= set() if self.service.trainer else {"trainer"}
+        present |= {"sandbox"} if self.service.routers["sandbox"].serving(Route()) else set()
+        return [role for role in self._needed if role not in present]
+
     def _final(self) -> bool:
         """Whether the last step is in the journal."""
         return self._supply.ended and self._supply.ledger.next_step == self._history.journalled + 1
@@ -223,12 +243,9 @@ class Coordinator:
 
     def _activity(self) -> str:
         trainer, history = self.service.trainer, self._history
-        needed = [each.role for each in roles.workloads(self._spec, evaluate_only=not self._trains)[1:]]
         if self._node.stopping:
             return "stopping"
-        present = {member.role for member in self.service.members.of(*needed) if trainer or member.role != "trainer"}
-        present |= {"sandbox"} if self.service.routers["sandbox"].serving(Route()) else set()
-        if absent := [role for role in needed if role not in present]:
+        if absent := self._absent():
             return f"waiting for {', '.join(absent)}"
         if trainer and trainer.version < history.recorded:
             return f"replaying step {trainer.version + 1}"
@@ -269,6 +286,8 @@ async def main(
     fence = functools.partial(run.check_newest, "coordinator", incarnation)
     await asyncio.to_thread(origin.take, spec, run, history=not evaluate_only)
     spec = spec.with_model(origin.first_weights(spec.model, run, weights=False))
+    if not evaluate_only and not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
+        files.replace(run.tokenizer, vocabulary.encode())
     endpoint = Endpoint(spec.model.location)
     if any(source.task.agent for source in tasks):
         await endpoint.start(node.placement.host, node.placement.agent_port)
@@ -278,6 +297,7 @@ async def main(
     gc.set_threshold(50_000, 20, 20)
     add_CoordinatorServicer_to_server(coordinator.service, node.server)
     await node.serve("kuberl.v1.Coordinator")
+    tracking = None if evaluate_only else Tracking(job, run)
     try:
         await first_of(
             coordinator.run(),
@@ -293,6 +313,9 @@ async def main(
         run.update(state="failed", error=str(error))
         await coordinator.dismiss()
         raise
+    finally:
+        if tracking:
+            await asyncio.to_thread(tracking.close)
     fence()
     run.update(state="complete" if complete else "stopped")
     if complete:

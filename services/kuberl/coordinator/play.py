@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route
+from kuberl.coordinator.timesheet import Timesheet
 from kuberl.episodes import Ending, Message, TokenLog, TokenSequence
 from kuberl.errors import SupersededError
 from kuberl.mesh.client import PeerError
@@ -23,7 +25,8 @@ class EpisodeError(Exception):
 
 
 class Play:
-    def __init__(self, generator: Generator, decoding: Decoding, route: Route, seed: str) -> None:
+    def __init__(self, generator: Generator, decoding: Decoding, route: Route, seed: str, sheet: Timesheet) -> None:
+        self.during = functools.partial(sheet.during, list[str]())
         self._generator, self._decoding, self._route, self._seed = generator, decoding, route, seed
         self._conversations: list[Conversation] = []
         self.used = 0  # tokens after the prompt
@@ -58,7 +61,8 @@ class Play:
         decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop])
         self._in_flight += 1
         try:
-            ending = await self._generator.reply(conversation.tokens, decoding, self._route, seed)
+            with self.during("generation"):
+                ending = await self._generator.reply(conversation.tokens, decoding, self._route, seed)
         except PeerError as error:
             raise EpisodeError(f"generation failed: {error}") from None
         except asyncio.CancelledError:

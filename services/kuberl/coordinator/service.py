@@ -26,6 +26,7 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 ROLLOUT_CAPACITY = 256
 ORDER_WAIT_SECONDS = 2.0
 _PART_TOKENS = 65_536
+_WORK = {pb.Order.TRAIN: "training", pb.Order.PUBLISH: "sync", pb.Order.CHECKPOINT: "checkpoint"}
 
 
 class CoordinatorService(CoordinatorServicer):
@@ -46,7 +47,7 @@ class CoordinatorService(CoordinatorServicer):
             "sandbox": Router(node, "sandbox", SANDBOX_CAPACITY),
         }
         self.trainer: pb.TrainerState | None = None
-        self.trainer_idle = True
+        self.trainer_idle, self._gang = True, ""
         self.last_checkpoint = time.monotonic()
         # Set whenever there is news for the main loop.
         self.news = False
@@ -85,23 +86,29 @@ class CoordinatorService(CoordinatorServicer):
             self.tell_main_loop()
         if request.leaving or self.finished:
             return pb.Peers(finished=self.finished)
+        peers = pb.Peers(step=self._history.recorded + 1, heartbeat_seconds=self.members.pace(request.name))
         if request.role in self.routers:
             self.routers[request.role].heard_from(request)
         if request.role == "broadcast":
             self.tell_main_loop()
-            return pb.Peers(members=self.members.of("rollout"))
+            peers.members.extend(self.members.of("rollout"))
         if request.role == "trainer":
+            if request.rendezvous and request.gang != self._gang:
+                if self._gang:  # until it has loaded, and asks for an order
+                    self._history.sheet.trainer_begins("recovery")
+                self._gang = request.gang
             self._setbacks.heard(request.name, list(request.working_on))
             if request.stopping:
                 self._setbacks.excuse()
                 self.tell_main_loop()
-            return pb.Peers(members=[member for member in self.members.of("trainer") if member.rendezvous])
-        return pb.Peers(heartbeat_seconds=self.members.pace(request.name))
+            peers.members.extend(member for member in self.members.of("trainer") if member.rendezvous)
+        return peers
 
     async def NextOrder(self, request: pb.TrainerState, context: Context) -> AsyncIterator[pb.OrderPart]:
         if self.trainer is None or request.saved != self.trainer.saved:
             self.last_checkpoint = time.monotonic()
         self.trainer, self.trainer_idle = request, True
+        self._history.sheet.trainer_begins(None)
         self.tell_main_loop()
 
         with self._failing_the_job():
@@ -114,6 +121,8 @@ class CoordinatorService(CoordinatorServicer):
         await self._node.changes.until(lambda: action() != pb.Order.WAIT, ORDER_WAIT_SECONDS)
         order = pb.Order(action=action(), recorded=self._history.recorded, broadcast=self.broadcast)
         self.trainer_idle = order.action == pb.Order.WAIT
+        replays = order.action == pb.Order.TRAIN and request.version < order.recorded
+        self._history.sheet.trainer_begins("recovery" if replays else _WORK.get(order.action))
         if order.action != pb.Order.TRAIN:
             yield pb.OrderPart(order=order)
             return

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
 from kuberl.environment import catalogue
@@ -15,6 +15,7 @@ from kuberl.mesh.leases import Leases
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.spec.job import JobSpec
+from kuberl.telemetry import metrics
 from kuberl.v1 import environment_pb2 as pb
 from kuberl.v1.environment_pb2_grpc import EnvironmentServicer, add_EnvironmentServicer_to_server
 from kuberl.v1.lease_pb2 import Lease
@@ -50,16 +51,26 @@ class EnvironmentService(EnvironmentServicer):
 
     async def CallTool(self, request: pb.ToolRequest, context: Context) -> pb.Outcome:
         session = self.sessions.get(request.lease)
-        return await session.call_tool(request.name, request.arguments_json, request.messages_json)
+        return await _measured(
+            request.name, session.call_tool(request.name, request.arguments_json, request.messages_json)
+        )
 
     async def Step(self, request: pb.StepRequest, context: Context) -> pb.Outcome:
-        return await self.sessions.get(request.lease).step(request.reply, request.messages_json)
+        return await _measured("(step)", self.sessions.get(request.lease).step(request.reply, request.messages_json))
 
     async def RunAgent(self, request: pb.AgentRequest, context: Context) -> pb.Outcome:
         return await self.sessions.get(request.lease).run_agent(request.base_url, request.api_key)
 
     async def GetDelay(self, request: Lease, context: Context) -> pb.Delay:
         return pb.Delay(seconds=self.sessions.get(request.id).delay())
+
+
+async def _measured(tool: str, call: Awaitable[pb.Outcome]) -> pb.Outcome:
+    with metrics.TOOL_SECONDS(tool).time():
+        outcome = await call
+    # What a tool raises is shown to the model in this form.
+    metrics.TOOL_CALLS(tool, "error" if outcome.error or outcome.observation.startswith("Error:") else "ok").inc()
+    return outcome
 
 
 async def main(node: Node, spec: JobSpec, manifest_folder: Path) -> None:

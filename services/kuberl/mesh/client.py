@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from kuberl.errors import SupersededError
 from kuberl.mesh.identity import Identity, server_name
+from kuberl.telemetry import logs
 
-INCARNATION_HEADER = "kuberl-incarnation"
+INCARNATION_HEADER, EPISODE_HEADER = "kuberl-incarnation", "kuberl-episode"
 MAX_MESSAGE_BYTES = 64 << 20
 
 # Both ends ping, so that a frozen or cut-off peer is noticed even in the middle of a long call.
@@ -50,7 +52,7 @@ class Link:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return ((INCARNATION_HEADER, str(self.incarnation)),)
+        return (INCARNATION_HEADER, str(self.incarnation)), (EPISODE_HEADER, quote(logs.EPISODE.get())[:1000])
 
     async def close(self) -> None:
         await self.channel.close(None)

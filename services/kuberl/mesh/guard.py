@@ -6,13 +6,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
-from prometheus_client import Counter, Histogram
 
-from kuberl.mesh.client import INCARNATION_HEADER
+from kuberl.mesh.client import EPISODE_HEADER, INCARNATION_HEADER
 from kuberl.mesh.identity import OBSERVER
 from kuberl.spec.roles import ROLES
+from kuberl.telemetry import logs, metrics
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,6 @@ CALLERS: dict[str, Collection[str]] = {
 }
 # Health and reflection need only a certificate of this job.
 _OPEN_TO_MEMBERS = ("/grpc.health.v1.Health/", "/grpc.reflection.")
-
-CALLS = Counter("kuberl_rpc_requests_total", "gRPC calls served.", ["method", "code"])
-SECONDS = Histogram(
-    "kuberl_rpc_duration_seconds",
-    "Time to serve a gRPC call.",
-    ["method"],
-    buckets=(0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300),
-)
 
 
 class RefusedError(Exception):
@@ -105,14 +98,16 @@ class Guard(grpc.aio.ServerInterceptor):
             await context.abort(code, f"{type(error).__name__}: {error}"[:2000])
         finally:
             name = method.removeprefix("/kuberl.v1.")
-            CALLS.labels(name, code.name).inc()
-            SECONDS.labels(name).observe(time.monotonic() - started)
+            metrics.RPC_REQUESTS(name, code.name).inc()
+            metrics.RPC_SECONDS(name).observe(time.monotonic() - started)
 
     def _admit(self, method: str, context: Context) -> None:
         role = caller_role(context)
         if role not in CALLERS.get(method, ()):
             raise RefusedError(grpc.StatusCode.PERMISSION_DENIED, f"{role} may not call {method}")
-        incarnation = int(dict(tuple(context.invocation_metadata() or ())).get(INCARNATION_HEADER, 0))
+        headers = dict(tuple(context.invocation_metadata() or ()))
+        logs.EPISODE.set(unquote(headers.get(EPISODE_HEADER, "")))
+        incarnation = int(headers.get(INCARNATION_HEADER, 0))
         newest = self._newest[role] = max(self._newest.get(role, 0), incarnation)
         # 0 is a role that claims none, or a process that has yet to learn its own.
         if 0 < incarnation < newest:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,6 +20,8 @@ from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, calling, connec
 from kuberl.mesh.guard import Guard
 from kuberl.mesh.identity import Identity
 from kuberl.mesh.waiting import Changes
+from kuberl.telemetry import logs
+from kuberl.telemetry.instruments import exposition
 from kuberl.v1.coordinator_pb2 import Member
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
@@ -93,10 +94,13 @@ class Node:
 
             return answer
 
+        def metrics() -> bytes:
+            return exposition(rljob=logs.FIELDS.get("job", ""), role=self.placement.role, replica=self.placement.name)
+
         app = web.Application()
         app.router.add_get("/healthz", route(lambda: 200))
         app.router.add_get("/readyz", route(lambda: 200 if self.ready else 503))
-        app.router.add_get("/metrics", route(lambda: 200, prometheus_client.generate_latest))
+        app.router.add_get("/metrics", route(lambda: 200, metrics))
         self._http = web.AppRunner(app, access_log=None)
         await self._http.setup()
         await web.TCPSite(self._http, self.placement.host, self.placement.http_port, reuse_address=True).start()
@@ -144,6 +148,8 @@ class Node:
                     await link.close()
                 return False
         self.peers, self._pace = list(peers.members), peers.heartbeat_seconds or HEARTBEAT_SECONDS
+        if peers.step:
+            logs.FIELDS["step"] = peers.step
         if peers.finished:
             self.finished = self.stopping = True
         self.changes.notify()

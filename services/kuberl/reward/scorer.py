@@ -10,6 +10,7 @@ from kuberl.reward.judge import Judges
 from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Reward, Task
+from kuberl.telemetry import metrics
 from kuberl.v1.reward_pb2 import Verdict
 
 if TYPE_CHECKING:
@@ -75,7 +76,12 @@ class Scorer:
     ) -> Verdict:
         """`sandbox` has the `address` and `lease` of the episode's folder, and the `identity` to call it with."""
         place, task = self._tasks[task_name, evaluation]
-        results = [await self._grade(place, task, index, episode, sandbox) for index in range(len(task.rewards))]
+        results = []
+        for index, reward in enumerate(task.rewards):
+            with metrics.GRADING_SECONDS(reward.score_name).time():
+                results.append(result := await self._grade(place, task, index, episode, sandbox))
+            status = "error" if {"error", "lost"} & result.keys() else "timeout" if result.get("timeout") else "ok"
+            metrics.GRADINGS(reward.score_name, status).inc()
         return combine(task.rewards, results)
 
     async def rejects_label(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> str | None:

@@ -19,6 +19,7 @@ from kuberl.models.attention import Bundle, Layer, Packed
 from kuberl.models.forward import fuse_norms, hidden_states, logits
 from kuberl.rollout.cache import Cache, KeysValues
 from kuberl.rollout.sampling import sample
+from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 
@@ -145,6 +146,8 @@ class EmbeddedEngine:
     def _prefill(self, joining: list[_Request]) -> Tensor:
         if new := list(dict.fromkeys(request.prompt for request in joining if request.prompt not in self._prompts)):
             self._compute_prompts(new)
+        asked = sum(len(request.prompt) for request in joining)
+        metrics.count_prompt(asked, cached=asked - sum(map(len, new)))
         for request in joining:
             self._cache.put(len(self._rows), self._prompts[request.prompt][0])
             self._rows.append(request)

@@ -1,9 +1,11 @@
-"""The Rollout service: streams of tokens, and weight swaps that end them early."""
+"""The Rollout service: streams of tokens, and weight swaps in the midst of them."""
 
 import asyncio
+import copy
 import io
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
@@ -11,11 +13,13 @@ from typing import IO
 
 import grpc
 import torch
+import xxhash
 from torch import Tensor
 
 from kuberl.mesh.guard import Context, RefusedError
 from kuberl.mesh.node import Node
 from kuberl.rollout.engine import Engine
+from kuberl.telemetry import metrics
 from kuberl.v1.coordinator_pb2 import WeightsId
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutServicer
@@ -34,7 +38,7 @@ class RolloutService(RolloutServicer):
         """`folder` is where the storage transport leaves its files."""
         self._folder = folder
         self._node, self._engine, self._layout, self._vocabulary = node, engine, layout, vocabulary
-        self._streams: set[asyncio.Task[None]] = set()
+        self._sampling: dict[asyncio.Task[None], None] = {}  # oldest first, which is how they go on
         self._unpaused = asyncio.Event()
         self._unpaused.set()
         self._receiving = asyncio.Lock()
@@ -42,63 +46,75 @@ class RolloutService(RolloutServicer):
         self._swap: asyncio.Task[None] | None = None
         self._collective: Collective | None = None
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        metrics.ROLLOUT_REQUESTS().set_function(lambda: len(self._sampling))
 
     async def watch(self) -> None:
         """Raises once a load has failed half-way: the engine may look sound, but must never serve again."""
         await self._broken
 
     async def interrupt(self) -> None:
-        """Ends every stream, after the tokens that it has."""
-        for stream in self._streams:
-            stream.cancel()
-        if self._streams:
-            await asyncio.wait(self._streams)
+        """Stops all sampling. If the replica is stopping too, each stream then ends with the tokens that it has."""
+        for task in self._sampling:
+            task.cancel()
+        if self._sampling:
+            await asyncio.wait(list(self._sampling))
 
     async def Generate(self, request: GenerateRequest, context: Context) -> AsyncIterator[Chunk]:
         tokens = request.token_ids
         if not tokens or request.max_new_tokens < 1 or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             detail = f"a request needs token ids below {self._vocabulary}, and room for a new one"
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, detail)
-        while not self._unpaused.is_set():
-            await self._unpaused.wait()
-        member = self._node.member
-        if self._node.stopping or not member.HasField("weights") or member.weights.version < request.min_version:
-            yield Chunk(finish=Chunk.INTERRUPTED)
-            return
-
-        # A swap ends every stream first, so all of this one's tokens are of this version.
-        version = member.weights.version
-        token_ids: list[int] = []
-        logprobs: list[float] = []
-        stream = asyncio.create_task(self._collect(request, token_ids, logprobs))
-        self._streams.add(stream)
-        stream.add_done_callback(self._streams.discard)
+        unsent = deque[Chunk]()
+        reply = asyncio.create_task(self._reply(request, unsent))
         try:
-            sent = 0
-            while not (await asyncio.wait([stream], timeout=max(CHUNK_SECONDS, request.chunk_seconds)))[0]:
-                # The newest token is held back, so that a reply's last token and its finish arrive together.
-                if (ready := len(token_ids) - 1) > sent:
-                    chunk, sent = (
-                        Chunk(token_ids=token_ids[sent:ready], logprobs=logprobs[sent:ready], version=version),
-                        ready,
-                    )
-                    yield chunk
-            if not stream.cancelled():
-                stream.result()
-            yield Chunk(
-                token_ids=token_ids[sent:],
-                logprobs=logprobs[sent:],
-                version=version,
-                finish=_finish(request, token_ids, stream.cancelled()),
-            )
+            while unsent or not reply.done():
+                await asyncio.wait([reply], timeout=max(CHUNK_SECONDS, request.chunk_seconds))
+                for _ in range(len(unsent)):
+                    yield unsent.popleft()
+            reply.result()
         finally:
-            stream.cancel()
+            reply.cancel()
 
-    async def _collect(self, request: GenerateRequest, token_ids: list[int], logprobs: list[float]) -> None:
-        async with aclosing(self._engine.generate(request)) as pieces:
-            async for new_ids, new_logprobs in pieces:
-                token_ids += new_ids
-                logprobs += new_logprobs
+    async def _reply(self, request: GenerateRequest, unsent: deque[Chunk]) -> None:
+        """It goes on here after a swap. Sending every open reply back would stall the coordinator at each step."""
+        member = self._node.member
+        while True:
+            while not self._unpaused.is_set():
+                await self._unpaused.wait()
+            if self._node.stopping or not member.HasField("weights") or member.weights.version < request.min_version:
+                return unsent.append(Chunk(finish=Chunk.INTERRUPTED))
+            self._sampling[task := asyncio.create_task(self._sample(request, member.weights.version, unsent))] = None
+            try:
+                await asyncio.wait([task])
+            finally:
+                task.cancel()
+                task.add_done_callback(self._sampling.pop)
+            if not task.cancelled():
+                return task.result()
+            if not request.max_new_tokens:
+                return None
+            # The same seed would repeat the random numbers of its first tokens.
+            request.seed = xxhash.xxh3_64_intdigest(f"{request.seed}/{len(request.token_ids)}".encode()) >> 1
+
+    async def _sample(self, request: GenerateRequest, version: int, unsent: deque[Chunk]) -> None:
+        """Until a swap cancels it. It leaves `request` asking for whatever is still to come."""
+        asked = copy.copy(request)
+        async with aclosing(self._engine.generate(asked)) as pieces:
+            async for token_ids, logprobs in pieces:
+                if not token_ids:
+                    continue
+                if not unsent or unsent[-1].version != version:
+                    unsent.append(Chunk(version=version))
+                unsent[-1].token_ids.extend(token_ids)
+                unsent[-1].logprobs.extend(logprobs)
+                request.token_ids.extend(token_ids)
+                request.max_new_tokens -= len(token_ids)
+                metrics.ROLLOUT_TOKENS().inc(len(token_ids))
+                # In the same chunk as its last token, so that no crash can come between them.
+                if (stops := token_ids[-1] in request.stop_token_ids) or not request.max_new_tokens:
+                    unsent[-1].finish, request.max_new_tokens = Chunk.STOP if stops else Chunk.LENGTH, 0
+        if request.max_new_tokens:  # the engine's own limit on a sequence
+            unsent.append(Chunk(version=version, finish=Chunk.LENGTH))
 
     async def Load(self, request_iterator: AsyncIterator[LoadPart], context: Context) -> WeightsId:
         parts = aiter(request_iterator)
@@ -173,12 +189,8 @@ class RolloutService(RolloutServicer):
             raise
         self._node.member.weights.CopyFrom(weights)
         self._unpaused.set()
-        log.info("serving version %d after a pause of %.3f s", weights.version, time.monotonic() - started)
+        metrics.ROLLOUT_VERSION().set(weights.version)
+        metrics.ROLLOUT_PAUSE().inc(pause := time.monotonic() - started)
+        log.info("serving version %d after a pause of %.3f s", weights.version, pause)
         # Before the sender hears of it, so that the coordinator knows of all replicas when it admits new groups.
         await self._node.announce()
-
-
-def _finish(request: GenerateRequest, token_ids: list[int], interrupted: bool) -> Chunk.Finish.ValueType:
-    if token_ids and token_ids[-1] in request.stop_token_ids:
-        return Chunk.STOP
-    return Chunk.INTERRUPTED if interrupted and len(token_ids) < request.max_new_tokens else Chunk.LENGTH

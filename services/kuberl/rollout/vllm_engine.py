@@ -18,6 +18,7 @@ from kuberl.errors import InputError, suggest
 from kuberl.mesh.guard import RefusedError
 from kuberl.rollout import vllm_worker
 from kuberl.spec.job import JobSpec
+from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights import shared
 from kuberl.weights.layout import Layout
@@ -46,11 +47,13 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
+        prompt, first = {"type": "token", "prompt_token_ids": list(request.token_ids)}, True
         try:
             async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
                 async for output in outputs:
-                    new = output.outputs[0]
+                    if first:
+                        metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
+                    first, new = False, output.outputs[0]
                     pairs = zip(new.token_ids, new.logprobs or (), strict=True)
                     yield list(new.token_ids), [found[token].logprob for token, found in pairs]
         except EngineDeadError:

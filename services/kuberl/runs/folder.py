@@ -43,9 +43,12 @@ class RunFolder:
         self.model = path / "model"
         self.base = path / "base"
         self.weights = path / "weights"
+        self.tokenizer = path / "tokenizer.json"
+        self.tensorboard, self.wandb_id = path / "tensorboard", path / "wandb-id"
         # Where `kuberl run` keeps what only this machine needs: its lock, logs and list of processes.
         self.local = Path("runs", re.sub(r"[^\w.]+", "-", str(path))) if files.is_remote(path) else path
         self.scale_request, self.scale_refusal = self.local / ".scale", self.local / ".scale-refused"
+        self.logs, self.live = self.local / "logs", self.local / ".live.json"
         self._state = path / "run.json"
         self._job = path / "job.yaml"
 
@@ -120,6 +123,7 @@ class RunFolder:
                     )
         elif self._job.exists() and self.job() != job:
             self.evaluations.unlink(missing_ok=True)
+            self.tokenizer.unlink(missing_ok=True)
             files.remove_tree(self.base)
         try:
             self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
@@ -150,3 +154,8 @@ class RunFolder:
 
     def _write_state(self, state: RunState) -> None:
         files.replace(self._state, json.dumps(dataclasses.asdict(state), indent=2).encode() + b"\n")
+
+
+def names_a_folder(run: str) -> bool:
+    """Any other RUN on the command line is the name of an RLJob."""
+    return "/" in run or Path(run).is_dir()

@@ -58,7 +58,7 @@ def write(run: RunFolder, batch: Batch) -> None:
             "episode_id": episode.id,
             "group_id": str(episode.group),
             **episode.group._asdict(),
-            "outcome": "failed" if episode.failed else "filtered" if episode.filtered else "trained",
+            "outcome": episode.outcome,
             "ending": episode.ending,
             "reward": episode.reward,
             "scores": list(episode.scores.items()),
@@ -101,6 +101,10 @@ def read(run: RunFolder, step: int) -> Batch:
             )
         )
     return Batch(step, episodes, json.loads(table.schema.metadata[_SETTINGS]))
+
+
+def columns(run: RunFolder, step: int, *names: str) -> list[dict[str, Any]]:
+    return list(_table(_path(run, step), list(names)).to_pylist())
 
 
 def micro_batch_limits(run: RunFolder) -> dict[int, int]:
@@ -154,5 +158,5 @@ def _path(run: RunFolder, step: int) -> Path:
 
 def _encode(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
+    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue())

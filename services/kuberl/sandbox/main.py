@@ -18,6 +18,7 @@ from kuberl.mesh.waiting import first_of
 from kuberl.sandbox import usage
 from kuberl.sandbox.launcher import Execution
 from kuberl.sandbox.runner import Runner
+from kuberl.telemetry import metrics
 from kuberl.v1.lease_pb2 import Lease
 from kuberl.v1.sandbox_pb2 import ExecutePart, Limits, OpenFolder, OutputPart
 from kuberl.v1.sandbox_pb2_grpc import SandboxServicer, add_SandboxServicer_to_server
@@ -39,6 +40,7 @@ class SandboxService(SandboxServicer):
     def __init__(self, runner: Runner, at_once: int) -> None:
         self._runner, self._turns = runner, asyncio.Semaphore(at_once)
         self.leases = Leases[_Folder](self._free)
+        metrics.SANDBOX_FOLDERS().set_function(lambda: len(self.leases))
 
     async def Open(self, request: OpenFolder, context: Context) -> Lease:
         self.leases.add(request.lease, lambda: _Folder(tempfile.mkdtemp(dir=self._runner.root), request.limits))

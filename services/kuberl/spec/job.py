@@ -113,6 +113,20 @@ class Checkpoint(Section):
     """Keep only the newest so many steps of the journal, and those after the oldest checkpoint. Unset: all."""
 
 
+class Wandb(Section):
+    project: Text = "kuberl"
+    """The W&B project. The run is named after the job, and the key comes from `WANDB_API_KEY`."""
+    entity: Text | None = None
+    """The team. Unset: the key's default."""
+
+
+class Tracking(Section):
+    tensorboard: bool = False
+    """Writes every figure to `tensorboard/` in the run folder."""
+    wandb: Wandb | None = None
+    """Sends every figure to Weights & Biases, if set, even to `{}`."""
+
+
 class JobSpec(Section):
     CEL: ClassVar = {
         "self.broadcast.transport != 'nccl' || self.broadcast.gpus > 0": "broadcast.transport: nccl needs its gpus",
@@ -138,6 +152,8 @@ class JobSpec(Section):
     """The optimiser, and how long to run."""
     checkpoint: Checkpoint = Checkpoint()
     """When to save, and what to keep."""
+    tracking: Tracking = Tracking()
+    """Where else the figures go. These need the `tracking` extra, and their failure never stops training."""
     coordinator: Role = Role()
     """The service that runs episodes and keeps the journal."""
     trainer: Trainer = Trainer()

@@ -56,6 +56,13 @@ def read(path: Path, overrides: Sequence[str] = ()) -> RLJob:
     return validate(manifest, places | {(): str(path)})
 
 
+def from_cluster(job: dict[str, Any]) -> RLJob:
+    """An object as the API server gives it."""
+    names = {key: job["metadata"][key] for key in ("name", "namespace")}
+    written = {"apiVersion": job["apiVersion"], "kind": job["kind"], "metadata": names, "spec": job["spec"]}
+    return validate(written, {(): names["name"]})
+
+
 def validate(manifest: dict[str, Any], places: dict[Location, str]) -> RLJob:
     """`places` says where each part came from; an error is blamed on the nearest."""
     try:

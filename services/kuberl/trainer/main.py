@@ -17,6 +17,7 @@ from kuberl.runs import checkpoints, files, origin, space
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
+from kuberl.telemetry.metrics import TRAINER_TOKENS, TRAINER_VERSION
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.packing import MicroBatch, Sample, Share, divide
@@ -48,6 +49,7 @@ class Trainer:
 
     async def run(self) -> None:
         await self._restore()
+        TRAINER_VERSION().set_function(lambda: self._state.version)
         self._node.ready = True
         while True:
             instruction = await self._gang.scatter(await self._next_instructions() if self._gang.leads else None)
@@ -111,6 +113,8 @@ class Trainer:
         member.ClearField("working_on")
         metrics["train_seconds"] = time.monotonic() - started
         self._state.version += 1
+        assert instruction.share
+        TRAINER_TOKENS().inc(sum(len(batch.token_ids) for update in instruction.share.updates for batch in update))
         self._state.exported = False
         if self._gang.leads:
             self._state.reports.append(StepReport(step=self._state.version, metrics=metrics))

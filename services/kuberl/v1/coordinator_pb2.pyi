@@ -89,10 +89,13 @@ class Peers(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     finished: _builtins.bool
     """The job is complete or has failed, and the caller should exit."""
     heartbeat_seconds: _builtins.float
     """If set, how long to wait before the next heartbeat. The default is a second."""
+    step: _builtins.int
+    """The step that the job is working towards, for logs."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(
@@ -101,10 +104,11 @@ class Peers(_message.Message):
         members: _abc.Iterable[Global___Member] | None = ...,
         finished: _builtins.bool = ...,
         heartbeat_seconds: _builtins.float = ...,
+        step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "heartbeat_seconds", b"heartbeat_seconds", "members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "heartbeat_seconds", b"heartbeat_seconds", "members", b"members", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

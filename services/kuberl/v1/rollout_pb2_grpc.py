@@ -51,7 +51,8 @@ class RolloutServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica.
+        """Samples tokens, on through any swap of weights.
+        A stream may end early at any token; the caller goes on from what it has, on any replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

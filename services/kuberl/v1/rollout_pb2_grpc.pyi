@@ -33,7 +33,9 @@ class RolloutStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RolloutAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.Chunk]
-    """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica."""
+    """Samples tokens, on through any swap of weights.
+    A stream may end early at any token; the caller goes on from what it has, on any replica.
+    """
     Load: _grpc.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]
     """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
 
@@ -41,7 +43,9 @@ class RolloutStub:
 class RolloutAsyncStub(RolloutStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.Chunk]  # type: ignore[assignment]
-    """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica."""
+    """Samples tokens, on through any swap of weights.
+    A stream may end early at any token; the caller goes on from what it has, on any replica.
+    """
     Load: _aio.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]  # type: ignore[assignment]
     """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
 
@@ -52,7 +56,9 @@ class RolloutServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rollout_pb2.Chunk], _abc.AsyncIterator[_rollout_pb2.Chunk]]:
-        """Samples tokens. A stream may end early at any token; the caller goes on from what it has, on any replica."""
+        """Samples tokens, on through any swap of weights.
+        A stream may end early at any token; the caller goes on from what it has, on any replica.
+        """
 
     @_abc_1.abstractmethod
     def Load(

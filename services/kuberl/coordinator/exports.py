@@ -1,0 +1,69 @@
+"""The run's figures as Prometheus metrics."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+from kuberl.coordinator.timesheet import EPISODE_PHASES, Timesheet
+from kuberl.episodes import Ending, Episode, GroupId
+from kuberl.runs.journal import Batch
+from kuberl.telemetry import metrics
+
+
+def begin(tasks: Iterable[str]) -> None:
+    """A counter that first appears above 0 would lose that rise."""
+    for task in tasks:
+        for ending in get_args(Ending):
+            metrics.EPISODES(task, ending)
+        for outcome in ("trained", "no_advantage", "filtered", "failed"):
+            metrics.GROUPS(task, outcome)
+
+
+def show_step(line: Mapping[str, Any]) -> None:
+    for field, gauge in metrics.OF_LAST_STEP.items():
+        if line.get(field) is not None:
+            gauge().set(line[field])
+    for field, gauge in (("task_rewards", metrics.REWARD), ("scores", metrics.SCORE)):
+        for name, value in line.get(field, {}).items():
+            if value is not None:
+                gauge(name).set(value)
+
+
+def show_evaluation(line: Mapping[str, Any]) -> None:
+    if line["reward_mean"] is not None:
+        metrics.EVALUATION(line["task"]).set(line["reward_mean"])
+
+
+def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
+    groups: dict[GroupId, list[Episode]] = defaultdict(list)
+    for episode in batch.episodes:
+        groups[episode.group].append(episode)
+        metrics.EPISODES(episode.group.task, episode.ending).inc()
+        versions = [each.versions[each.loss_mask] for each in episode.sequences if each.loss_mask.any()]
+        metrics.LENGTH(episode.group.task).observe(sum(map(len, versions)))
+        if versions and episode.trained and episode.reward is not None:
+            metrics.STALENESS().observe(batch.step - 1 - min(int(each.min()) for each in versions))
+    for group, episodes in groups.items():
+        metrics.GROUPS(group.task, _outcome(episodes)).inc()
+    for kind in ("prompt", "sampled"):
+        metrics.TOKENS(kind).inc(line[f"{kind}_tokens"])
+
+
+def _outcome(group: Sequence[Episode]) -> str:
+    if trained := [episode for episode in group if episode.trained]:
+        return "no_advantage" if all(episode.advantage == 0 for episode in trained) else "trained"
+    return "filtered" if any(episode.filtered for episode in group) else "failed"
+
+
+class TimeExport:
+    """Within a step too, so that a job that stands still shows on what."""
+
+    def __init__(self, sheet: Timesheet) -> None:
+        self._sheet, self._shown = sheet, dict[str, float]()
+
+    def update(self) -> None:
+        for phase, seconds in (totals := self._sheet.totals()).items():
+            metrics.TRAINER_TIME(phase).inc(seconds - self._shown.get(phase, 0))
+        self._shown = totals
+        for phase in EPISODE_PHASES:
+            metrics.OPEN_EPISODES(phase).set(self._sheet.episodes[phase])

@@ -1,0 +1,1 @@
+"""Reading a run for people: how it stands, what its episodes say, and its report."""

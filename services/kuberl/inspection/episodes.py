@@ -1,0 +1,112 @@
+"""`kuberl episodes`: the journal as text, token for token as the model saw and wrote it."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kuberl.episodes import Episode, TokenSequence
+from kuberl.errors import InputError, printable, suggest
+from kuberl.runs import journal
+from kuberl.runs.folder import RunFolder
+
+Shown = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    step: int | None = None
+    task: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    ending: str | None = None
+    outcome: str | None = None
+
+    def takes(self, row: dict[str, Any]) -> bool:
+        reward = row["reward"]
+        if any(getattr(self, name) not in (None, row[name]) for name in ("task", "ending", "outcome")):
+            return False
+        above = self.min_reward is None or (reward is not None and reward >= self.min_reward)
+        return above and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
+
+
+class Reader:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        found = next((path for path in (run.tokenizer, run.model / "tokenizer.json") if path.exists()), None)
+        self._tokenizer = Tokenizer.from_buffer(found.read_bytes()) if found else None
+
+    def find(self, choice: Choice) -> Iterator[Shown]:
+        """From the newest step back."""
+        tasks, steps = [task.name for task in self._run.job().spec.tasks], self._run.journalled_steps()
+        if choice.task not in (None, *tasks):
+            raise InputError(f"--task: no training task is {choice.task!r}; {suggest(choice.task or '', tasks)}")
+        if choice.step not in (None, *steps):
+            kept = f"has steps {steps[0]} to {steps[-1]}" if steps else "is empty"
+            raise InputError(f"--step {choice.step}: the journal of {self._run.path} {kept}")
+        for step in reversed(steps) if choice.step is None else [choice.step]:
+            try:
+                rows = journal.columns(self._run, step, "episode_id", "task", "reward", "ending", "outcome")
+                chosen = {row["episode_id"] for row in rows if choice.takes(row)}
+                episodes = journal.read(self._run, step).episodes if chosen else ()
+            except FileNotFoundError:  # pruned meanwhile
+                return
+            yield from (self.show(step, episode) for episode in episodes if episode.id in chosen)
+
+    def show(self, step: int, episode: Episode) -> Shown:
+        return {
+            "step": step,
+            "episode_id": episode.id,
+            "group_id": str(episode.group),
+            "task": episode.group.task,
+            "outcome": episode.outcome,
+            "ending": episode.ending,
+            "reward": episode.reward,
+            "advantage": episode.advantage,
+            "scores": dict(episode.scores),
+            "details": json.loads(episode.details_json),
+            "error": episode.error,
+            "sampled_tokens": sum(int(each.loss_mask.sum()) for each in episode.sequences),
+            "messages": list(episode.messages),
+            "sequences": [list(self._spans(each)) for each in episode.sequences],
+        }
+
+    def _spans(self, sequence: TokenSequence) -> Iterator[dict[str, Any]]:
+        token_ids, start = sequence.token_ids.tolist(), 0
+        for trained, same in itertools.groupby(sequence.loss_mask.tolist()):
+            end = start + len(list(same))
+            # Some tokenizers drop a leading space, unless there is a token before it.
+            before = self._decode(token_ids[max(start - 1, 0) : start])
+            joined = self._decode(token_ids[max(start - 1, 0) : end])
+            text = joined[len(before) :] if joined.startswith(before) else self._decode(token_ids[start:end])
+            yield {"text": text, "tokens": end - start, "trained": trained}
+            start = end
+
+    def _decode(self, token_ids: list[int]) -> str:
+        if self._tokenizer is None:
+            return "".join(f"<{token}>" for token in token_ids)
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+
+def text(shown: Shown, *, colour: bool) -> str:
+    def painted(code: int, words: str) -> str:
+        return f"\x1b[{code}m{words}\x1b[0m" if colour else words
+
+    figures = [f"{name} {shown[name]:.4g}" for name in ("reward", "advantage") if shown[name] is not None]
+    facts = [f"step {shown['step']}", shown["episode_id"], shown["outcome"], f"ending {shown['ending']}", *figures]
+    lines = [painted(1, printable("  ".join([*facts, f"{shown['sampled_tokens']} tokens"])))]
+    notes = [f"{name} {value:.4g}" for name, value in shown["scores"].items()]
+    notes += [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in shown["details"].items()]
+    lines += [printable(each).replace("\n", "\n  ") for each in ("  ".join(notes), shown["error"]) if each]
+    for spans in shown["sequences"]:
+        body = "".join(painted(32, f"⟦{_inert(s['text'])}⟧") if s["trained"] else _inert(s["text"]) for s in spans)
+        lines += ["│ " + body.replace("\n", "\n│ "), ""]
+    return "\n".join(lines)
+
+
+def _inert(words: str) -> str:
+    """So that a model cannot forge our marks."""
+    return printable(words).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")

@@ -1,0 +1,107 @@
+"""`kuberl report`: one HTML file that needs nothing else."""
+
+import base64
+import contextlib
+import hashlib
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import jinja2
+
+from kuberl.inspection import bottleneck, charts, status
+from kuberl.inspection.episodes import Reader, Shown
+from kuberl.runs import journal, lines
+from kuberl.runs.folder import RunFolder
+from kuberl.runs.lines import Line
+
+T = TypeVar("T")
+
+# A sample of the episodes, so that a long run's report still opens.
+STEPS, GROUPS, EPISODES, CHARACTERS = 10, 8, 16, 12_000
+
+
+def page(run: RunFolder) -> str:
+    standing, steps, assets = status.of_folder(run), lines.read(run.metrics), files(__package__)
+    script = assets.joinpath("report.js").read_text("utf-8")
+    template = jinja2.Template(assets.joinpath("report.html").read_text("utf-8"), autoescape=True)
+    return template.render(
+        name=standing["name"],
+        rows=list(status.rows(standing, time.time())),
+        figures=[figure for figure in curves(steps, lines.read(run.evaluations)) if figure],
+        shares=list(zip(bottleneck.shares(steps).items(), charts.COLOURS, strict=False)),
+        episodes=list(_sample(run)),
+        limits={"steps": STEPS, "groups": GROUPS, "episodes": EPISODES},
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple[str, str, str] | None]:
+    """Each chart's title, how to read it, and its SVG."""
+
+    def of(value: Callable[[Line], Any], among: Sequence[Line] = steps) -> charts.Points:
+        return [(line["step"], found) for line in among if (found := value(line)) is not None]
+
+    def fields(*names: str, among: Sequence[Line] = steps) -> dict[str, charts.Points]:
+        return {name: of(_field(name), among) for name in names}
+
+    def inside(field: str, default: float | None = None) -> dict[str, charts.Points]:
+        names = dict.fromkeys(name for line in steps for name in line.get(field, {}))
+        return {name: of(_field(field, name, default)) for name in names}
+
+    def figure(title: str, hint: str, series: dict[str, charts.Points], **options: bool) -> tuple[str, str, str] | None:
+        series = {name: points for name, points in series.items() if points}
+        return (title, hint, charts.chart(title, series, **options)) if series else None
+
+    held_out = {
+        f"{task}, held out": of(_field("reward_mean"), [line for line in evaluations if line["task"] == task])
+        for task in dict.fromkeys(line["task"] for line in evaluations)
+    }
+    trained = {f"{task}, in training": points for task, points in inside("task_rewards").items()}
+    length = of(lambda line: line["sampled_tokens"] / line["episodes"] if line["episodes"] else None)
+    phases = inside("phase_seconds", 0.0)
+    yield figure("Reward", "It should rise, and on held-out rows too.", trained | held_out)
+    yield figure("Scores", "The parts of the reward, before their weights.", inside("scores"))
+    yield figure("Entropy", "In nats. Near 0, the model has stopped exploring.", fields("entropy"))
+    yield figure("Length", "Sampled tokens in an episode, on average.", {"tokens": length})
+    yield figure("Endings", "Episodes. Many at length want more room.", inside("endings", 0), stacked=True)
+    yield figure("Loss", "In RL its level says little; with sft it should fall.", fields("loss", "kl", "value_loss"))
+    yield figure("Gradient norm", "Before clipping. Spikes come before a collapse.", fields("grad_norm"))
+    gaps = fields("logprob_gap", "fresh_logprob_gap")
+    yield figure("Log-probability gap", "Trainer against sampler. Fresh, it is only rounding.", gaps)
+    by_share = {name: phases[name] for name in bottleneck.shares(steps)}
+    yield figure("Seconds a step", "What the trainer did, or waited for.", by_share, stacked=True)
+
+
+def _field(name: str, key: str | None = None, default: float | None = None) -> Callable[[Line], Any]:
+    return lambda line: line.get(name) if key is None else line.get(name, {}).get(key, default)
+
+
+def _sample(run: RunFolder) -> Iterator[Shown]:
+    reader = Reader(run)
+    for step in _spread(run.journalled_steps(), STEPS):
+        with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
+            groups = [list(same) for _, same in itertools.groupby(journal.read(run, step).episodes, lambda e: e.group)]
+            for episode in (episode for group in _spread(groups, GROUPS) for episode in group[:EPISODES]):
+                shown = reader.show(step, episode)
+                details = json.dumps(shown["details"], ensure_ascii=False)[:1000] if shown["details"] else ""
+                yield shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
+
+
+def _spread(items: Sequence[T], count: int) -> Sequence[T]:
+    """With the first and the last."""
+    return items if len(items) <= count else [items[round(n * (len(items) - 1) / (count - 1))] for n in range(count)]
+
+
+def _shortened(sequences: list[list[dict[str, Any]]]) -> list[list[dict[str, Any]]]:
+    spans = [span for spans in sequences for span in spans]
+    if sum(len(span["text"]) for span in spans) > CHARACTERS:
+        half = max(CHARACTERS // len(spans) // 2, 100)
+        for span in spans:
+            if (cut := len(words := span["text"]) - 2 * half) > 50:
+                span["text"] = f"{words[:half]}\n[... {cut:,} characters are left out ...]\n{words[-half:]}"
+    return sequences

@@ -1,0 +1,122 @@
+"""`kuberl status`: is it learning, what holds it back, and what broke."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kuberl.errors import printable
+from kuberl.inspection import bottleneck
+from kuberl.runs import lines
+from kuberl.runs.folder import RunFolder
+from kuberl.runs.lines import Line
+
+RECENT = 10  # steps
+# `kuberl run` writes how it stands every second.
+_SILENT_SECONDS = 30
+ENDED = ("complete", "failed", "stopped", "suspended")
+
+Status = dict[str, Any]
+
+
+def blank(name: str) -> Status:
+    """Every key that --json has."""
+    keys = "state activity error step steps last_step_time step_seconds sampled_tokens_per_second reward last_step"
+    lists = {"evaluations": {}, "time_shares": {}, "bottleneck": None, "restarts": 0, "last_restart": None}
+    return {"name": name, **dict.fromkeys(keys.split()), **lists}
+
+
+def standing(run: RunFolder) -> Status:
+    """All that needs no figures."""
+    state = run.state()
+    status: Status = {"state": state.state, "error": state.error}
+    with contextlib.suppress(OSError, ValueError):
+        live = json.loads(run.live.read_bytes())
+        status |= {key: live[key] for key in ("restarts", "last_restart")}
+        if state.state == "running" and live["time"] < time.time() - _SILENT_SECONDS:
+            status["state"] = "stopped"
+        elif state.state == "running":
+            status |= {"activity": live["activity"], "steps": live["steps"]}
+    return status
+
+
+def of_folder(run: RunFolder) -> Status:
+    job, steps = run.job(), lines.read(run.metrics)
+    status = blank(job.metadata.name) | standing(run)
+    status |= {"step": 0, "steps": status["steps"] or job.spec.training.steps}
+    for line in lines.read(run.evaluations):
+        point = {"step": line["step"], "reward_mean": line["reward_mean"]}
+        status["evaluations"].setdefault(line["task"], {"first": point})["last"] = point
+    if steps:
+        # The first step has the start-up in it.
+        recent = steps[1:][-RECENT:] or steps
+        seconds, found = sum(line["step_seconds"] for line in recent), bottleneck.find(recent, job.spec)
+        window = max(min(RECENT, len(steps) // 2), 1)
+        status |= {
+            "step": steps[-1]["step"],
+            "steps": steps[-1]["step"] if status["state"] == "complete" else status["steps"],
+            "last_step_time": steps[-1]["time"],
+            "step_seconds": seconds / len(recent),
+            "sampled_tokens_per_second": sum(line["sampled_tokens"] for line in recent) / max(seconds, 1e-9),
+            "reward": {"window": window, "first": _reward(steps[:window]), "last": _reward(steps[-window:])},
+            "last_step": steps[-1],
+            "time_shares": bottleneck.shares(recent),
+            "bottleneck": found and dataclasses.asdict(found),
+        }
+    return status
+
+
+def _reward(steps: Sequence[Line]) -> float | None:
+    rewards = [line["reward_mean"] for line in steps if line["reward_mean"] is not None]
+    return statistics.fmean(rewards) if rewards else None
+
+
+def text(status: Status, now: float) -> str:
+    indent = "\n" + " " * 12
+    shown = (f"{label:<12}{printable(value).replace(chr(10), indent)}" for label, value in rows(status, now))
+    return "\n".join(shown)
+
+
+def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
+    activity = f": {status['activity']}" if status["activity"] else ""
+    yield "Job", f"{status['name']}, {status['state']}{activity}"
+    if status["error"]:
+        yield "Error", status["error"]
+    progress = f"{status['step'] or 0} of {status['steps'] or '?'}"
+    if not (last := status["last_step"]):
+        yield "Step", progress
+    else:
+        progress += f", {status['step_seconds']:.3g} s each, {status['sampled_tokens_per_second']:,.0f} tokens/s"
+        if status["state"] not in ENDED:
+            progress += f"; the last was {duration(now - status['last_step_time'])} ago"
+            if status["steps"]:
+                progress += f", and {duration(status['step_seconds'] * (status['steps'] - status['step']))} is left"
+        yield "Step", progress
+        if (reward := status["reward"])["last"] is not None:
+            ends = f"{number(reward['first'])} -> {number(reward['last'])}"
+            yield "Reward", f"{ends} (means of the first and the last {reward['window']})"
+    for task, ends in status["evaluations"].items():
+        points = dict.fromkeys(f"{number(each['reward_mean'])} at step {each['step']}" for each in ends.values())
+        yield "Evaluation", f"{task}: {' -> '.join(points)}"
+    if last:
+        fields = ("loss", "entropy", "grad_norm", "logprob_gap", "truncated_fraction", "staleness_max")
+        yield "Last step", ", ".join(f"{name} {last[name]:.3g}" for name in fields if last.get(name) is not None)
+        if last["failed_episodes"]:
+            yield "Failures", f"{last['failed_episodes']} episodes; see `kuberl episodes RUN --outcome failed`"
+    if found := status["bottleneck"]:
+        yield "Time", ", ".join(f"{name} {share:.0%}" for name, share in status["time_shares"].items() if share >= 0.01)
+        yield "Bottleneck", f"{found['phase']}. {found['advice']}"
+    if status["restarts"]:
+        yield "Restarts", f"{status['restarts']}. The last: {status['last_restart']}"
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(max(seconds, 0)), 60)
+    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{rest:02d}s"

@@ -1,0 +1,1 @@
+"""What a running job tells of itself: Prometheus metrics, and logs."""

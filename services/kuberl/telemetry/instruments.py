@@ -1,0 +1,55 @@
+"""Prometheus metrics that appear once they are used, so that a process shows only those of its own role."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import prometheus_client
+
+# Some label values, such as the names of scores, come from users' code.
+MOST_SERIES = 200
+
+
+class Metric:
+    ALL: ClassVar[list["Metric"]] = []
+
+    def __init__(
+        self,
+        kind: Literal["counter", "gauge", "histogram"],
+        name: str,
+        meaning: str,
+        *labels: str,
+        buckets: Sequence[float] = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
+    ) -> None:
+        self.kind, self.name, self.meaning, self.labels, self._buckets = kind, name, meaning, labels, buckets
+        self._family: Any = None
+        self._series: dict[tuple[str, ...], Any] = {}
+        self.ALL.append(self)
+
+    def __call__(self, *values: str) -> Any:
+        """The series with these label values. Past the limit, new ones share one whose labels are all `other`."""
+        if values not in self._series and len(self._series) >= MOST_SERIES:
+            values = ("other",) * len(values)
+        if values not in self._series:
+            if self._family is None:
+                options = {"buckets": self._buckets} if self.kind == "histogram" else {}
+                kind = getattr(prometheus_client, self.kind.title())
+                self._family = kind(self.name, self.meaning, self.labels, **options)
+            self._series[values] = self._family.labels(*values) if values else self._family
+        return self._series[values]
+
+
+class _Labelled:
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self._labels = labels
+
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        for family in map(copy.copy, prometheus_client.REGISTRY.collect()):
+            kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
+            family.samples = [sample._replace(labels={**self._labels, **sample.labels}) for sample in kept]
+            yield family
+
+
+def exposition(**labels: str) -> bytes:
+    """All of this process's metrics, each with these labels too. So dashboards need no relabelling rules."""
+    return prometheus_client.generate_latest(_Labelled(labels))
