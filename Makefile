@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -42,30 +42,45 @@ STORE := .cache/seaweedfs/bin/weed
 $(STORE):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/seaweedfs --channel conda-forge seaweedfs=4.18
 
+# Debian's Prometheus cannot discover pods, and conda-forge's has no promtool.
+PROMETHEUS := .cache/prometheus/bin/prometheus
+$(PROMETHEUS):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.cache/prometheus --channel conda-forge prometheus=2.34.0
+
+PROMTOOL := .cache/promtool/usr/bin/promtool
+$(PROMTOOL):
+	mkdir -p .cache/promtool && cd .cache/promtool && apt-get download --quiet prometheus && dpkg --extract *.deb . && rm *.deb
+
 install: .venv/installed ## Set up .venv
 
 demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install .venv-openenv/installed ## Unit and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults vllm gpu cluster)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults monitoring vllm gpu cluster)
 
 test-faults: install $(STORE) ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
 	$(BIN)/pytest --numprocesses 2 tests/faults
 
+test-monitoring: install $(PROMTOOL) ## The alerts in promtool, and the report in Chromium, which must be installed
+	$(BIN)/pytest tests/monitoring
+
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest tests/vllm
 
-test-cluster: install $(STORE) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
+test-cluster: install $(STORE) $(PROMETHEUS) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
 	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
 
-test-images: install $(STORE) ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
+test-images: install $(STORE) $(PROMETHEUS) ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
 	tests/cluster/node/images.sh
 
-bench: bench-trl bench-sync bench-scale ## The three benchmarks of speed (slow)
+bench: bench-trl bench-training bench-sync bench-scale ## The benchmarks of speed (slow)
 
 bench-trl: install .venv-trl/installed ## Side by side with TRL, on a GPU if there is one; needs $KUBERL_TEST_DATA/gsm8k
 	$(BIN)/python -m benchmarks.versus_trl --trl .venv-trl/bin/python --gsm8k "$$KUBERL_TEST_DATA/gsm8k/train.jsonl"
+
+bench-training: install ## The trainer alone, and its model FLOP utilisation, on a GPU if there is one
+	$(BIN)/python -m benchmarks.training
 
 bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
 	tests/cluster/node/run.sh $(BIN)/python -m benchmarks.operator_scale
@@ -115,7 +130,7 @@ format: install ## Apply ruff's fixes and format
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-generate: install ## Write the gRPC stubs, the CRD and the RLJob reference
+generate: install ## Write the gRPC stubs, the CRD, the JSON Schema, the dashboards and the two reference pages
 	$(BIN)/python tools/generate.py
 
 check-generated: install

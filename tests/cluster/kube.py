@@ -168,7 +168,7 @@ class Space:
         return {
             f"{labels['kuberl.dev/role']}-{labels['kuberl.dev/index']}": pod
             for pod in self.get("pods")["items"]
-            if (labels := pod["metadata"]["labels"])
+            if (labels := pod["metadata"].get("labels"))
             and "deletionTimestamp" not in pod["metadata"]
             and pod["status"]["phase"] in ("Pending", "Running")
         }

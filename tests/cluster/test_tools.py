@@ -1,22 +1,40 @@
-"""A job with tools and an agent, whose code runs in the sandbox's `restricted` pod."""
+"""One job with tools and an agent, whose code runs in the sandbox's `restricted` pod. It is watched as it runs."""
 
 import json
+import os
 
+import pytest
+
+from tests.cluster import kube, monitoring
 from tests.cluster.kube import until
+from tests.support.jobs import Project
 from tests.support.stage import call
 
 AGENT = """
-import json, urllib.request
+import json, pathlib, time, urllib.request
 
 def agent(base_url, api_key, messages):
+    data = pathlib.Path("/data")
+    while len(list(data.glob("*/test/journal/*"))) >= int((data / "hold").read_text()):
+        time.sleep(0.2)
     body, headers = json.dumps({"messages": messages}).encode(), {"Authorization": f"Bearer {api_key}"}
     reply = json.load(urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)))
     return len(reply["choices"][0]["message"]["content"])
 """
 
 
-def test_a_tool_using_job_completes(space, project, chat_models):
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", os.environ.get("KUBERL_TEST_KUBECONFIG", ""))
+        yield Project(tmp_path_factory.mktemp("tools"), None)
+
+
+@pytest.fixture(scope="module")
+def space(disk, project, chat_models):
+    space = kube.Space(disk)
     files = {"model": chat_models["chatml"], "agent.py": project.write("agent.py", AGENT)}
+    files["hold"] = project.write("hold", "1")
     space.mount(
         files | {"train.jsonl": project.rows("train.jsonl", [{"prompt": "?", "test_list": ["assert f() == 1"]}])}
     )
@@ -39,19 +57,80 @@ def test_a_tool_using_job_completes(space, project, chat_models):
             },
             {"name": "agent", "data": data, "agent": {"python": "/data/agent.py:agent"}},
         ],
-        algorithm={"groupSize": 2, "groupsPerStep": 3},
+        evaluation={"tasks": [{"name": "held", "data": data, "rewards": [{"builtin": "code"}]}]},
+        algorithm={"groupSize": 2, "groupsPerStep": 3, "maxStaleness": 0},
+        training={"steps": 4},
         sampling={"maxNewTokens": 8},
         env=[{"name": "TOKEN", "value": "s3cret"}],
         sandbox={"replicas": 2},
         backoffLimit=0,
     )
+    yield space
+    space.close()
+
+
+def hold_at(space, step):
+    space.disk.sh(f"cd /disk/{space.name}; echo {step} > hold.new; mv hold.new hold")
+
+
+def watch(space, project, command, *flags, **options):
+    return project.kuberl(command, "test", *flags, "-n", space.name, **options)
+
+
+def test_the_sandbox_has_nothing_of_the_jobs(space):
     pod = until(lambda: space.pods().get("sandbox-1"))
     assert [volume["name"] for volume in pod["spec"]["volumes"]] == ["identity", "home"]
     assert "s3cret" not in json.dumps(pod) and "train.jsonl" not in json.dumps(pod)
     assert space.get("networkpolicy/test-egress")["spec"].keys() == {"podSelector", "policyTypes"}
 
+
+
+@kube.needs_own_node
+def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
+    with monitoring.prometheus(project.folder) as query:
+        space.wait(step=1)
+        until(lambda: len(query(f'process_cpu_seconds_total{{namespace="{space.name}", rljob="test"}}')) == 8)
+        hold_at(space, 3)
+        space.wait(step=3)
+        until(lambda: query(f'kuberl_step{{namespace="{space.name}"}} == 3'))
+        assert len(queries := list(monitoring.panel_queries(space.name))) > 30
+        until(lambda: all(map(query, queries)), 30)
+
+
+def test_the_pod_monitors_name_labels_and_ports_that_exist(space):
+    made = monitoring.for_prometheus_operator("--set=monitoring.stalledAfter=2h,monitoring.labels.release=stack")
+    assert [each["metadata"]["labels"]["release"] for each in made.values()] == ["stack"] * 3
+    assert made["PrometheusRule/kuberl-operator"]["spec"]["groups"][0]["rules"][0]["for"] == "2h"
+    for name, namespace, count in (("kuberl-operator", kube.SYSTEM, 1), ("kuberl-operator-jobs", space.name, 8)):
+        selector, (endpoint,) = (made[f"PodMonitor/{name}"]["spec"][key] for key in ("selector", "podMetricsEndpoints"))
+        labels = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
+        labels += [each["key"] for each in selector.get("matchExpressions", ())]
+        ports = kube.kubectl("get", "pods", "-n", namespace, "-l", ",".join(labels), "-o=jsonpath={..ports[*].name}")
+        assert ports.split().count(endpoint["port"]) == count
+
+
+def test_the_command_line_reads_a_running_job(space, project):
+    space.wait(step=lambda step: step >= 1)
+    status = json.loads(watch(space, project, "status", "--json").stdout)
+    assert (status["state"], status["steps"], status["last_step"]["episodes"]) == ("running", 4, 6)
+    assert "42" in watch(space, project, "episodes", "--task=tools", "--step=1").stdout
+    assert "did you mean 'tools'" in watch(space, project, "episodes", "--task=tool", status=2).stderr
+    shown = watch(space, project, "logs", "coordinator").stdout
+    assert "journalled step 1" in shown and "trainer-0" not in {line.split()[0] for line in shown.splitlines()}
+    logged = space.kubectl("logs", space.names()["coordinator-0"]).splitlines()
+    line = json.loads(next(line for line in logged if "journalled step 1" in line))
+    assert (line["job"], line["role"], line["step"]) == ("test", "coordinator", 1)
+
+
+def test_it_completes_and_can_still_be_read(space, project):
+    hold_at(space, 99)
+    assert "journalled step 4" in watch(space, project, "logs", "--follow").stdout
     space.wait(phase="Complete")
     until(lambda: not space.pods())
+    assert "test, complete" in (status := watch(space, project, "status").stdout) and "Bottleneck" in status
+    watch(space, project, "report")
+    assert "held, held out" in (project.folder / "report.html").read_text()
+    assert "reader" not in space.kubectl("get", "pods")
     space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
     for line in project.lines():
         assert line["episodes"] == 6 and line["logprob_gap"] < 0.1

@@ -243,7 +243,7 @@ class Coordinator:
 
     def _activity(self) -> str:
         trainer, history = self.service.trainer, self._history
-        if self._node.stopping:
+        if self._node.stopping or self.service.finished:
             return "stopping"
         if absent := self._absent():
             return f"waiting for {', '.join(absent)}"

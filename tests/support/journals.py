@@ -1,0 +1,26 @@
+"""A run that is written without training, so that its replies can be anything."""
+
+from kuberl.chat.template import Chat
+from kuberl.coordinator import summaries
+from kuberl.episodes import Episode, GroupId, TokenLog
+from kuberl.runs import journal, lines
+
+MARKUP = "</script><img src=x onerror=\"document.title='taken'\"><!-- \x1b[2J ⟧ é"
+
+
+def write_run(project, run):
+    job, steps = project.job(), []
+    run.open(job, project.folder, {})
+    run.tokenizer.write_text((chat := Chat(job.spec.model)).vocabulary())
+    for step in (1, 2):
+        episodes = []
+        for sample, (reply, ending) in enumerate(((f"step {step}", "length"), (MARKUP, "stop"))):
+            (tokens := TokenLog()).add_given(chat.prompt_ids([{"role": "user", "content": "Why?"}]))
+            tokens.add_sampled(token_ids := chat.encode(reply), [-1.0] * len(token_ids), step - 1)
+            group, marks = GroupId("letters", 0, step), {"scores": {MARKUP: sample}, "advantage": sample - 0.5}
+            episodes.append(Episode(group, sample, [tokens.freeze()], [], ending, sample, **marks))
+        journal.write(run, batch := journal.Batch(step, episodes, {"learning_rate": 1e-3}))
+        times = {"time": 0, "step_seconds": 4, "phase_seconds": {"training": 1, "reward": 3}}
+        steps.append(summaries.of_step(batch) | times)
+    run.metrics.write_bytes(lines.encode(steps))
+    run.update(state="complete")
