@@ -9,7 +9,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -96,6 +96,9 @@ bench-leaks: install ## Each process's memory and open files over 2,000 steps
 
 bench-loading: install ## Each trainer rank's peak memory while it loads a model
 	$(BIN)/python -m benchmarks.loading
+
+bench-rows: install ## The time and memory to check a million rows
+	$(BIN)/python -m benchmarks.rows
 
 bench-sync: install ## Bytes, stalls, pauses and rates of the weight sync
 	$(BIN)/python -m benchmarks.sync

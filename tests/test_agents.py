@@ -69,7 +69,10 @@ async def odd(base_url, api_key, messages):
                 return 0
             except openai.BadRequestError:
                 pass
-        return 1
+        try:
+            await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "x" * (17 << 20)}])
+        except openai.BadRequestError as error:
+            return int("limit of 16 MiB" in error.message)
     return {"none": None, "text": "good"}[reply]
 """
 

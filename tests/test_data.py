@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kuberl.chat.template import Chat
-from kuberl.data import order
+from kuberl.data import inspector, order, tasks
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
 from kuberl.spec.model import Model
@@ -119,8 +119,8 @@ def test_length_is_measured_after_templating_and_skipped_rows_keep_their_numbers
         (b'{"prompt": "caf\xe9", "answer": 1}', "train.jsonl:3: not UTF-8"),
         (b"[1]", "train.jsonl:3: a row should be an object"),
         (
-            b'{"Prompt": "a", "answer": 1}',
-            "train.jsonl:3: no field 'prompt'; set data.promptField: did you mean 'Prompt'?",
+            b'{"prompts": "a", "answer": 1}',
+            "train.jsonl:3: no field 'prompt'; set data.promptField: did you mean 'prompts'?",
         ),
         (b'{"prompt": "a"}', "train.jsonl:3: no field 'answer'; set data.answerField"),
         (b'{"prompt": " ", "answer": 1}', "train.jsonl:3: field 'prompt': should be text"),
@@ -167,6 +167,27 @@ def test_a_bad_source_is_named(project, override, message):
     with pytest.raises(InputError) as caught:
         load(project, override)
     assert message in str(caught.value)
+
+
+def test_rows_that_other_processes_check_come_out_the_same(project, monkeypatch):
+    rows = [{"prompt": "x" * (n % 40 + 1), "answer": n} for n in range(1500)]
+    project.rows("train.jsonl", rows)
+    settings = ("tasks.0.data.maxPromptTokens=40", "tasks.0.data.overlong=skip")
+    (alone,) = load(project, *settings)
+    monkeypatch.setattr(inspector, "CHUNKS_ALONE", 1)
+    monkeypatch.setattr(tasks, "cores", lambda: 2)
+    here = []
+    monkeypatch.setattr(
+        inspector,
+        "understand",
+        lambda *args, _real=inspector.understand, **options: here.append(0) or _real(*args, **options),
+    )
+    (shared,) = load(project, *settings)
+    assert len(here) == inspector.CHUNK_ROWS and 0 < shared.skipped == alone.skipped
+    assert (dict(shared.rows), shared.digest, shared.lengths) == (dict(alone.rows), alone.digest, alone.lengths)
+    project.rows("train.jsonl", [*rows[:1200], {"prompt": "x"}, *rows, {"answer": 1}])
+    with pytest.raises(InputError, match=r"train.jsonl:1201: no field 'answer'"):
+        load(project, *settings)
 
 
 def test_control_tokens_come_only_from_the_template(tiny_model):

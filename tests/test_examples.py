@@ -1,13 +1,16 @@
 """The examples' own manifests and code, with a scripted model, and rows of our own where theirs are on the hub."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from kuberl.spec import manifest
+from tests.support import tiny
 from tests.support.stage import call
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+STORED = Path(__file__).parent / "data/format-1"
 MBPP = {"text": "Add two numbers.", "test_list": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}
 
 
@@ -31,6 +34,30 @@ async def test_a_good_episode_is_rewarded(stage, project, name, setting, replies
     assert "Error" not in stage.model.prompts[-1]
 
 
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_the_manifest_is_valid(path):
-    assert manifest.load(path).kind == "RLJob"
+def test_it_passes_kuberl_check(project, stand_in, path):
+    """Small local stand-ins take the place of what is on the hub."""
+    row = {"prompt": "2 + 2?", "question": "2 + 2?", "answer": "So\n#### 4"} | MBPP
+    for split in ("train", "test"):
+        project.rows(f"hub/{split}.jsonl", [row])
+    files = "[{split: train, path: train.jsonl}, {split: test, path: test.jsonl}]"
+    project.write("hub/README.md", f"---\nconfigs: [{{config_name: main, data_files: {files}}}]\n---\n")
+    project.patch = (
+        f"import datasets, pathlib; datasets.config.HF_DATASETS_CACHE = pathlib.Path({str(project.folder / 'cache')!r})"
+    )
+    spec, settings = manifest.load(path).spec, []
+    if spec.model.origin:
+        shutil.copytree(STORED / "run", earlier := project.folder / "runs" / spec.model.origin.run)
+        shutil.copytree(stand_in, earlier / "model")
+    else:
+        settings.append(f"model.name={stand_in}")
+    for place, task, _ in spec.all_tasks():
+        if task.data.hub or "source" in task.data.args or path.parent.name == "code":
+            settings.append(f"{place}.data.{'hub' if task.data.hub else 'args.source'}={project.folder / 'hub'}")
+    shown = project.kuberl("check", path, *(f"--set={each}" for each in settings)).stdout
+    assert f"task {spec.tasks[0].name}: " in shown and "trainer x" in shown

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from kuberl.cli.machine import fit
+from kuberl.cli.fit import fit
 from kuberl.cli.processes import LocalJob
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles

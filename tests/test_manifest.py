@@ -213,3 +213,29 @@ def test_a_preset_fills_in_what_is_not_set(load):
 def test_a_setting_that_can_do_nothing_is_refused(load, setting, message):
     with pytest.raises(InputError, match=message):
         load(setting)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_a_manifest_as_editors_save_it(project, encoding, ending):
+    job, text = project.job(), f"# café\n---\n{project.path.read_text()}\n---\n"
+    project.path.write_bytes(text.replace("\n", ending).encode(encoding))
+    assert project.job() == job
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"kind: RLJob\n# caf\xe9\n", "job.yaml:2: not UTF-8"),
+        (b"spec:\n\tmodel: {}\n", "job.yaml:2: .*a tab, where YAML needs spaces"),
+        (b"kind: RLJob\n\n\x1a", "job.yaml:3: .*control character 0x1a"),
+        (b"#" * (1 << 20) + b"\n", "job.yaml: is over the limit of 1 MiB"),
+        (b"a: " + b"[" * 100_000, "job.yaml:1: too deeply nested: the limit is 50"),
+        (b"a: &a " + b"x" * 100_000 + b"\nb: [" + b"*a, " * 100 + b"]", "too large once its aliases are written out"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_that_is_no_manifest_is_refused_with_its_cause(project, content, message):
+    project.path.write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        project.job()

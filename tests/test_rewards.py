@@ -68,6 +68,20 @@ def trl(completions, answer, **kwargs):
     assert (answer, kwargs["prompts"], kwargs["completion_ids"]) == ([0], ["question number 0"], [[7]])
     return [len(completion) for completion in completions]
 
+def with_defaults(solution_str, data_source="mine", answer="####", score=1.0, method="strict", **kwargs):
+    return {"score": score, "seen": [data_source, answer, method, kwargs]}
+
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos, scale=3):
+    return [scale for _ in zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)]
+
+class Logs:
+    async def __call__(self, completions, trainer_state, hint, log_extra=None, most=5, **kwargs):
+        log_extra("reply", completions)
+        kwargs["log_metric"]("step", trainer_state.global_step)
+        return [most if each is None else None for each in hint]
+
+logs = Logs()
+
 def unknown(complation):
     return 0
 
@@ -102,6 +116,20 @@ async def test_functions_get_the_names_that_they_declare(scoring):
     assert json.loads(verdict.details_json) == {
         "own/seen": [0, "question number 0", 0, " hi", "stop"],
         "verl/seen": ["letters", "So hi", 0, {}],
+    }
+
+
+async def test_verls_and_trls_functions_keep_their_own_parameters_and_defaults(scoring):
+    scorer, score = scoring(
+        "[{python: 'f.py:with_defaults', name: v, args: {method: flexible, other: 1}},"
+        " {python: 'f.py:verl_batch'}, {python: 'f.py:logs'}]"
+    )
+    async with scorer:
+        verdict = await score("hi")
+    assert verdict.scores == {"v": 1, "verl_batch": 3, "logs": 5, "logs/step": 0}, verdict.error
+    assert json.loads(verdict.details_json) == {
+        "v/seen": ["mine", "####", "flexible", {"ground_truth": 0, "extra_info": {}, "other": 1}],
+        "logs/reply": "hi",
     }
 
 

@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 from kuberl.executions import Sandbox, SandboxLostError, Waits
-from kuberl.mesh.client import connect_blocking
-from kuberl.mesh.identity import Identity
+from kuberl.mesh.identity import Identity, server_name
 from kuberl.v1.lease_pb2 import Lease
 from kuberl.v1.sandbox_pb2 import Limits, OpenFolder
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
@@ -25,10 +24,21 @@ from tests.support.services import Mesh
 LIMITS = {"seconds": 60, "memory_bytes": 512 << 20, "processes": 8, "disk_bytes": 8 << 20, "output_bytes": 10_000}
 
 
+def blocking_stub(folder, address):
+    identity = Identity.read(folder)
+    credentials = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate)
+    options = {
+        "grpc.ssl_target_name_override": server_name("sandbox"),
+        "grpc.enable_http_proxy": 0,
+        "grpc.max_reconnect_backoff_ms": 1000,
+    }
+    return SandboxStub(grpc.secure_channel(address, credentials, list(options.items())))
+
+
 class Service:
     def __init__(self, mesh, address, scratch):
         self.mesh, self.address, self.scratch = mesh, address, scratch
-        self.stub = SandboxStub(connect_blocking(Identity.read(mesh.folder / "coordinator"), "sandbox", address))
+        self.stub = blocking_stub(mesh.folder / "coordinator", address)
 
     def open(self, lease_seconds=600, **limits):
         lease = Lease(id=os.urandom(8).hex(), seconds=lease_seconds)
@@ -207,7 +217,7 @@ async def test_nothing_outlives_a_service_that_is_killed(tmp_path):
 
 
 def test_its_own_certificate_lets_it_call_nobody(service):
-    stub = SandboxStub(connect_blocking(Identity.read(service.mesh.folder / "sandbox"), "sandbox", service.address))
+    stub = blocking_stub(service.mesh.folder / "sandbox", service.address)
     with pytest.raises(grpc.RpcError) as caught:
         stub.Renew(Lease(id="a"), timeout=30)
     assert caught.value.code() is grpc.StatusCode.UNAVAILABLE

@@ -85,7 +85,6 @@ def _spec() -> Schema:
 def _structural(model: type[BaseModel], *, defaults: bool) -> Schema:
     """Kubernetes takes a subset of JSON Schema, with no references and no null."""
     whole = model.model_json_schema()
-    sections = {each.__name__: each for each in _subclasses(Section)}
 
     def convert(schema: Schema, key: str = "") -> Schema:
         kind = next((option for option in schema.get("anyOf", []) if option.get("type") != "null"), schema)
@@ -104,7 +103,7 @@ def _structural(model: type[BaseModel], *, defaults: bool) -> Schema:
                 if defaults and name not in required and "anyOf" not in field:
                     result["properties"][name]["default"] = _default(result["properties"][name], field)
             result |= {"required": list(required)} if required else {}
-            if rules := _rules(sections[kind["title"]]) if kind["title"] in sections else []:
+            if rules := _rules(SECTIONS[kind["title"]]) if kind["title"] in SECTIONS else []:
                 result["x-kubernetes-validations"] = rules
         elif kind["type"] == "object":
             result["x-kubernetes-preserve-unknown-fields"] = True
@@ -135,3 +134,6 @@ def _rules(section: type[Section]) -> list[Schema]:
 
 def _subclasses(base: type[Section]) -> list[type[Section]]:
     return [each for child in base.__subclasses__() for each in (child, *_subclasses(child))]
+
+
+SECTIONS = {each.__name__: each for each in _subclasses(Section)}

@@ -9,6 +9,7 @@ from pathlib import Path
 import crd
 import dashboards
 import reference
+import schema
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -36,7 +37,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     wanted = stubs() | {ROOT / "docs/reference.md": reference.page(), ROOT / "charts/kuberl/files/crd.yaml": crd.text()}
-    wanted[ROOT / "docs/metrics.md"] = reference.metrics_page()
+    wanted |= {ROOT / "docs/metrics.md": reference.metrics_page(), ROOT / "docs/rljob.schema.json": schema.text()}
     wanted |= {ROOT / f"charts/kuberl/files/dashboards/{name}.json": text for name, text in dashboards.texts().items()}
     orphans = [path for path in ROOT.glob("services/kuberl/v1/*_pb2*") if path not in wanted]
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text() != text]

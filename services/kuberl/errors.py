@@ -70,3 +70,10 @@ def excerpt(value: object, limit: int = 80) -> str:
 def printable(text: str) -> str:
     """Text that may quote a row or a model, with nothing left in it that a terminal would obey."""
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+def not_text(where: str) -> InputError:
+    """Other encodings cannot be told apart, and a wrong guess would change the text unseen."""
+    return InputError(
+        f"{where}: not UTF-8 text; save the file as UTF-8, or set data.encoding, such as cp1252 for Excel"
+    )

@@ -1,22 +1,21 @@
 """The `sandbox` handle that users' functions get: commands, run in their episode's confined folder."""
 
 import asyncio
-import contextlib
 import functools
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import grpc
-
-from kuberl.mesh.client import connect, connect_blocking
+from kuberl.mesh.client import PeerError, calling, connect
 from kuberl.mesh.identity import Identity
 from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit, OutputPart
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
+
+T = TypeVar("T")
 
 _CHUNK = 1 << 20
 # The service keeps the real limit. This is for the longest that it allows, and a wait for its turn.
@@ -74,8 +73,8 @@ class Sandbox:
     ) -> None:
         """`on_wait` hears when a command begins and ends to wait for its turn.
 
-        A service with many episodes gives its `loop` to make the calls on. gRPC's blocking calls poll in threads of
-        their own, and hundreds of those would starve it.
+        Calls are made on `loop`, or else on one of this module's own. gRPC's blocking calls would each poll in a
+        thread, and hundreds of those starve a service.
         """
         self._identity, self._address, self._lease, self._on_wait, self._loop = identity, address, lease, on_wait, loop
         # Kept here, since the user's code may catch the error.
@@ -91,20 +90,10 @@ class Sandbox:
         scratch: bool = False,
     ) -> Result:
         """A string is a shell command. `files` are written first. With `scratch`, it gets an empty folder."""
-        if self._loop:
-            return asyncio.run_coroutine_threadsafe(
-                self._run(command, stdin, files, seconds, scratch), self._loop
-            ).result()
-        with contextlib.closing(Process(self, self._command(command, files, seconds, scratch))) as process:
-            process.write(stdin.encode(errors="replace"))
-            return process.finish()
+        return self._submit(self._run(command, stdin, files, seconds, scratch)).result()
 
     async def arun(self, command: str | Sequence[str], **options: Any) -> Result:
-        if self._loop:
-            return await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(self._run(command, **options), self._loop)
-            )
-        return await asyncio.to_thread(self.run, command, **options)
+        return await asyncio.wrap_future(self._submit(self._run(command, **options)))
 
     async def _run(
         self,
@@ -114,16 +103,12 @@ class Sandbox:
         seconds: float | None = None,
         scratch: bool = False,
     ) -> Result:
-        first, output = ExecutePart(command=self._command(command, files, seconds, scratch)), _Output(self._on_wait)
-        call = self._stub().Execute(iter([first, *_input(stdin.encode(errors="replace"))]), timeout=_CALL_SECONDS)
+        execution = await _Execution.start(self, self._command(command, files, seconds, scratch))
         try:
-            with self._calling():
-                async for part in call:
-                    output.add(part)
-            return output.result()
+            await execution.write(stdin.encode(errors="replace"))
+            return await execution.finish()
         finally:
-            call.cancel()
-            output.set_waiting(False)
+            await execution.close()
 
     def _command(
         self,
@@ -142,98 +127,112 @@ class Sandbox:
             raise ValueError("files may hold 32 MiB in all")
         return Command(lease=self._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
 
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop or _own_loop())
+
+    @functools.cached_property
     def _stub(self) -> Any:
-        return _stub(Identity.read(self._identity), self._address, self._loop)
-
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            self.lost = True
-            raise SandboxLostError(f"{error.code().name}: {error.details()}") from None
+        """A handle lasts one episode, so the next takes up a renewed certificate."""
+        return _stub(Identity.read(self._identity), self._address, asyncio.get_running_loop())
 
 
-def converse(
-    sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float
-) -> contextlib.AbstractContextManager["Process"]:
-    """A command in a scratch folder, with the caller's own limits. It is no part of the users' handle."""
-    command = sandbox._command(argv, files, seconds, True)
-    command.output_bytes = 64 << 20
-    return contextlib.closing(Process(sandbox, command))
+class Process:
+    """A command in a scratch folder that is talked to, with the caller's own limits. Users' handles have none."""
+
+    def __init__(self, sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float) -> None:
+        command, self._submit = sandbox._command(argv, files, seconds, True), sandbox._submit
+        command.output_bytes = 64 << 20
+        self._execution = self._submit(_Execution.start(sandbox, command)).result()
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._submit(self._execution.close()).result()
+
+    @property
+    def exit(self) -> Exit | None:
+        return self._execution.exit
+
+    def write(self, data: bytes) -> None:
+        self._submit(self._execution.write(data)).result()
+
+    def read_line(self) -> bytes:
+        return self._submit(self._execution.read_line()).result()
+
+    def finish(self) -> Result:
+        return self._submit(self._execution.finish()).result()
+
+
+@functools.cache
+def _own_loop() -> asyncio.AbstractEventLoop:
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
 
 
 @functools.lru_cache(64)
-def _stub(identity: Identity, address: str, loop: asyncio.AbstractEventLoop | None) -> Any:
-    if loop:
-        return SandboxStub(connect(identity, "sandbox", address).channel)
-    return SandboxStub(connect_blocking(identity, "sandbox", address))
+def _stub(identity: Identity, address: str, loop: asyncio.AbstractEventLoop) -> Any:
+    return SandboxStub(connect(identity, "sandbox", address).channel)
 
 
-def _input(data: bytes) -> Iterator[ExecutePart]:
-    return (ExecutePart(stdin=data[start : start + _CHUNK]) for start in range(0, len(data), _CHUNK))
-
-
-class _Output:
-    def __init__(self, on_wait: Callable[[bool], None]) -> None:
-        self._on_wait, self._waiting = on_wait, False
-        self.stdout, self.stderr = bytearray(), bytearray()
+class _Execution:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._waiting = sandbox, False
+        self._stdout, self._stderr = bytearray(), bytearray()
         self.exit: Exit | None = None
+        self._input: asyncio.Queue[ExecutePart | None] = asyncio.Queue()
+        self._call = sandbox._stub.Execute(self._parts(), timeout=_CALL_SECONDS)
 
-    def add(self, part: OutputPart) -> None:
-        self.set_waiting(part.waiting)
-        self.stdout += part.stdout
-        self.stderr += part.stderr
-        self.exit = part.exit if part.HasField("exit") else None
+    @classmethod
+    async def start(cls, sandbox: Sandbox, command: Command) -> "_Execution":
+        (execution := cls(sandbox))._input.put_nowait(ExecutePart(command=command))
+        return execution
 
-    def set_waiting(self, waiting: bool) -> None:
-        if waiting != self._waiting:
-            self._waiting = waiting
-            self._on_wait(waiting)
+    async def write(self, data: bytes) -> None:
+        for start in range(0, len(data), _CHUNK):
+            self._input.put_nowait(ExecutePart(stdin=data[start : start + _CHUNK]))
 
-    def result(self) -> Result:
-        assert self.exit is not None
-        stdout, stderr = (each.decode(errors="replace") for each in (self.stdout, self.stderr))
-        return Result(stdout, stderr, self.exit.code, self.exit.limit or None, self.exit.seconds)
-
-
-class Process(_Output):
-    """A command that is talked to by blocking calls."""
-
-    def __init__(self, sandbox: Sandbox, command: Command) -> None:
-        super().__init__(sandbox._on_wait)
-        self._sandbox = sandbox
-        self._input: queue.SimpleQueue[ExecutePart | None] = queue.SimpleQueue()
-        self._input.put(ExecutePart(command=command))
-        self._call = sandbox._stub().Execute(iter(self._input.get, None), timeout=_CALL_SECONDS)
-
-    def write(self, data: bytes) -> None:
-        for part in _input(data):
-            self._input.put(part)
-
-    def read_line(self) -> bytes:
+    async def read_line(self) -> bytes:
         """Empty once the command has ended."""
         searched = 0
-        while self.stdout.find(b"\n", searched) < 0 and self.exit is None:
-            searched = len(self.stdout)
-            self._receive()
-        line = bytes(self.stdout[: self.stdout.find(b"\n") + 1])
-        del self.stdout[: len(line)]
+        while self._stdout.find(b"\n", searched) < 0 and self.exit is None:
+            searched = len(self._stdout)
+            await self._receive()
+        line = bytes(self._stdout[: self._stdout.find(b"\n") + 1])
+        del self._stdout[: len(line)]
         return line
 
-    def finish(self) -> Result:
-        self._input.put(None)
+    async def finish(self) -> Result:
+        self._input.put_nowait(None)
         while self.exit is None:
-            self._receive()
-        return self.result()
+            await self._receive()
+        stdout, stderr = (each.decode(errors="replace") for each in (self._stdout, self._stderr))
+        return Result(stdout, stderr, self.exit.code, self.exit.limit or None, self.exit.seconds)
 
-    def close(self) -> None:
-        self._input.put(None)
+    async def close(self) -> None:
+        self._input.put_nowait(None)
         self._call.cancel()
-        self.set_waiting(False)
+        self._set_waiting(False)
 
-    def _receive(self) -> None:
-        with self._sandbox._calling():
-            self.add(next(self._call))
-            if self.exit is not None:
-                next(self._call, None)  # its status, so that the call ends as OK
+    async def _parts(self) -> AsyncIterator[ExecutePart]:
+        while (part := await self._input.get()) is not None:
+            yield part
+
+    async def _receive(self) -> None:
+        try:
+            with calling():
+                part: OutputPart = await self._call.read()
+                if part.HasField("exit"):
+                    self.exit = part.exit
+                    await self._call.read()  # its status, so that the call ends as OK
+        except PeerError as error:
+            self._sandbox.lost = True
+            raise SandboxLostError(str(error)) from None
+        self._set_waiting(part.waiting)
+        self._stdout += part.stdout
+        self._stderr += part.stderr
+
+    def _set_waiting(self, waiting: bool) -> None:
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._sandbox._on_wait(waiting)

@@ -84,7 +84,6 @@ def test_the_sandbox_has_nothing_of_the_jobs(space):
     assert space.get("networkpolicy/test-egress")["spec"].keys() == {"podSelector", "policyTypes"}
 
 
-
 @kube.needs_own_node
 def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
     with monitoring.prometheus(project.folder) as query:
@@ -93,7 +92,8 @@ def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
         hold_at(space, 3)
         space.wait(step=3)
         until(lambda: query(f'kuberl_step{{namespace="{space.name}"}} == 3'))
-        assert len(queries := list(monitoring.panel_queries(space.name))) > 30
+        queries = list(monitoring.panel_queries(space.name))
+        assert len(queries) > 30
         until(lambda: all(map(query, queries)), 30)
 
 

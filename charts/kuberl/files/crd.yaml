@@ -189,10 +189,14 @@ spec:
                       type: object
                       properties:
                         path:
-                          description: 'JSONL or parquet: a file, a folder, a glob
-                            or a URI.'
+                          description: 'JSONL, JSON, CSV, TSV or parquet, compressed
+                            or not: a file, a folder, a glob or a URI.'
                           type: string
                           minLength: 1
+                        encoding:
+                          description: Of text files that are not UTF-8 or UTF-16,
+                            such as `cp1252` or `gbk`.
+                          type: string
                         hub:
                           description: A Hugging Face data set.
                           type: string
@@ -251,7 +255,7 @@ spec:
                         overlong:
                           description: What to do about a longer prompt.
                           type: string
-                          enum: &id001
+                          enum:
                           - error
                           - skip
                           default: error
@@ -282,7 +286,7 @@ spec:
                           builtin:
                             description: A built-in grader.
                             type: string
-                            enum: &id002
+                            enum:
                             - math
                             - exact
                             - regex
@@ -366,7 +370,7 @@ spec:
                           builtin:
                             description: Runs the model's code in the sandbox.
                             type: string
-                            enum: &id003
+                            enum:
                             - python
                             - shell
                           python:
@@ -490,10 +494,14 @@ spec:
                           type: object
                           properties:
                             path:
-                              description: 'JSONL or parquet: a file, a folder, a
-                                glob or a URI.'
+                              description: 'JSONL, JSON, CSV, TSV or parquet, compressed
+                                or not: a file, a folder, a glob or a URI.'
                               type: string
                               minLength: 1
+                            encoding:
+                              description: Of text files that are not UTF-8 or UTF-16,
+                                such as `cp1252` or `gbk`.
+                              type: string
                             hub:
                               description: A Hugging Face data set.
                               type: string
@@ -553,7 +561,9 @@ spec:
                             overlong:
                               description: What to do about a longer prompt.
                               type: string
-                              enum: *id001
+                              enum:
+                              - error
+                              - skip
                               default: error
                           x-kubernetes-validations:
                           - rule: has(self.hub) || (!has(self.subset) && self.split
@@ -583,7 +593,11 @@ spec:
                               builtin:
                                 description: A built-in grader.
                                 type: string
-                                enum: *id002
+                                enum:
+                                - math
+                                - exact
+                                - regex
+                                - code
                               python:
                                 description: A function of your own.
                                 type: string
@@ -667,7 +681,9 @@ spec:
                               builtin:
                                 description: Runs the model's code in the sandbox.
                                 type: string
-                                enum: *id003
+                                enum:
+                                - python
+                                - shell
                               python:
                                 description: A typed function with a docstring.
                                 type: string

@@ -56,7 +56,7 @@ def load_tokenizer(model: Model) -> Any:
 
 class Chat:
     def __init__(self, model: Model) -> None:
-        config = load_config(model)
+        self.model, config = model, load_config(model)
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args

@@ -2,37 +2,53 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+from transformers import PreTrainedModel
 
 from kuberl.algorithms import functions
 from kuberl.chat.template import Chat
-from kuberl.cli.machine import reward_workers
+from kuberl.cli import preview
 from kuberl.cli.score import check_tests
-from kuberl.data.rows import answer_field
+from kuberl.data import progress
+from kuberl.data.rows import Row, answer_field
 from kuberl.data.tasks import TaskRows, load_tasks
 from kuberl.environment import catalogue
 from kuberl.errors import InputError, excerpt, printable
+from kuberl.host import reward_workers
 from kuberl.models import lora
 from kuberl.models.source import skeleton
+from kuberl.reward import graders
 from kuberl.reward.scorer import Scorer
 from kuberl.runs import origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
+from kuberl.spec.roles import Mode
 from kuberl.spec.services import Sandbox
 from kuberl.usercode import NoSandboxError
 
 _LABELS_AT_ONCE = 256
 
 
+class Checked(NamedTuple):
+    spec: JobSpec  # with a sandbox added, if its code turned out to want one
+    tasks: list[TaskRows]
+    chat: Chat
+    skeleton: PreTrainedModel
+
+
 def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> None:
-    checked, tasks = preflight(spec, folder, run)
+    checked, tasks, chat, built = preflight(spec, folder, run)
     if checked != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
-    for line in summary(tasks):
+    for line in (*summary(tasks), *([] if show_rows else preview.lines(checked, tasks, chat, built))):
         print(line, file=sys.stderr if show_rows else sys.stdout)
     for each in tasks if show_rows else ():
         for row in each.rows.values():
@@ -40,32 +56,30 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> No
             print(json.dumps(shown | ({"evaluation": True} if each.evaluation else {})))
 
 
-def preflight(
-    spec: JobSpec, folder: Path, run: RunFolder, *, evaluate_only: bool = False
-) -> tuple[JobSpec, list[TaskRows]]:
-    """The tasks, and the job with a sandbox added if its code turns out to want one. `folder` is the manifest's."""
+def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
+    """`folder` is the manifest's."""
     built = skeleton(model := origin.described(spec, run))
     if model.lora:
         lora.targets(built, model.lora)
-    if not evaluate_only:
+    if mode == "train":
         functions.check(spec.algorithm)
     try:
         with _variables(spec.environment.plain_env):
             kits = asyncio.run(catalogue.load(spec, folder))
         tools = {place: kit.schemas for place, kit in kits.items()}
-        tasks = load_tasks(spec, Chat(model), tools, evaluate_only=evaluate_only)
+        tasks = load_tasks(spec, chat := Chat(model), tools, mode)
         with _variables(spec.reward.plain_env):
             asyncio.run(_check_rewards(spec, tasks))
     except NoSandboxError:
-        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, evaluate_only=evaluate_only)
-    return spec, tasks
+        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode)
+    return Checked(spec, tasks, chat, built)
 
 
 def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:
     for each in tasks:
         skipped = f", {each.skipped} longer ones skipped" if each.skipped else ""
         kind = "evaluation" if each.evaluation else "task"
-        yield f"{kind} {each.task.name}: {len(each.rows)} rows, prompts of up to {each.longest_prompt} tokens{skipped}"
+        yield f"{kind} {each.task.name}: {len(each.rows):,} rows, prompts of up to {max(each.lengths)} tokens{skipped}"
         for tool in (schema["function"] for schema in each.tools):
             yield printable(f"  tool {tool['name']}({', '.join(tool['parameters'].get('properties', ()))})")
 
@@ -91,7 +105,7 @@ async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
 
 
 async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
-    columns = {each.place: {name for row in each.rows.values() for name in row.record} for each in tasks}
+    columns = {each.place: each.columns for each in tasks}
     async with Scorer(spec, reward_workers(), columns, weights=False) as scorer:
         for each in tasks:
             await _check_labels(scorer, each)
@@ -100,10 +114,8 @@ async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
 async def _check_labels(scorer: Scorer, source: TaskRows) -> None:
     task = source.task
     check_tests(task, source.rows.values())
-    first_with_label = {repr(row.answer): row for row in reversed(source.rows.values())}
-    rows = sorted(first_with_label.values(), key=lambda row: row.index)
-    for start in range(0, len(rows), _LABELS_AT_ONCE):
-        batch = rows[start : start + _LABELS_AT_ONCE]
+    rows = _with_new_labels(source) if any(reward.builtin == "math" for reward in task.rewards) else iter(())
+    while batch := list(itertools.islice(rows, _LABELS_AT_ONCE)):
         tries = (
             scorer.rejects_label(task.name, source.evaluation, row.for_rewards(task, "", [], "stop")) for row in batch
         )
@@ -114,3 +126,15 @@ async def _check_labels(scorer: Scorer, source: TaskRows) -> None:
                     f"the label {excerpt(row.answer)} as its own answer; write a number, LaTeX, or a solution "
                     "that ends in '#### N'"
                 )
+
+
+def _with_new_labels(source: TaskRows) -> Iterator[Row]:
+    """The first row with each label that is more than a plain number."""
+    seen = set()
+    with progress.shown(f"Grading the labels of {source.task.name}") as advance:
+        for count, row in enumerate(source.rows.values()):
+            advance(count, count / len(source.rows))
+            label = graders.model_answer("math", row.answer)
+            if label is not None and (key := xxhash.xxh3_64_intdigest(label.encode())) not in seen:
+                seen.add(key)
+                yield row

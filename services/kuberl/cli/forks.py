@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from kuberl.cli.machine import TUNING
+from kuberl.host import TUNING
 
 ROLES = ("coordinator", "trainer", "broadcast", "rollout")
 

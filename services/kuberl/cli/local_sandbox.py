@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from kuberl.cli.machine import cores
+from kuberl.host import cores
 from kuberl.mesh import identity
 from kuberl.mesh.client import connect
 from kuberl.mesh.leases import sandbox_folder

@@ -5,11 +5,15 @@ import errno
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
+import shtab
+
 from kuberl import __version__
 from kuberl.cli import serve, watch
+from kuberl.cli.examples import EXAMPLES, FIRST
 from kuberl.errors import InputError, JobError, printable
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
@@ -22,13 +26,15 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="kuberl",
         description="Train language models with reinforcement learning, from one RLJob manifest.",
-        epilog="Exit status: 0 done, 1 the job failed, 2 bad input, 130 interrupted.",
+        epilog=f"{_shown(FIRST)}\n\nExit status: 0 done, 1 the job failed, 2 bad input, 130 interrupted.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, takes_job: bool = True) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        texts = {"help": summary, "description": summary, "epilog": _shown(f"{name} {each}" for each in EXAMPLES[name])}
+        added = commands.add_parser(name, formatter_class=root.formatter_class, allow_abbrev=False, **texts)  # type: ignore[arg-type]
         if takes_job:
             added.add_argument("job", type=Path, metavar="JOB", help="an RLJob manifest")
             added.add_argument(
@@ -62,10 +68,26 @@ def parser() -> argparse.ArgumentParser:
     scale.add_argument("replicas", type=int, metavar="N")
     scale.add_argument("-n", "--namespace", help="the RLJob's (default: that of the current context)")
     watch.add_commands(functools.partial(command, takes_job=False))
+    convert = command("import", "Print the manifest that means the same as another system's job.", takes_job=False)
+    convert.add_argument("system", choices=["verl"])
+    convert.add_argument(
+        "file", type=Path, metavar="FILE", help="a launch script, which is never run, or a YAML config"
+    )
+    convert.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as on verl's command line")
+    completion = command("completion", "Print the script that completes this command in a shell.", takes_job=False)
+    completion.add_argument("shell", choices=["bash", "zsh"])
     serve.add_arguments(
         command("serve", "Run one service of a job. `kuberl run` and the operator start these.", takes_job=False)
     )
+    for added in commands.choices.values():
+        for action in added._actions:
+            if action.dest in ("job", "file", "run", "dir", "to"):
+                action.complete = shtab.FILE  # type: ignore[attr-defined]
     return root
+
+
+def _shown(examples: Iterable[str]) -> str:
+    return "examples:" + "".join(f"\n  kuberl {each}" for each in examples)
 
 
 def dispatch(args: argparse.Namespace) -> None:
@@ -73,6 +95,14 @@ def dispatch(args: argparse.Namespace) -> None:
         serve.serve(args)
     elif args.command in watch.COMMANDS:
         watch.dispatch(args)
+    elif args.command == "completion":
+        print(shtab.complete(parser(), args.shell))
+    elif args.command == "import":
+        from kuberl.verl.convert import convert
+
+        text, notes = convert(args.file, args.overrides)
+        print(text, end="")
+        print(printable(notes), file=sys.stderr)
     elif args.command == "export":
         from kuberl.cli.export import export_run
 

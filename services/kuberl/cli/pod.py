@@ -17,9 +17,9 @@ import venv
 from pathlib import Path
 from typing import NoReturn
 
-from kuberl.cli.machine import default_environment
 from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER
 from kuberl.errors import CRASHED, InputError, OutageError
+from kuberl.host import default_environment
 from kuberl.spec import manifest
 
 _PIP_SECONDS = 3600

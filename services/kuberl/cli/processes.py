@@ -12,19 +12,16 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from kuberl.cli import forks
-from kuberl.cli.machine import default_environment
 from kuberl.errors import STOPPED, InputError
+from kuberl.host import default_environment
 from kuberl.mesh import identity
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.job import JobSpec, RLJob
-
-Mode = Literal["train", "evaluate", "replay"]
 
 HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -120,13 +117,13 @@ class LocalJob:
         run: RunFolder,
         private: Path,
         gpus: Sequence[str],
-        mode: Mode,
+        mode: roles.Mode,
         template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
         self._name = job.metadata.name
         self._logs, self._private, self._gpus, self._template = run.logs, private, gpus, template
-        workloads = roles.workloads(fitted, evaluate_only=mode == "evaluate")[: 2 if mode == "replay" else None]
+        workloads = roles.workloads(fitted, mode)
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
         ports = {

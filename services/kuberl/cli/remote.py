@@ -111,7 +111,7 @@ def reader_pod(raw: Object, job: RLJob) -> Object:
         "volumeMounts": [{"name": "run", "mountPath": layout.STORAGE, "readOnly": True}] if claim else [],
     }
     names = {"generateName": f"{job.metadata.name}-reader-", "namespace": job.metadata.namespace}
-    own = {key: theirs[key] for key in placing if isinstance(theirs, dict) and theirs.get(key)}
+    own: Object = {key: theirs[key] for key in placing if isinstance(theirs, dict) and theirs.get(key)}
     return {
         "apiVersion": "v1",
         "kind": "Pod",

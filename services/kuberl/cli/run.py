@@ -12,14 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from kuberl.cli import forks, machine
-from kuberl.cli.processes import LocalJob, Mode
+from kuberl import host
+from kuberl.cli import forks
+from kuberl.cli.fit import fit
+from kuberl.cli.processes import LocalJob
 from kuberl.cli.progress import Progress, summary
 from kuberl.cli.supervisor import Supervisor
 from kuberl.errors import InputError, JobError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec, RLJob
+from kuberl.spec.roles import Mode
 
 
 def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
@@ -32,7 +35,7 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
     else:
         template = _template()
-        fitted, digests = _prepare(job.spec, manifest_folder, folder, evaluate_only=False)
+        fitted, digests = _prepare(job.spec, manifest_folder, folder, "train")
         with _locked(folder.local) as lock:
             folder.open(job, manifest_folder, digests)
             for left in (folder.scale_request, folder.live):
@@ -52,7 +55,7 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
     if (start := job.spec.model.origin) and start.is_name:
         start = start.model_copy(update={"run": str(RunFolder.default(job).path.resolve().with_name(start.run))})
         job = job.model_copy(update={"spec": job.spec.with_model(job.spec.model.model_copy(update={"origin": start}))})
-    fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), evaluate_only=True)
+    fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), "evaluate")
     # Left behind on a failure, since the error points to its logs.
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     folder.open(job, manifest_folder, {})
@@ -78,7 +81,7 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
     if state.state != "complete":
         job = job.model_copy(update={"spec": job.spec.model_copy(update={"training": training})})
     template = _template()
-    fit = machine.fit(job.spec, len(machine.visible_gpus()), machine.cores())
+    fitted = fit(job.spec, len(host.visible_gpus()), host.cores(), "replay").spec
     with _locked(folder.local) as lock:
         folder.open(job, Path(state.manifest_folder), state.data_digests)
         journal.copy(source, folder, steps[-1])
@@ -87,7 +90,7 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
         if source.tokenizer.exists():
             files.copy(source.tokenizer, folder.tokenizer)
         _say(f"Replaying {len(steps)} steps of {source.path} in {path}")
-        if not _launch(job, fit.spec, Path(state.manifest_folder), folder, [lock], "replay", template):
+        if not _launch(job, fitted, Path(state.manifest_folder), folder, [lock], "replay", template):
             folder.update(state="stopped")
             raise KeyboardInterrupt
     print(summary(folder))
@@ -97,25 +100,25 @@ def _template() -> forks.Template | None:
     return forks.Template() if sys.platform == "linux" else None
 
 
-def _prepare(spec: JobSpec, folder: Path, run: RunFolder, *, evaluate_only: bool) -> tuple[JobSpec, dict[str, str]]:
+def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
     from kuberl.cli import check
     from kuberl.coordinator import tracking
+    from kuberl.data.tasks import digests
     from kuberl.rollout.choice import choose_engine
     from kuberl.runs import origin
 
-    fit = machine.fit(spec, len(machine.visible_gpus()), machine.cores(), evaluate_only=evaluate_only)
-    engine = choose_engine(fit.spec)
+    here = fit(spec, len(host.visible_gpus()), host.cores(), mode)
+    engine = choose_engine(here.spec)
     tracking.check(spec)
-    fitted, tasks = check.preflight(fit.spec, folder, run, evaluate_only=evaluate_only)
-    digests = {each.task.name: each.digest() for each in tasks if not each.evaluation}
-    if not evaluate_only:
-        origin.check_rows(spec, run, digests)
-    for line in (*fit.notes, *check.summary(tasks)):
+    fitted, tasks, *_ = check.preflight(here.spec, folder, run, mode)
+    if mode == "train":
+        origin.check_rows(spec, run, digests(tasks))
+    for line in (*here.notes, *check.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")
-    return fitted, digests
+    return fitted, digests(tasks)
 
 
 def _launch(
@@ -128,7 +131,7 @@ def _launch(
     template: forks.Template | None,
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
-        gpus = machine.visible_gpus()
+        gpus = host.visible_gpus()
         local = LocalJob(job, fitted, manifest_folder, folder, Path(private), gpus, mode, template)
         try:
             return asyncio.run(Supervisor(local, folder, progress, inherit).run())

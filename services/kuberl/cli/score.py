@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import json
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from kuberl.cli.local_sandbox import local_sandbox
-from kuberl.cli.machine import reward_workers
+from kuberl.data import formats, json_text
 from kuberl.data.rows import Row, read_rows
-from kuberl.data.sources import json_lines
+from kuberl.data.store import RowStore
 from kuberl.errors import InputError, excerpt, printable
+from kuberl.host import reward_workers
 from kuberl.reward import judge
 from kuberl.reward.code_tests import tests_of
 from kuberl.reward.scorer import Scorer
@@ -31,11 +33,14 @@ def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
     place, task, _ = next(spec.all_tasks())
     if not task.rewards:
         raise InputError(f"{place}.rewards: there are none; its environment or agent needs a whole episode to score")
-    rows = list(read_rows(task, place, False, spec.training.seed))
-    check_tests(task, rows)
+    rows = RowStore()
+    for row in read_rows(task, place, False, spec.training.seed):
+        rows.add(row.index, pickle.dumps(row))
+    check_tests(task, rows.values())
     try:
         with file.open("rb") as lines:
-            completions = [_completion(where, record, rows) for where, record in json_lines(str(file), lines)]
+            records = json_text.values(str(file), formats.decoded(lines))
+            completions = [_completion(where, record, rows) for where, record in records]
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
     spec = spec.model_copy(update={"tasks": [task.model_copy(update={"tools": []})], "evaluation": None})
@@ -49,7 +54,7 @@ def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
         asyncio.run(_score(spec.model_copy(update={"sandbox": Sandbox()}), completions, encode))
 
 
-def _completion(where: str, record: Any, rows: list[Row]) -> tuple[str, Row, str]:
+def _completion(where: str, record: Any, rows: RowStore) -> tuple[str, Row, str]:
     if not isinstance(record, dict):
         raise InputError(f"{where}: should be an object with row and completion, not {excerpt(record)}")
     index, text = record.get("row"), record.get("completion")

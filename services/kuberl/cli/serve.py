@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.cli import pod
-from kuberl.cli.machine import cores, keep_freed_memory, reward_workers, visible_gpus
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
+from kuberl.host import cores, keep_freed_memory, reward_workers, visible_gpus
 from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
@@ -175,7 +175,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
                 spec,
                 run,
                 folder,
-                evaluate_only=args.mode == "evaluate",
+                mode=args.mode,
                 stop_seconds=STOP_SECONDS if launched else 3600,
                 check_labels=None if launched else functools.partial(check_labels, spec),
             )
@@ -197,7 +197,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, run, evaluate_only=args.mode == "evaluate")
+            await rollout.main(node, spec, run, args.mode)
         case "reward":
             from kuberl.reward import main as reward
 

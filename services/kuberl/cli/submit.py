@@ -30,7 +30,7 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         from kuberl.cli.check import preflight, summary
 
         spec = manifest.with_absolute_paths(job, folder).spec
-        checked, tasks = preflight(spec, folder, RunFolder.default(job))
+        checked, tasks, *_ = preflight(spec, folder, RunFolder.default(job))
         print(*summary(tasks), sep="\n", file=sys.stderr)
         sent = sent.model_copy(update={"sandbox": checked.sandbox})
     wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))
@@ -40,7 +40,7 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         namespace = wanted["metadata"]["namespace"] = namespace or job.metadata.namespace or api.current_namespace()
         asyncio.run(_apply(wanted, packed))
     print(f"rljob/{job.metadata.name}")
-    print(f"Watch it with: kubectl get rljob {job.metadata.name} -n {namespace} -o wide --watch", file=sys.stderr)
+    print(f"Watch it with: kuberl status {job.metadata.name} -n {namespace} --watch", file=sys.stderr)
 
 
 def _as_written(value: Any, written: Any) -> Any:

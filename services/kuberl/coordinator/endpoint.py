@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from kuberl import limits
 from kuberl.chat.calls import Call
 from kuberl.chat.template import TemplateError
 from kuberl.coordinator.agents import AgentEpisode, Completion, LimitError
@@ -17,7 +18,6 @@ from kuberl.episodes import Message
 from kuberl.errors import InputError, excerpt
 from kuberl.mesh.node import join_address
 
-MAX_REQUEST_BYTES = 16 << 20
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -26,7 +26,7 @@ class Endpoint:
         self._model = model
         self._episodes: dict[str, AgentEpisode] = {}
         self.url = ""
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        app = web.Application(client_max_size=limits.REQUEST_BYTES)
         app.add_routes([web.get("/v1/models", self._models), web.post("/v1/chat/completions", self._complete)])
         # A call that its client has given up is cancelled, and its reply is not trained.
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
@@ -63,6 +63,9 @@ class Endpoint:
             # Through bytes, since JSON can spell half a character, which no tokenizer takes.
             body = json.loads(json.dumps(await request.json(), ensure_ascii=False).encode(errors="replace"))
             messages, tools, stop = _understood(body)
+        except web.HTTPRequestEntityTooLarge:
+            problem = f"the request is over the limit of {limits.REQUEST_BYTES >> 20} MiB"
+            raise _refusal(web.HTTPBadRequest, "request_too_large", problem) from None
         except (ValueError, RecursionError) as error:
             raise _refusal(web.HTTPBadRequest, "invalid_request", str(error)) from None
         try:

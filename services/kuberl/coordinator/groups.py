@@ -47,6 +47,7 @@ class GroupRunner:
         self, spec: JobSpec, chat: Chat, routers: Mapping[str, Router], endpoint: Endpoint, sheet: Timesheet
     ) -> None:
         self._sheet = sheet
+        self.last_step = 1
         self._spec, self._chat, self._routers, self._endpoint = spec, chat, routers, endpoint
         self._generator = Generator(routers["rollout"], chat)
 
@@ -147,6 +148,7 @@ class GroupRunner:
             )
         token_ids = play.last_reply if any(reward.python for reward in task.rewards) else []  # no other kind asks
         facts = row.for_rewards(task, self._chat.text(play.last_reply), token_ids, ending, play.messages, play.given)
+        facts |= {"steps_done": play.min_version, "steps": self.last_step}
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )

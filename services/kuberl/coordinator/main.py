@@ -26,7 +26,7 @@ from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
 from kuberl.coordinator.tracking import Tracking
-from kuberl.data.tasks import TaskRows, context_length, load_tasks
+from kuberl.data.tasks import TaskRows, context_length, digests, load_tasks
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError, SupersededError
 from kuberl.mesh.node import Node
@@ -64,7 +64,7 @@ class Coordinator:
         decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop, *limits)
         training = [source for source in tasks if not source.evaluation]
         self._trains = bool(training)
-        self._needed = [each.role for each in roles.workloads(spec, evaluate_only=not training)[1:]]
+        self._needed = [each.role for each in roles.workloads(spec, "train" if training else "evaluate")[1:]]
 
         async def make_group(source: TaskRows, group: GroupId, min_version: int) -> list[Episode]:
             if not spec.algorithm.supervised:
@@ -74,6 +74,7 @@ class Coordinator:
 
         settled, journalled = journal.settled(run), self._history.journalled
         self._supply = Supply(spec, training, settled, journalled, make_group, self.service.tell_main_loop)
+        runner.last_step = self._supply.ledger.last_step
         self._served: int | None = None  # the newest version that the replicas have been given
         self._evaluator = Evaluator(
             spec, [source for source in tasks if source.evaluation], runner, decoding, run, fence
@@ -89,7 +90,6 @@ class Coordinator:
         """Until the job is complete, or told to stop."""
         try:
             while not self._node.stopping:
-                self.service.news = False
                 self.service.raise_failure()
                 await self._follow_members()
                 await self._record()
@@ -102,7 +102,7 @@ class Coordinator:
                 self._keep_time()
                 if self.is_complete():
                     return
-                await self._wait_for_news()
+                await self.service.wait_for_news()
         finally:
             self._supply.cancel()
             if self._evaluation:
@@ -123,23 +123,17 @@ class Coordinator:
         """Gives the trainer time to finish its step and save. What it does not save, it will replay."""
         deadline = time.monotonic() + seconds
         while (trainer := self.service.trainer) and self.service.members.of("trainer") and time.monotonic() < deadline:
-            self.service.news = False
             self._fence()
             await self._follow_members()
             await self._record()
             if self.service.trainer_idle and trainer.saved == trainer.version:
                 return
-            await self._wait_for_news()
+            await self.service.wait_for_news()
 
     async def dismiss(self) -> None:
         """Tells the others to exit, which frees their GPUs whether or not an operator is watching."""
         self.service.finished = True
         await self._node.changes.until(lambda: not self.service.members.of(*roles.ROLES), DISMISS_SECONDS)
-
-    async def _wait_for_news(self) -> None:
-        stopping = self._node.stopping
-        self._node.changes.notify()  # the trainer's next order may have changed
-        await self._node.changes.until(lambda: self.service.news or self._node.stopping != stopping, 0.5)
 
     async def _follow_members(self) -> None:
         for member in self.service.members.expire(time.monotonic()):
@@ -223,7 +217,6 @@ class Coordinator:
             recorded=self._history.recorded,
             published=self._served or 0,
             broadcast=self.service.broadcast.id if to_evaluate or not self._spec.algorithm.supervised else "",
-            seconds_since_checkpoint=time.monotonic() - self.service.last_checkpoint,
             final=self._final(),
             stopping=self._node.stopping,
             trainer_stopping=self.service.trainer_is_stopping,
@@ -263,7 +256,7 @@ async def main(
     run: RunFolder,
     manifest_folder: Path,
     *,
-    evaluate_only: bool,
+    mode: roles.Mode,
     stop_seconds: float,
     check_labels: Callable[[Sequence[TaskRows]], Awaitable[None]] | None,
 ) -> JobStatus:
@@ -273,20 +266,19 @@ async def main(
         return JobStatus(step=last["step"], steps=last["step"], reward_mean=last["reward_mean"])
     chat = await asyncio.to_thread(lambda: Chat(origin.described(spec, run)))
     tools = await describe_tools(node, node.placement.environment) if spec.interacts else {}
-    tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, evaluate_only=evaluate_only)
+    tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, mode)
     if check_labels and not run.last_step():
         await check_labels(tasks)
-    digests = {source.task.name: source.digest() for source in tasks if not source.evaluation}
-    if not evaluate_only:
-        origin.check_rows(spec, run, digests)
-    run.open(job, manifest_folder, digests)
+    if trains := mode == "train":
+        origin.check_rows(spec, run, digests(tasks))
+    run.open(job, manifest_folder, digests(tasks))
     incarnation = run.claim("coordinator")
     node.claim(incarnation)
 
     fence = functools.partial(run.check_newest, "coordinator", incarnation)
-    await asyncio.to_thread(origin.take, spec, run, history=not evaluate_only)
+    await asyncio.to_thread(origin.take, spec, run, history=trains)
     spec = spec.with_model(origin.first_weights(spec.model, run, weights=False))
-    if not evaluate_only and not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
+    if trains and not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
         files.replace(run.tokenizer, vocabulary.encode())
     endpoint = Endpoint(spec.model.location)
     if any(source.task.agent for source in tasks):
@@ -297,7 +289,7 @@ async def main(
     gc.set_threshold(50_000, 20, 20)
     add_CoordinatorServicer_to_server(coordinator.service, node.server)
     await node.serve("kuberl.v1.Coordinator")
-    tracking = None if evaluate_only else Tracking(job, run)
+    tracking = Tracking(job, run) if trains else None
     try:
         await first_of(
             coordinator.run(),

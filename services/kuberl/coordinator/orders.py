@@ -14,11 +14,11 @@ from kuberl.v1.coordinator_pb2 import Order, TrainerState
 class Standing:
     journalled: int  # the last step in the journal
     recorded: int  # the last step in metrics.jsonl
-    published: int  # the newest version that any broadcast service has had
-    broadcast: str  # the id of the one that is up, if any
-    seconds_since_checkpoint: float
     final: bool  # no more steps will be journalled
-    stopping: bool
+    published: int = 0  # the newest version that any broadcast service has had
+    broadcast: str = ""  # the id of the one that is up, if any
+    seconds_since_checkpoint: float = 0.0
+    stopping: bool = False
     trainer_stopping: bool = False
 
 

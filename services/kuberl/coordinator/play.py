@@ -31,7 +31,7 @@ class Play:
         self._conversations: list[Conversation] = []
         self.used = 0  # tokens after the prompt
         self._numbers, self._in_flight, self._changes = itertools.count(), 0, Changes()
-        self.turns = 0
+        self.turns, self.min_version = 0, route.min_version
         self.messages: list[Message] = []  # as rewards and the journal see them
         self.given = 0  # how many of those came before the first reply
         self.last_reply: list[int] = []

@@ -1,7 +1,5 @@
 """The coordinator of `kuberl replay`: the journal is already whole, so it has only to see the trainer through."""
 
-import time
-
 from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing
 from kuberl.coordinator.service import CoordinatorService
@@ -17,15 +15,7 @@ async def main(node: Node, spec: JobSpec, run: RunFolder) -> None:
     history = History(run, lambda: run.check_newest("coordinator", incarnation))
 
     def standing() -> Standing:
-        return Standing(
-            journalled=history.journalled,
-            recorded=history.recorded,
-            published=0,
-            broadcast="",
-            seconds_since_checkpoint=time.monotonic() - service.last_checkpoint,
-            final=True,
-            stopping=False,
-        )
+        return Standing(history.journalled, history.recorded, final=True)
 
     def status() -> JobStatus:
         return JobStatus(activity="training", step=history.recorded, steps=history.journalled)
@@ -34,7 +24,6 @@ async def main(node: Node, spec: JobSpec, run: RunFolder) -> None:
     add_CoordinatorServicer_to_server(service, node.server)
     await node.serve("kuberl.v1.Coordinator")
     while not node.stopping:
-        service.news = False
         service.raise_failure()
         if trainer := service.trainer:
             history.start_clock()
@@ -43,5 +32,4 @@ async def main(node: Node, spec: JobSpec, run: RunFolder) -> None:
                 run.update(state="complete")
                 node.finished = True
                 return
-        node.changes.notify()
-        await node.changes.until(lambda: service.news or node.stopping, 0.5)
+        await service.wait_for_news()

@@ -1,6 +1,7 @@
 """The Coordinator service: what the rest of the job tells the main loop, and what it asks of it."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
@@ -48,7 +49,7 @@ class CoordinatorService(CoordinatorServicer):
         }
         self.trainer: pb.TrainerState | None = None
         self.trainer_idle, self._gang = True, ""
-        self.last_checkpoint = time.monotonic()
+        self._last_checkpoint = time.monotonic()
         # Set whenever there is news for the main loop.
         self.news = False
         self.finished = False
@@ -74,6 +75,12 @@ class CoordinatorService(CoordinatorServicer):
     def tell_main_loop(self) -> None:
         self.news = True
         self._node.changes.notify()
+
+    async def wait_for_news(self) -> None:
+        stopping = self._node.stopping
+        self._node.changes.notify()  # the trainer's next order may have changed
+        await self._node.changes.until(lambda: self.news or self._node.stopping != stopping, 0.5)
+        self.news = False
 
     async def Heartbeat(self, request: pb.Member, context: Context) -> pb.Peers:
         if request.role != caller_role(context):
@@ -106,7 +113,7 @@ class CoordinatorService(CoordinatorServicer):
 
     async def NextOrder(self, request: pb.TrainerState, context: Context) -> AsyncIterator[pb.OrderPart]:
         if self.trainer is None or request.saved != self.trainer.saved:
-            self.last_checkpoint = time.monotonic()
+            self._last_checkpoint = time.monotonic()
         self.trainer, self.trainer_idle = request, True
         self._history.sheet.trainer_begins(None)
         self.tell_main_loop()
@@ -115,8 +122,12 @@ class CoordinatorService(CoordinatorServicer):
             self._setbacks.came_back(request.incarnation)
 
         def action() -> pb.Order.Action.ValueType:
-            waits = self._failure or self.finished
-            return pb.Order.WAIT if waits else next_action(request, self._standing(), self._spec.checkpoint)
+            if self._failure or self.finished:
+                return pb.Order.WAIT
+            standing = dataclasses.replace(
+                self._standing(), seconds_since_checkpoint=time.monotonic() - self._last_checkpoint
+            )
+            return next_action(request, standing, self._spec.checkpoint)
 
         await self._node.changes.until(lambda: action() != pb.Order.WAIT, ORDER_WAIT_SECONDS)
         order = pb.Order(action=action(), recorded=self._history.recorded, broadcast=self.broadcast)

@@ -35,7 +35,7 @@ class Supply:
         self._advantage = advantage_of(algorithm) if tasks else None
         self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
-        rows = {name: list(source.rows) for name, source in self._tasks.items()}
+        rows = {name: source.rows.indices for name, source in self._tasks.items()}
         self._draws = order.draw(
             rows, {task.name: task.weight for task in spec.tasks}, training.epochs, training.seed, settled
         )

@@ -44,7 +44,7 @@ class Timesheet:
 
     def totals(self) -> dict[str, float]:
         self._advance()
-        return dict(self._seconds)
+        return {phase: seconds for phase, seconds in self._seconds.items() if seconds}
 
     def _advance(self) -> None:
         seconds, self._since = (now := self._clock()) - self._since, now

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 
@@ -35,6 +36,6 @@ def remaining(rows: Mapping[str, Sequence[int]], epochs: int, settled: Set[Group
 
 def _epochs(task: str, rows: Sequence[int], epochs: int | None, seed: int, settled: Set[GroupId]) -> Iterator[GroupId]:
     for epoch in itertools.count() if epochs is None else range(epochs):
-        order = list(rows)
+        order = array("q", rows)
         random.Random(f"{seed}/{task}/{epoch}").shuffle(order)
         yield from (group for row in order if (group := GroupId(task, epoch, row)) not in settled)

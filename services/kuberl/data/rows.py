@@ -1,23 +1,29 @@
 """From a record of any source to the one form that the rest of the system knows."""
 
+import ast
 import contextlib
 import dataclasses
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
+from kuberl import limits
 from kuberl.data import sources
+from kuberl.data.formats import Record
+from kuberl.data.json_text import Written
 from kuberl.episodes import Message
 from kuberl.errors import InputError, excerpt, suggest
 from kuberl.spec.tasks import Task
 
 _ANSWER_FIELDS = ("answer", "reward_model.ground_truth")
 _ABSENT = object()
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,24 +70,50 @@ class Row:
         }
 
 
-def read_rows(task: Task, place: str, evaluation: bool, run_seed: int, *, whole: bool = False) -> Iterator[Row]:
-    """With `whole`, each row's messages are a finished conversation, and not a prompt."""
+def read_rows(task: Task, place: str, evaluation: bool, run_seed: int) -> Iterator[Row]:
+    records = read_records(task, place, evaluation, run_seed, whole=False)
+    return (understand(task, index, record, whole=False) for index, record in enumerate(records))
+
+
+def read_records(task: Task, place: str, evaluation: bool, run_seed: int, *, whole: bool) -> Iterator[Record]:
+    """With `whole`, a row's messages are a finished conversation, and not a prompt."""
     # Hashed, since reasoning-gym seeds row i with seed + i, and held-out rows must not repeat training rows.
-    seed = xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
-    records = itertools.islice(sources.records(task.data, f"{place}.data", seed), task.data.limit)
-    understand = _conversation if whole else _question
-    return (understand(task, index, where, _record(where, record)) for index, (where, record) in enumerate(records))
+    data, seed = task.data, xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
+    labels = [data.answer_field] if data.answer_field else _ANSWER_FIELDS
+    fields = [data.prompt_field, *[data.messages_field] * whole, *labels]
+    for where, value, share in itertools.islice(sources.records(data, f"{place}.data", seed, fields), data.limit):
+        yield Record(where, _plain_record(where, value, labels), share)
 
 
-def _record(where: str, record: Any) -> dict[str, Any]:
+def understand(task: Task, index: int, record: Record, *, whole: bool) -> Row:
+    return (_conversation if whole else _question)(task, index, record.where, record.value)
+
+
+def _plain_record(where: str, record: Any, labels: Sequence[str]) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f"{where}: a row should be an object with named fields, not {excerpt(record)}")
     # Rows cross process boundaries as JSON, so every reader should see what that leaves of dates and the like.
     try:
-        text = json.dumps(record, default=_plain, ensure_ascii=False)
-        return dict(json.loads(text.encode()))
-    except (TypeError, ValueError) as error:
+        text = _ENCODER.encode(record)
+        if len(text.encode()) > limits.ROW_BYTES:
+            largest = max(record, key=lambda key: len(_ENCODER.encode(record[key])))
+            raise InputError(f"{where}: field {largest!r}: the row is over the limit of {limits.ROW_BYTES >> 20} MiB")
+        plain: dict[str, Any] = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: the row is not plain data: {error}") from None
+    if text.count("[") + text.count("{") > limits.NESTING and _is_deeper(plain, limits.NESTING):
+        raise InputError(f"{where}: the row is nested over {limits.NESTING} deep")
+    for field in labels:
+        if isinstance(label := _find(record, field), Written):
+            plain[field] = label.text
+    return plain
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(child, levels - 1) for child in children)
 
 
 def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
@@ -96,10 +128,14 @@ def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row
 
 def _conversation(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
     field = task.data.messages_field
-    if field == "messages" and record.get(field) is None and _find(record, task.data.prompt_field) is not _ABSENT:
+    if (
+        field == "messages"
+        and _find(record, field) in (_ABSENT, None, "")
+        and _find(record, task.data.prompt_field) is not _ABSENT
+    ):
         row, field = _question(task, index, where, record), answer_field(task, record)
         label = _required(record, field, where, "answerField")
-        if isinstance(label, list):  # TRL's prompt and completion
+        if isinstance(label, list) or _MESSAGES_AS_TEXT.match(str(label)):  # TRL's prompt and completion
             turns = _prompt(label, f"{where}: field {field!r}")
             if isinstance(turns, str) or turns[0]["role"] != "assistant":
                 raise InputError(f"{where}: field {field!r}: should begin with the assistant's turn")
@@ -128,14 +164,37 @@ def answer_field(task: Task, record: dict[str, Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):  # as some writers of parquet store text
+        return value.decode(errors="backslashreplace")
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+_ENCODER = json.JSONEncoder(default=_plain, ensure_ascii=False)
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or what pandas makes of a list or a dict in a CSV file. Raises ValueError."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+        raise ValueError(error) from None
+
+
 def _find(record: Any, field: str) -> Any:
-    if isinstance(record, dict) and field in record:
+    """In any case, if just one name fits. Dots reach inside, into JSON text too."""
+    if isinstance(record, str) and record.startswith("{"):
+        with contextlib.suppress(ValueError):
+            record = _parsed(record)
+    if not isinstance(record, dict):
+        return _ABSENT
+    if field in record:
         return record[field]
+    if len(alike := [key for key in record if str(key).strip().casefold() == field.casefold()]) == 1:
+        return record[alike[0]]
     head, dot, rest = field.partition(".")
-    return _find(record[head], rest) if dot and isinstance(record, dict) and head in record else _ABSENT
+    return _find(_find(record, head), rest) if dot else _ABSENT
 
 
 def _required(record: dict[str, Any], field: str, where: str, setting: str) -> Any:
@@ -146,18 +205,20 @@ def _required(record: dict[str, Any], field: str, where: str, setting: str) -> A
 
 
 def _prompt(value: Any, where: str) -> str | list[Message]:
-    if isinstance(value, str) and "".join(value[:64].split()).startswith(('[{"role"', '[{"content"')):
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
-            value = json.loads(value)
+            value = _parsed(value)
         except ValueError as error:
             raise InputError(f"{where}: looks like chat messages as JSON text, but is broken: {error}") from None
     if isinstance(value, str) and value.strip():
-        return value
+        return str(_content(value, where))
     if not isinstance(value, list) or not value:
         raise InputError(f"{where}: should be text or a list of chat messages, not {excerpt(value)}")
     for index, message in enumerate(value):
         if isinstance(message, dict) and message.get("tool_calls") and message.get("content") is None:
             message["content"] = ""
+        if isinstance(message, dict) and "content" in message:
+            message["content"] = _content(message["content"], f"{where}: message {index}")
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise InputError(f"{where}: message {index} needs a role and a content, both text, not {excerpt(message)}")
         made = message.get("tool_calls") or []
@@ -165,6 +226,14 @@ def _prompt(value: Any, where: str) -> str | list[Message]:
             raise InputError(f"{where}: message {index}: tool_calls should be a list of calls, not {excerpt(made)}")
     # Parquet gives every message the keys of all the others, as nulls.
     return [{key: part for key, part in message.items() if part is not None} for message in value]
+
+
+def _content(content: Any, where: str) -> Any:
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text") or "") for part in content)
+    if isinstance(content, str) and len(content) > limits.MESSAGE_CHARACTERS:
+        raise InputError(f"{where}: is over the limit of {limits.MESSAGE_CHARACTERS:,} characters for a message")
+    return content
 
 
 def _answer(task: Task, record: dict[str, Any], where: str) -> Any:

@@ -3,31 +3,26 @@
 import dataclasses
 import glob
 import inspect
-import io
-import json
 import random
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import fsspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from kuberl import usercode
+from kuberl.data import formats
+from kuberl.data.formats import Record
 from kuberl.errors import InputError, check_reachable, excerpt, suggest
 from kuberl.spec.tasks import Data
-
-# Where a record came from, for messages, and the record.
-Record = tuple[str, Any]
 
 _GENERATED_ROWS = 1000
 
 
-def records(data: Data, place: str, seed: int) -> Iterator[Record]:
+def records(data: Data, place: str, seed: int, fields: Sequence[str]) -> Iterator[Record]:
     """`place` is the data's path in the manifest. `seed` is for sources that make their rows up."""
     if data.path:
-        return _files(data.path, f"{place}.path")
+        return _files(data.path, f"{place}.path", fields, data.encoding)
     if data.hub:
         return _hub(data, place)
     if data.python:
@@ -35,61 +30,39 @@ def records(data: Data, place: str, seed: int) -> Iterator[Record]:
     return _reasoning_gym(data, place, seed)
 
 
-def _files(path: str, place: str) -> Iterator[Record]:
+def _files(path: str, place: str, fields: Sequence[str], encoding: str | None) -> Iterator[Record]:
+    name = path
     try:
         filesystem, root = fsspec.core.url_to_fs(path)
-        if filesystem.isdir(root):
-            names = [name for name in filesystem.find(root) if _format(name) and "/." not in name.removeprefix(root)]
-        elif filesystem.exists(root):
-            names = [root]
-        else:
-            names = [name for name in filesystem.glob(root) if filesystem.isfile(name)] if glob.has_magic(root) else []
-        if not names:
-            nearby = [sibling.name for sibling in Path(root).parent.glob("*") if _format(sibling.name)]
-            cure = (
-                f"; {suggest(Path(root).name, nearby)}" if nearby else "; relative paths start at the manifest's folder"
-            )
-            raise InputError(f"{place}: no JSONL or parquet file at {path}{cure}")
-        for name in sorted(names):
-            if not (kind := _format(name)):
-                raise InputError(f"{place}: {name} is not named as JSONL (.jsonl) or parquet (.parquet)")
-            with filesystem.open(name, "rb", compression="infer") as file:
-                yield from _parquet(name, file) if kind == "parquet" else json_lines(name, file)
-    except (OSError, EOFError, ImportError, ValueError) as error:
-        raise InputError(f"{place}: cannot read {path}: {error}") from None
+        for index, name in enumerate(names := _names(filesystem, root, place)):
+            with filesystem.open(name, "rb") as raw:
+                for where, value, share in formats.read(name, raw, filesystem.size(name), fields, encoding):
+                    yield Record(where, value, share and (index + share) / len(names))
+    except InputError:
+        raise
+    except Exception as error:  # each file system and each codec has its own
+        raise InputError(f"{place}: cannot read {name}: {error}") from None
 
 
-def _format(name: str) -> str | None:
-    if fsspec.utils.infer_compression(name):
-        name = name.rpartition(".")[0]
-    return {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}.get(PurePosixPath(name).suffix.lower())
-
-
-def json_lines(name: str, file: Any) -> Iterator[Record]:
-    buffered = io.BufferedReader(file)
-    encoding = json.detect_encoding(buffered.peek(4)[:4])
-    # Bad bytes are kept as surrogates, so that the error can name their line.
-    for number, line in enumerate(io.TextIOWrapper(buffered, encoding, "surrogateescape"), 1):
-        if not line.strip():
-            continue
-        where = f"{name}:{number}"
-        try:
-            line.encode()
-            yield where, json.loads(line.lstrip("\ufeff"))
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: not UTF-8 text; save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{where}: not JSON: {problem}; each line must be one whole object") from None
-
-
-def _parquet(name: str, file: Any) -> Iterator[Record]:
-    try:
-        rows = (row for batch in pq.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
-        for index, row in enumerate(rows):
-            yield f"{name}, row {index}", row
-    except pa.ArrowException as error:
-        raise InputError(f"{name}: not a readable parquet file: {error}") from None
+def _names(filesystem: Any, root: str, place: str) -> list[str]:
+    if filesystem.isdir(root):
+        names = [
+            name for name in filesystem.find(root) if "/." not in name.removeprefix(root) and formats.kind_of(name)
+        ]
+        # Beside data of another kind, a .json file describes it.
+        names = [name for name in names if not name.endswith(".json")] or names
+    elif filesystem.exists(root):
+        names = [root]
+    else:
+        names = [name for name in filesystem.glob(root) if filesystem.isfile(name)] if glob.has_magic(root) else []
+    if not names:
+        nearby = [sibling.name for sibling in Path(root).parent.glob("*") if formats.kind_of(sibling.name)]
+        cure = suggest(Path(root).name, nearby) if nearby else "relative paths start at the manifest's folder"
+        raise InputError(f"{place}: no {formats.NAMES} file at {root}; {cure}")
+    for name in names:
+        if not formats.kind_of(name):
+            raise InputError(f"{place}: {name} is not named as {formats.NAMES}; rename it, or save it as one of these")
+    return sorted(names)
 
 
 def _hub(data: Data, place: str) -> Iterator[Record]:
@@ -101,7 +74,7 @@ def _hub(data: Data, place: str) -> Iterator[Record]:
         check_reachable(error, str(data.hub))
         raise InputError(f"{place}.hub: cannot load {data.hub} (check subset and split too): {error}") from None
     for index, row in enumerate(rows):
-        yield f"{data.hub}, row {index}", row
+        yield Record(f"{data.hub}, row {index}", row, index / len(rows))
 
 
 def _function(data: Data, place: str, seed: int) -> Iterator[Record]:
@@ -117,7 +90,7 @@ def _function(data: Data, place: str, seed: int) -> Iterator[Record]:
         if not inspect.isasyncgen(rows) and (isinstance(rows, str | dict) or not hasattr(rows, "__iter__")):
             raise InputError(f"{place}.python: {data.python} should yield rows, but returned {excerpt(rows)}")
         for row in _drain(rows) if inspect.isasyncgen(rows) else rows:
-            yield f"{data.python}, row {index}", row
+            yield Record(f"{data.python}, row {index}", row)
             index += 1
     except InputError:
         raise
@@ -143,6 +116,6 @@ def _reasoning_gym(data: Data, place: str, seed: int) -> Iterator[Record]:
     try:
         rows = reasoning_gym.create_dataset(name, **{"size": data.limit or _GENERATED_ROWS, "seed": seed, **data.args})
         for index, row in enumerate(rows):
-            yield f"{name}, row {index}", {"prompt": row["question"], **row}
+            yield Record(f"{name}, row {index}", {"prompt": row["question"], **row}, index / len(rows))
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"{place}.args: {name} refuses them: {error}") from None

@@ -1,18 +1,23 @@
 """A task's rows, read and checked against the model's limits."""
 
-import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import xxhash
 
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import check_glue
-from kuberl.chat.demonstration import demonstration
-from kuberl.chat.template import Chat, TemplateError
-from kuberl.data.rows import Row, read_rows
+from kuberl.chat.template import Chat
+from kuberl.data import progress
+from kuberl.data.formats import Record
+from kuberl.data.inspector import Inspector
+from kuberl.data.rows import read_records
+from kuberl.data.store import RowStore
 from kuberl.errors import InputError
+from kuberl.host import cores
 from kuberl.spec.job import JobSpec
+from kuberl.spec.roles import Mode
 from kuberl.spec.tasks import Task
 
 
@@ -21,28 +26,27 @@ class TaskRows:
     task: Task
     place: str  # in the manifest
     evaluation: bool
-    rows: dict[int, Row]  # by index in the source
+    rows: RowStore
     skipped: int
-    longest_prompt: int
-    tools: Sequence[ToolSchema] = ()
-    output_limits: Mapping[str, int] = field(default_factory=dict)  # by tool
-
-    def digest(self) -> str:
-        """The journal names rows by index, so a run can go on only while this stays the same."""
-        digest = xxhash.xxh3_64()
-        for row in self.rows.values():
-            digest.update(json.dumps([row.index, row.messages, row.answer], sort_keys=True).encode())
-        return digest.hexdigest()
+    lengths: Counter[int]  # how many rows have each number of tokens
+    columns: set[str]
+    digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
+    tools: Sequence[ToolSchema]
+    output_limits: Mapping[str, int]  # by tool
 
 
 def load_tasks(
-    spec: JobSpec, chat: Chat, tools: Mapping[str, Sequence[ToolSchema]] | None = None, *, evaluate_only: bool = False
+    spec: JobSpec, chat: Chat, tools: Mapping[str, Sequence[ToolSchema]] | None = None, mode: Mode = "train"
 ) -> list[TaskRows]:
     """`tools` has each task's, by its place in the manifest."""
     chosen = [
-        (place, task, evaluation) for place, task, evaluation in spec.all_tasks() if evaluation or not evaluate_only
+        (place, task, evaluation) for place, task, evaluation in spec.all_tasks() if evaluation or mode == "train"
     ]
     return [_load(spec, chat, *each, (tools or {}).get(each[0], ())) for each in chosen]
+
+
+def digests(tasks: Sequence[TaskRows]) -> dict[str, str]:
+    return {source.task.name: source.digest for source in tasks if not source.evaluation}
 
 
 def context_length(spec: JobSpec, chat: Chat) -> int | None:
@@ -61,30 +65,28 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         check_glue(chat, tools, "user")
     whole = spec.algorithm.supervised and not evaluation
     limit, reason = _row_limit(chat, task) if whole else _prompt_limit(spec, chat, task, place)
-    rows, skipped, longest = {}, 0, 0
-    for row in read_rows(task, place, evaluation, spec.training.seed, whole=whole):
-        where = row.where if whole else f"{row.where}: field {task.data.prompt_field!r}"
-        try:
-            if whole:
-                length = max(len(each.token_ids) for each in demonstration(chat, row.messages, row.tools))
+    rows, skipped, lengths, digest, columns = RowStore(), 0, Counter[int](), xxhash.xxh3_64(), set[str]()
+    records = read_records(task, place, evaluation, spec.training.seed, whole=whole)
+
+    def noting_columns(record: Record) -> Record:
+        columns.update(record.value)
+        return record
+
+    inspector, most = Inspector(task, place, whole, tools, limit, reason), task.data.limit
+    with progress.shown(f"Checking {task.name}") as advance:
+        for found in inspector.inspect_all(chat, map(noting_columns, records), cores()):
+            if found.pickled is None:
+                skipped += 1
             else:
-                length = len(chat.prompt_ids(row.messages, task.prefill, tools))
-        except TemplateError as error:
-            raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
-        if limit is None or length <= limit:
-            rows[row.index], longest = row, max(longest, length)
-        elif task.data.overlong == "skip":
-            skipped += 1
-        else:
-            raise InputError(
-                f"{where}: the {'row' if whole else 'prompt'} is {length} tokens after templating, but {reason}; "
-                f"change that, or set {place}.data.overlong to skip"
-            )
+                rows.add(found.number, found.pickled)
+                lengths[found.tokens] += 1
+                digest.update(found.identity)
+            advance(found.number + 1, max(found.number / most, found.share or 0) if most else found.share)
     if not rows:
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    return TaskRows(task, place, evaluation, rows, skipped, longest, tools, limits)
+    return TaskRows(task, place, evaluation, rows, skipped, lengths, columns, digest.hexdigest(), tools, limits)
 
 
 def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:

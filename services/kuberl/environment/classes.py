@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kuberl import usercode
+from kuberl import limits, usercode
 from kuberl.environment import threads
 from kuberl.environment.tools import OFFERED
 from kuberl.errors import InputError, excerpt
@@ -93,7 +93,7 @@ class ClassEnvironment:
         return await threads.call(function.function, function.arguments({**offered, **renamed}), self._thread)
 
 
-def clean(text: str, most: int = 4_000_000) -> str:
+def clean(text: str, most: int = limits.MESSAGE_CHARACTERS) -> str:
     """Text that a message can hold. What is cut here is far beyond any model's context."""
     text = text if len(text) <= most else f"{text[: most // 2]}\n[... cut ...]\n{text[-most // 2 :]}"
     return text.encode(errors="replace").decode()

@@ -1,6 +1,6 @@
 """What holds a job back, from where its trainer's time went. No I/O here."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Bottleneck:
 
 def shares(lines: Sequence[Line]) -> dict[str, float]:
     """Of these steps' time, by phase, the largest first."""
-    seconds: dict[str, float] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
     for line in lines:
         for phase, spent in line.get("phase_seconds", {}).items():
             seconds[phase] += spent

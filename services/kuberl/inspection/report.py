@@ -27,7 +27,7 @@ STEPS, GROUPS, EPISODES, CHARACTERS = 10, 8, 16, 12_000
 def page(run: RunFolder) -> str:
     standing, steps, assets = status.of_folder(run), lines.read(run.metrics), files(__package__)
     script = assets.joinpath("report.js").read_text("utf-8")
-    template = jinja2.Template(assets.joinpath("report.html").read_text("utf-8"), autoescape=True)
+    template = jinja2.Environment(autoescape=True).from_string(assets.joinpath("report.html").read_text("utf-8"))
     return template.render(
         name=standing["name"],
         rows=list(status.rows(standing, time.time())),

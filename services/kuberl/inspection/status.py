@@ -25,7 +25,7 @@ Status = dict[str, Any]
 def blank(name: str) -> Status:
     """Every key that --json has."""
     keys = "state activity error step steps last_step_time step_seconds sampled_tokens_per_second reward last_step"
-    lists = {"evaluations": {}, "time_shares": {}, "bottleneck": None, "restarts": 0, "last_restart": None}
+    lists: Status = {"evaluations": {}, "time_shares": {}, "bottleneck": None, "restarts": 0, "last_restart": None}
     return {"name": name, **dict.fromkeys(keys.split()), **lists}
 
 

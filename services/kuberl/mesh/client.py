@@ -1,10 +1,9 @@
 """Calling another service."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote
 
 import grpc
@@ -59,14 +58,6 @@ class Link:
 
 
 def connect(identity: Identity, role: str, address: str, incarnation: int = 0) -> Link:
-    return Link(grpc.aio.secure_channel(address, *_channel_settings(identity, role)), identity, incarnation, address)
-
-
-def connect_blocking(identity: Identity, role: str, address: str) -> grpc.Channel:
-    return grpc.secure_channel(address, *_channel_settings(identity, role))
-
-
-def _channel_settings(identity: Identity, role: str) -> tuple[grpc.ChannelCredentials, Sequence[tuple[str, Any]]]:
     options = (
         *CHANNEL_OPTIONS,
         ("grpc.ssl_target_name_override", server_name(role)),
@@ -76,7 +67,8 @@ def _channel_settings(identity: Identity, role: str) -> tuple[grpc.ChannelCreden
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
         ("grpc.service_config_disable_resolution", 1),
     )
-    return grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate), options
+    credentials = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate)
+    return Link(grpc.aio.secure_channel(address, credentials, options), identity, incarnation, address)
 
 
 @contextmanager

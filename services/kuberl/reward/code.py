@@ -42,9 +42,7 @@ def grade(messages: list[Message], row: dict[str, Any], sandbox: Sandbox, second
     if isinstance(tests, Pairs):
         failure = _failure_on_pairs(code, tests, sandbox, seconds)
     else:
-        with executions.converse(
-            sandbox, ["python", "run.py"], {"run.py": inspect.getsource(candidate)}, seconds
-        ) as process:
+        with Process(sandbox, ["python", "run.py"], {"run.py": inspect.getsource(candidate)}, seconds) as process:
             failure = _failure_on_assertions(code, tests, process, seconds)
     return {"score": 1.0} if failure is None else {"score": 0.0, "failure": failure[:300]}
 
@@ -56,7 +54,7 @@ def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float)
     for index, (given, wanted) in enumerate(tests.cases):
         # From a file, as on a contest's judge, since fast readers ask for its size.
         files = {"solution.py": code, ".input": given}
-        with executions.converse(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
+        with Process(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
             result = process.finish()
         if result.limit == "seconds" or (seconds := seconds - result.seconds) <= 0:
             raise OutOfTime

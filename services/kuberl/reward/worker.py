@@ -11,74 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from kuberl import usercode
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.executions import Sandbox
-from kuberl.reward import code, graders
+from kuberl.reward import code, conventions, graders
 from kuberl.spec.tasks import Reward
 from kuberl.usercode import UserFunction
-
-OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending")
-VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
-TRL_NAMES = ("prompts", "completions", "completion_ids")
-
-
-def is_batched(function: UserFunction) -> bool:
-    return any(name in function.declared for name in TRL_NAMES)
-
-
-def offer(episode: Mapping[str, Any], task: str) -> dict[str, Any]:
-    row = episode["row"]
-    return {name: episode[name] for name in OWN_NAMES} | {
-        "solution_str": episode["response"],
-        "ground_truth": episode["answer"],
-        "data_source": row.get("data_source", task),
-        "extra_info": row.get("extra_info") or {},
-    }
-
-
-def offer_batch(episode: Mapping[str, Any]) -> dict[str, Any]:
-    """TRL's form, as a batch of one: every column, and replies as messages where the prompt is messages."""
-    reply = episode["completion"]
-    return {name: [value] for name, value in episode["row"].items() if name not in ("prompt", "completion")} | {
-        "prompts": [episode["prompt"]],
-        "completions": [reply if isinstance(episode["prompt"], str) else [{"role": "assistant", "content": reply}]],
-        "completion_ids": [episode["completion_ids"]],
-    }
 
 
 def grade(function: UserFunction, request: Mapping[str, Any], on_wait: Callable[[bool], None]) -> dict[str, Any]:
     """{score, numbers, details}, where score is None if the reward does not apply; or {error}, {timeout} or {lost}."""
     place = request.get("sandbox")
     sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"], on_wait) if place else None
-    handle = {"sandbox": sandbox} if "sandbox" in function.declared else {}
-    result = _call(function, request["episode"], request["task"], handle)
-    return {"lost": True} if sandbox and sandbox.lost else result
-
-
-def _call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> dict[str, Any]:
+    handle = {"sandbox": sandbox} if sandbox and "sandbox" in function.declared else {}
     try:
-        if not is_batched(function):
-            return _understand(function(offer(episode, task) | handle))
-        results = function(offer_batch(episode) | handle, pass_all=True)
-        if not hasattr(results, "__len__") or isinstance(results, str | dict) or len(results) != 1:
-            return {"error": f"was given a batch of one, and should return a list of one, not {excerpt(results)}"}
-        return _understand(results[0])
+        result = conventions.call(function, request["episode"], request["task"], handle)
     except code.OutOfTime:
-        return {"timeout": True}
+        result = {"timeout": True}
     except (Exception, SystemExit) as error:
-        return {"error": f"raised:\n{usercode.describe(error)}"}
-
-
-def _understand(result: Any) -> dict[str, Any]:
-    if isinstance(result, Mapping) and "score" not in result:
-        return {"error": f"returned a dict without 'score': {excerpt(result)}"}
-    extras = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {"score": result}
-    score = extras.pop("score")
-    if score is not None and usercode.number(score) is None:
-        return {"error": f"returned {excerpt(score)}; a score is a finite number, or None if it does not apply"}
-    measured = {key: number for key, value in extras.items() if (number := usercode.number(value)) is not None}
-    details = {key: value for key, value in extras.items() if key not in measured}
-    return {"score": usercode.number(score), "numbers": measured, "details": details}
+        result = {"error": f"raised:\n{usercode.describe(error)}"}
+    return {"lost": True} if sandbox and sandbox.lost else result
 
 
 def _load(place: str, reward: Mapping[str, Any]) -> UserFunction:
@@ -118,11 +69,7 @@ def main() -> None:
         functions = {}
         for place, (reward, columns, has_sandbox) in json.loads(requests.readline()).items():
             function = functions[place] = _load(place, reward)
-            if not is_batched(function):
-                names = [*OWN_NAMES, *VERL_NAMES]
-            else:
-                names = [*TRL_NAMES, *(function.required if columns is None else columns)]
-            function.check([*names, *["sandbox"] * has_sandbox], place)
+            function.check([*conventions.names_for(function, columns), *["sandbox"] * has_sandbox], place)
     except InputError as error:
         return reply({"error": str(error), "no_sandbox": isinstance(error, usercode.NoSandboxError)})
     reply({})

@@ -58,16 +58,17 @@ async def _model_files(node: Node) -> Path:
     return folder
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder | None, *, evaluate_only: bool = False) -> None:
+async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode = "train") -> None:
+    alone = mode == "evaluate"  # with no trainer to send it weights
     """`run` is for the storage transport, and for evaluating another run's weights."""
     if spec.model.origin:
         folder = await _model_files(node)
-        spec = spec.with_model(spec.model.at(str(run.base if run and evaluate_only else folder)))
+        spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
     skeleton = await asyncio.to_thread(source.skeleton, spec.model)
     layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
-    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=evaluate_only)
+    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=alone)
     try:
-        if evaluate_only:
+        if alone:
             node.member.weights.SetInParent()  # the model as published is version 0
         service = RolloutService(node, engine, layout, skeleton.config.vocab_size, run.weights if run else None)
         add_RolloutServicer_to_server(service, node.server)

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from kuberl import limits
 from kuberl.errors import InputError, excerpt, suggest
 from kuberl.spec import document
 from kuberl.spec.document import Location
@@ -18,7 +19,7 @@ from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.model import Origin
 from kuberl.spec.section import FieldError, Section
 
-_SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args")
+_SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args", "encoding")
 # Where a section takes one of several settings, `--set` of another puts it in the place of the one that is there.
 _DISPLACES = {
     **{("data", source): _SOURCES for source in _SOURCES[:4]},
@@ -29,20 +30,12 @@ _DISPLACES = {
 
 def load(path: Path, overrides: Sequence[str] = ()) -> RLJob:
     """The job, with its paths made absolute."""
-    return with_absolute_paths(read(path, overrides), path.parent.resolve())
+    return with_absolute_paths(read(path, overrides, limits.MANIFEST_BYTES), path.parent.resolve())
 
 
-def read(path: Path, overrides: Sequence[str] = ()) -> RLJob:
-    """The job, with its paths as they were written."""
-    try:
-        manifest, lines = document.parse(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path}: not YAML text: {str(error).splitlines()[0]}") from None
+def read(path: Path, overrides: Sequence[str] = (), most: int | None = None) -> RLJob:
+    """The job, with its paths as they were written. Our own copies have their defaults too, and no limit in bytes."""
+    manifest, lines = document.read(path, most)
     if not isinstance(manifest, dict):
         raise InputError(f"{path}: not an RLJob; a manifest has apiVersion, kind, metadata and spec")
     # Unshares what YAML aliases share, so that --set changes one place.

@@ -1,6 +1,7 @@
 """The roles that a job implies. Whoever starts a job starts from this description."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Role
@@ -8,6 +9,8 @@ from kuberl.spec.services import Role
 ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward", "environment", "sandbox")
 # Those of which any one replica will do, so that their number can change while the job runs.
 ELASTIC = ROLES[3:]
+# `kuberl run`, `eval` and `replay`.
+Mode = Literal["train", "evaluate", "replay"]
 
 
 @dataclass(frozen=True)
@@ -19,20 +22,21 @@ class Workload:
     processes: int = 1  # per replica
 
 
-def workloads(spec: JobSpec, *, evaluate_only: bool = False) -> list[Workload]:
+def workloads(spec: JobSpec, mode: Mode = "train") -> list[Workload]:
     training = [
         Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
         *([Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus)] if spec.generates else []),
     ]
     scores, sandbox = any(task.rewards for _, task, _ in spec.all_tasks()), spec.sandbox_in_use
-    return [
+    every = [
         Workload("coordinator", spec.coordinator),
-        *([] if evaluate_only else training),
+        *([] if mode == "evaluate" else training),
         *([Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus)] if spec.generates else []),
         *([Workload("reward", spec.reward, spec.reward.replicas, spec.reward.gpus)] if scores else []),
         *([Workload("environment", spec.environment, spec.environment.replicas)] if spec.interacts else []),
         *([Workload("sandbox", sandbox, sandbox.replicas)] if sandbox else []),
     ]
+    return every[:2] if mode == "replay" else every
 
 
 def uses_run_folder(spec: JobSpec, role: str) -> bool:

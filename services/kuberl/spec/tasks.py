@@ -17,6 +17,14 @@ def _reference(value: str) -> str:
     return value
 
 
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError(f"no encoding is named {value!r}; try cp1252, gbk or shift_jis") from None
+    return value
+
+
 PythonReference = Annotated[str, AfterValidator(_reference)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
 Text = Annotated[str, Field(min_length=1)]
@@ -30,7 +38,9 @@ class Data(Section):
     }
 
     path: Text | None = None
-    """JSONL or parquet: a file, a folder, a glob or a URI."""
+    """JSONL, JSON, CSV, TSV or parquet, compressed or not: a file, a folder, a glob or a URI."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """Of text files that are not UTF-8 or UTF-16, such as `cp1252` or `gbk`."""
     hub: Text | None = None
     """A Hugging Face data set."""
     python: PythonReference | None = None
@@ -61,6 +71,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
+        if self.path is None or self.path.endswith((".parquet", ".pq")):
+            self.refuse("encoding", "except with text files")
         if self.hub is None:
             self.refuse("subset", "without hub")
             self.refuse("split", "without hub")

@@ -1,8 +1,5 @@
-"""What this machine has, and a job fitted to it."""
+"""A job fitted to this machine's GPUs and cores."""
 
-import ctypes
-import os
-import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,46 +9,6 @@ from kuberl.spec.job import JobSpec
 # vLLM's share of a GPU that it has in common with the trainer.
 _SHARED_GPU_FRACTION = 0.3
 _GPU_ROLES = ("trainer", "broadcast", "rollout")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-TUNING = {
-    "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
-    "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
-    "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
-
-
-def cores() -> int:
-    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A pod sees all of its node's, so the operator passes on its limit.
-    return min(present, int(os.environ.get("KUBERL_CPU_LIMIT") or present))
-
-
-def default_environment(role: str, processes: int) -> dict[str, str]:
-    """For one of a role's `processes` on this machine."""
-    # Generation and training mostly take turns, so each role may use every core.
-    threads = cores() // processes if role in ("trainer", "rollout") else 1
-    return {**TUNING, "OMP_NUM_THREADS": str(max(1, threads)), "PYTHONUNBUFFERED": "1"}
-
-
-def keep_freed_memory() -> None:
-    """As torch does on a GPU. Each step on a CPU would else fault in several times the model's size anew."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def reward_workers() -> int:
-    """At least two, so that one endless grading does not hold up the rest."""
-    return min(max(cores(), 2), 16)
-
-
-def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    import torch
-
-    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -60,11 +17,11 @@ class Fit:
     notes: list[str]
 
 
-def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False) -> Fit:
+def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") -> Fit:
     """The job with roles that this many GPUs can hold. With one GPU, the trainer and a replica share it."""
 
     def wanted(candidate: JobSpec) -> int:
-        return sum(each.replicas * each.gpus for each in roles.workloads(candidate, evaluate_only=evaluate_only))
+        return sum(each.replicas * each.gpus for each in roles.workloads(candidate, mode))
 
     asked = wanted(spec)
     if asked <= gpus:
@@ -84,7 +41,7 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
         for role in (trainer, rollout):
             role.update(gpus=0, replicas=min(role["replicas"], cpu_cores) if role["gpus"] else role["replicas"])
     while wanted(fitted := JobSpec.model_validate(settings)) > gpus:
-        if not _shrink(rollout, None if evaluate_only else trainer):
+        if not _shrink(rollout, None if mode == "evaluate" else trainer):
             rollout["engineArgs"] = (
                 {}
                 if rollout["engine"] == "transformers"
@@ -93,9 +50,7 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, *, evaluate_only: bool = False
             fitted = JobSpec.model_validate(settings)
             break
     shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
-    layout = "; ".join(
-        describe(each) for each in roles.workloads(fitted, evaluate_only=evaluate_only) if each.role in shown
-    )
+    layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
     sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
     return Fit(
         fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]

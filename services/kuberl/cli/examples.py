@@ -1,0 +1,20 @@
+"""The examples that `--help` shows."""
+
+EXAMPLES = {
+    "run": ("job.yaml", "job.yaml --dir runs/trial --set training.steps=5 --set tasks.0.data.limit=8"),
+    "check": ("job.yaml", "job.yaml --rows --set tasks.0.data.limit=3"),
+    "score": ("job.yaml replies.jsonl",),
+    "eval": ("job.yaml --set model.name=runs/gsm8k/model",),
+    "submit": ("job.yaml -n research --set rollout.replicas=8",),
+    "status": ("runs/gsm8k --watch", "gsm8k -n research --json"),
+    "logs": ("runs/gsm8k --tail 20", "gsm8k rollout-1 --follow"),
+    "episodes": ("runs/gsm8k --step 40 --max-reward 0", "gsm8k --ending length --limit 0 --json"),
+    "report": ("runs/gsm8k --to gsm8k.html",),
+    "scale": ("runs/gsm8k 4",),
+    "export": ("runs/gsm8k --step 100 --to models/step-100",),
+    "replay": ("runs/gsm8k --dir runs/again",),
+    "import": ("verl run_grpo.sh > job.yaml", "verl config.yaml trainer.total_epochs=1 > job.yaml"),
+    "completion": ("bash > ~/.local/share/bash-completion/completions/kuberl", "zsh > ~/.zfunc/_kuberl"),
+    "serve": ("reward --job job.yaml --identity keys/reward --coordinator 127.0.0.1:7700",),
+}
+FIRST = ("check job.yaml", "run job.yaml", "status runs/NAME --watch", "run --help")

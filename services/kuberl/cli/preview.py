@@ -1,0 +1,67 @@
+"""What `kuberl check` shows of a sound job: a prompt, the lengths, the roles and their memory."""
+
+import itertools
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from transformers import PreTrainedModel
+
+from kuberl import host
+from kuberl.chat.demonstration import demonstration
+from kuberl.chat.template import Chat
+from kuberl.cli import fit
+from kuberl.data.tasks import TaskRows
+from kuberl.errors import printable
+from kuberl.models import memory
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec
+
+_SHOWN_CHARACTERS = 3000
+
+
+def lines(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat, built: PreTrainedModel) -> Iterator[str]:
+    yield "\nTokens in a prompt, after templating:"
+    for each in tasks:
+        yield f"  {each.task.name}: {distribution(each.lengths)}"
+    yield from _first_prompt(spec, tasks[0], chat)
+
+    supervised, sampling = spec.algorithm.supervised, spec.sampling
+    reply = sampling.max_response_tokens or sampling.max_new_tokens * (chat.context or 1 if spec.interacts else 1)
+    longest = max(max(each.lengths) + (0 if supervised and not each.evaluation else reply) for each in tasks)
+    longest = min(longest, chat.context or longest)
+    weights, activations = memory.of_trainer(spec, built, longest)
+    served, cache = memory.of_replica(spec, built, longest)
+    trainer = f"{_size(weights + activations)} on each {'GPU' if spec.trainer.gpus else 'rank'}"
+    replica = f"{_size(served)} on each {'GPU' if spec.rollout.gpus else 'replica'}"
+    needs = {
+        "trainer": f"{trainer}: {_size(weights)} of weights and optimiser, {_size(activations)} of activations",
+        "rollout": f"{replica} for weights, and {_size(cache)} for each open sequence",
+    }
+    yield f"\nRoles, and roughly their memory with sequences of {longest:,} tokens:"
+    for workload in roles.workloads(spec):
+        yield f"  {fit.describe(workload):<26}{needs.get(workload.role, '')}".rstrip()
+    yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
+
+
+def distribution(lengths: Counter[int]) -> str:
+    ordered = sorted(lengths)
+    upto = list(itertools.accumulate(lengths[length] for length in ordered))
+    shares = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
+    return ", ".join(f"{name} {ordered[bisect_left(upto, share * upto[-1])]}" for name, share in shares.items())
+
+
+def _first_prompt(spec: JobSpec, source: TaskRows, chat: Chat) -> Iterator[str]:
+    row = next(iter(source.rows.values()))
+    if spec.algorithm.supervised:
+        token_ids = demonstration(chat, row.messages, row.tools)[-1].token_ids.tolist()
+    else:
+        token_ids = chat.prompt_ids(row.messages, source.task.prefill, source.tools)
+    if len(text := chat.raw_text(token_ids)) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]}\n[...]\n{text[-_SHOWN_CHARACTERS // 2 :]}"
+    yield printable(f"\nAs the model sees {row.where}:")
+    yield from (f"  │ {line}" for line in printable(text).split("\n"))
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,118 @@
+"""Checking rows against the template and the model's limits: the first in this process, and the rest on every core."""
+
+import functools
+import itertools
+import json
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kuberl.chat.calls import ToolSchema
+from kuberl.chat.demonstration import demonstration
+from kuberl.chat.template import Chat, TemplateError
+from kuberl.data.formats import Record
+from kuberl.data.rows import understand
+from kuberl.errors import InputError
+from kuberl.spec.model import Model
+from kuberl.spec.tasks import Task
+
+CHUNK_ROWS = 250
+# Workers take some seconds to start, in which this process gets through about this many chunks.
+CHUNKS_ALONE = 60
+_MOST_WORKERS = 16
+
+Chunk = list[tuple[int, Record]]
+
+
+class Inspected(NamedTuple):
+    number: int
+    tokens: int
+    pickled: bytes | None  # None for a row that is skipped
+    identity: bytes  # what may not change while a run goes on
+    share: float | None
+
+
+@dataclass(frozen=True)
+class Inspector:
+    task: Task
+    place: str
+    whole: bool
+    tools: Sequence[ToolSchema]
+    limit: int | None
+    reason: str
+
+    def inspect(self, chat: Chat, index: int, record: Record) -> Inspected:
+        task, row = self.task, understand(self.task, index, record, whole=self.whole)
+        where = row.where if self.whole else f"{row.where}: field {task.data.prompt_field!r}"
+        try:
+            if self.whole:
+                length = max(len(each.token_ids) for each in demonstration(chat, row.messages, row.tools))
+            else:
+                length = len(chat.prompt_ids(row.messages, task.prefill, self.tools))
+        except TemplateError as error:
+            raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
+        if self.limit is None or length <= self.limit:
+            identity = json.dumps([index, row.messages, row.answer], sort_keys=True).encode()
+            return Inspected(index, length, pickle.dumps(row), identity, record.share)
+        if task.data.overlong == "skip":
+            return Inspected(index, length, None, b"", record.share)
+        raise InputError(
+            f"{where}: the {'row' if self.whole else 'prompt'} is {length} tokens after templating, but {self.reason}; "
+            f"change that, or set {self.place}.data.overlong to skip"
+        )
+
+    def inspect_all(self, chat: Chat, records: Iterable[Record], cores: int) -> Iterator[Inspected]:
+        """In order."""
+        numbered = enumerate(records)
+        for index, record in itertools.islice(numbered, CHUNK_ROWS * CHUNKS_ALONE if cores > 1 else None):
+            yield self.inspect(chat, index, record)
+        chunks = iter(lambda: list(itertools.islice(numbered, CHUNK_ROWS)), [])
+        if not (first := next(chunks, None)):
+            return
+        with _workers(count := min(cores, _MOST_WORKERS)) as pool:
+            waiting: deque[Future[list[Inspected]]] = deque()
+            for chunk in itertools.chain([first], chunks):
+                waiting.append(pool.submit(_inspect_chunk, self, chat.model.model_dump_json(), chunk))
+                if len(waiting) > 2 * count:
+                    yield from waiting.popleft().result()
+            for rest in waiting:
+                yield from rest.result()
+
+
+def _workers(count: int) -> ProcessPoolExecutor:
+    """Forked from a fresh process, since this one has threads. They then share one import of transformers."""
+    context, before = multiprocessing.get_context("forkserver"), os.environ.get("PYTHONSAFEPATH", "")
+    context.set_forkserver_preload([__name__])
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a random.py in the working folder would shadow Python's
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        os.environ["PYTHONSAFEPATH"] = before
+    return ProcessPoolExecutor(count, context, _follow_parent)
+
+
+def _follow_parent() -> None:
+    def wait() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
+
+
+@functools.cache
+def _chat(model_json: str) -> Chat:
+    return Chat(Model.model_validate_json(model_json))
+
+
+def _inspect_chunk(inspector: Inspector, model_json: str, chunk: Chunk) -> list[Inspected]:
+    return [inspector.inspect(_chat(model_json), index, record) for index, record in chunk]

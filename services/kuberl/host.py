@@ -1,0 +1,46 @@
+"""What this machine has, and how a process should use it."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+TUNING = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
+    "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
+    "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def cores() -> int:
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A pod sees all of its node's, so the operator passes on its limit.
+    return min(present, int(os.environ.get("KUBERL_CPU_LIMIT") or present))
+
+
+def default_environment(role: str, processes: int) -> dict[str, str]:
+    """For one of a role's `processes` on this machine."""
+    # Generation and training mostly take turns, so each role may use every core.
+    threads = cores() // processes if role in ("trainer", "rollout") else 1
+    return {**TUNING, "OMP_NUM_THREADS": str(max(1, threads)), "PYTHONUNBUFFERED": "1"}
+
+
+def keep_freed_memory() -> None:
+    """As torch does on a GPU. Each step on a CPU would else fault in several times the model's size anew."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def reward_workers() -> int:
+    """At least two, so that one endless grading does not hold up the rest."""
+    return min(max(cores(), 2), 16)
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]

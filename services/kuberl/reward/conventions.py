@@ -1,0 +1,83 @@
+"""Calling a reward in its own convention, which is ours, verl's or TRL's, and reading what it returns."""
+
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from kuberl import usercode
+from kuberl.errors import excerpt
+from kuberl.usercode import UserFunction
+
+OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending")
+VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
+VERL_BATCH_NAMES = tuple(f"{name}s" for name in VERL_NAMES)
+TRL_NAMES = ("prompts", "completions", "completion_ids")
+_TRL_EXTRAS = ("trainer_state", "log_metric", "log_extra")
+
+
+def names_for(function: UserFunction, columns: Collection[str] | None) -> list[str]:
+    """What it may ask for. `columns` are its rows', if they are known."""
+    if _declares(function, TRL_NAMES):
+        return [*TRL_NAMES, *_TRL_EXTRAS, *(function.required if columns is None else columns)]
+    return [*VERL_BATCH_NAMES] if _declares(function, VERL_BATCH_NAMES) else [*OWN_NAMES, *VERL_NAMES]
+
+
+def call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> dict[str, Any]:
+    """{score, numbers, details}, where score is None if the reward does not apply; or {error}."""
+    logged: dict[str, Any] = {}
+    if _declares(function, TRL_NAMES):
+        results = function(dict.fromkeys(function.required, [None]) | _for_trl(episode, logged) | handle, pass_all=True)  # noqa: RUF024
+    elif _declares(function, VERL_BATCH_NAMES):
+        batch = {f"{name}s": [value] for name, value in _for_verl(episode, task).items()}
+        results = function(batch | handle, pass_all=True)
+    else:
+        results = [_call_singly(function, episode, task, handle)]
+    if not hasattr(results, "__len__") or isinstance(results, str | dict) or len(results) != 1:
+        return {"error": f"was given a batch of one, and should return a list of one, not {excerpt(results)}"}
+    return _understand(results[0], logged)
+
+
+def _declares(function: UserFunction, names: Collection[str]) -> bool:
+    return any(name in function.declared for name in names)
+
+
+def _call_singly(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> Any:
+    own, verls = {name: episode[name] for name in OWN_NAMES}, _for_verl(episode, task)
+    if "solution_str" not in function.declared and (function.declared or not function.takes_any):
+        return function(own | verls | handle)
+    # One written for verl may have a parameter of its own with one of our names, and its default stands.
+    own = {name: value for name, value in own.items() if name in function.required}
+    if "data_source" not in episode["row"] and "data_source" in set(function.declared) - set(function.required):
+        del verls["data_source"]
+    return function(own | verls | handle, pass_all=True)
+
+
+def _for_verl(episode: Mapping[str, Any], task: str) -> dict[str, Any]:
+    row = episode["row"]
+    values = (episode["response"], episode["answer"], row.get("data_source", task), row.get("extra_info") or {})
+    return dict(zip(VERL_NAMES, values, strict=True))
+
+
+def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, Any]:
+    """A batch of one: every column, and replies as messages where the prompt is messages."""
+    reply = episode["completion"]
+    return {name: [value] for name, value in episode["row"].items() if name not in ("prompt", "completion")} | {
+        "prompts": [episode["prompt"]],
+        "completions": [reply if isinstance(episode["prompt"], str) else [{"role": "assistant", "content": reply}]],
+        "completion_ids": [episode["completion_ids"]],
+        "trainer_state": SimpleNamespace(global_step=episode.get("steps_done", 0), max_steps=episode.get("steps") or 1),
+        "log_metric": lambda name, value: logged.update({str(name): value}),
+        "log_extra": lambda column, values: logged.update({str(column): next(iter(values), None)}),
+    }
+
+
+def _understand(result: Any, logged: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(result, Mapping) and "score" not in result:
+        return {"error": f"returned a dict without 'score': {excerpt(result)}"}
+    extras = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {"score": result}
+    score, extras = extras.pop("score"), logged | extras
+    if score is not None and usercode.number(score) is None:
+        return {"error": f"returned {excerpt(score)}; a score is a finite number, or None if it does not apply"}
+    measured = {key: number for key, value in extras.items() if (number := usercode.number(value)) is not None}
+    details = {key: value for key, value in extras.items() if key not in measured}
+    return {"score": usercode.number(score), "numbers": measured, "details": details}

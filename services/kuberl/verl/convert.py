@@ -1,0 +1,175 @@
+"""From a verl job to a manifest that means the same. The defaults here are verl's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from kuberl.errors import InputError
+from kuberl.spec import document, manifest
+from kuberl.verl import meanings
+from kuberl.verl.algorithm import Section, algorithm, training
+from kuberl.verl.config import Config
+from kuberl.verl.meanings import MODEL, ROLLOUT
+
+_VERLS_SCORER = "verl.utils.reward_score:default_compute_score"
+_NO_FUNCTION = (
+    "The job has no reward function of its own, so it names verl's, which needs verl installed. For maths, "
+    "`rewards: [{builtin: math}]` needs nothing, and accepts more ways of writing the answer."
+)
+
+
+def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
+    """The manifest, and what its reader should know."""
+    config = Config(path, overrides)
+    for key, (allowed, why) in meanings.FIXED.items():
+        config.expect(key, allowed, why)
+    reward, longest = _reward(config), config.size("data.max_response_length", 512)
+    config.expect(f"{ROLLOUT}.response_length", [longest], "set data.max_response_length alone")
+    spec: Section = {"model": _model(config), "tasks": _tasks(config, "train", reward)}
+    spec |= {
+        "evaluation": _evaluation(config, reward),
+        "algorithm": algorithm(config, reward["python"].rpartition(":")[2], longest),
+        "sampling": {"temperature": config.get(f"{ROLLOUT}.temperature", 1.0), "maxNewTokens": longest},
+        "training": training(config),
+        "checkpoint": _positive(config, everySteps="trainer.save_freq", keep="trainer.max_actor_ckpt_to_keep"),
+        "tracking": _tracking(config),
+        **_roles(config),
+    }
+    if len(spec["tasks"]) > 1 and "steps" in spec["training"]:
+        config.refuse("trainer.total_training_steps", "with several files it would change their mix; use total_epochs")
+    name = _name(config.label("trainer.experiment_name", path.stem), 40, r"[^a-z0-9]+")
+    job = {"apiVersion": "kuberl.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}}
+    job["spec"] = {key: value for key, value in spec.items() if value}
+
+    _settle_the_rest(config)
+    if config.refusals:
+        raise InputError("\n  ".join(["no manifest would mean the same:", *dict.fromkeys(config.refusals)]))
+    manifest.validate(job, {(): f"{path}: as a manifest"})
+    return document.dump(job), _notes(config, reward)
+
+
+def _settle_the_rest(config: Config) -> None:
+    for key in config.unread():
+        if why := meanings.why_harmless(key):
+            config.drop(key, why)
+        elif not config.resolved(key):
+            config.drop(key, "it is off")
+        else:
+            config.refuse(
+                key, f"this key is not known, and may matter; if it does not, give '~{key}' after the file's name"
+            )
+
+
+def _notes(config: Config, reward: Section) -> str:
+    by_reason, lines = defaultdict(list), []
+    for key, why in config.dropped.items():
+        by_reason[why].append(key)
+    for why, keys in by_reason.items():
+        lines += [f"Dropped, since {why}:", *(f"  {key}" for key in keys)]
+    lines += [_NO_FUNCTION] if reward["python"] == _VERLS_SCORER else []
+    lines.append("The GPUs are divided between trainer and rollout. `kuberl check` estimates whether each has room.")
+    return "\n".join([*lines, "Relative paths now start at the manifest's folder. docs/verl.md lists what differs."])
+
+
+def _name(text: str, most: int, unwanted: str) -> str:
+    name = re.sub(unwanted, "-", text.lower()).strip("-_.")
+    return (name if name[:1].isalpha() else f"verl-{name}")[:most].rstrip("-")
+
+
+def _positive(config: Config, **keys: str) -> Section:
+    return {name: value for name, key in keys.items() if (value := config.get(key, -1)) > 0}
+
+
+def _model(config: Config) -> Section:
+    if not (name := config.get(f"{MODEL}.path", "")) and not config.values.get(f"{MODEL}.path"):
+        config.refuse(f"{MODEL}.path", "is required")
+    section = {
+        "name": name,
+        "chatTemplate": config.get(f"{MODEL}.custom_chat_template", ""),
+        "templateArgs": config.under("data.apply_chat_template_kwargs"),
+        "trustRemoteCode": config.get(f"{MODEL}.trust_remote_code", False),
+    }
+    if (rank := config.get(f"{MODEL}.lora_rank", 0)) > 0:
+        targets = config.get(f"{MODEL}.target_modules", ["all-linear"])
+        section["lora"] = {"rank": rank, "alpha": config.get(f"{MODEL}.lora_alpha", 16.0)}
+        section["lora"] |= {} if targets == ["all-linear"] else {"targets": targets}
+    return {key: value for key, value in section.items() if value}
+
+
+def _reward(config: Config) -> Section:
+    own = config.spelling("custom_reward_function.path", "reward.custom_reward_function.path").removesuffix(".path")
+    path, name = config.get(f"{own}.path", ""), config.get(f"{own}.name", "compute_score")
+    config.drop(f"{'reward.' * (not own.startswith('reward.'))}custom_reward_function.name", "it has no path")
+    source = path.removeprefix("file://").removeprefix("pkg://")
+    source = source.replace("/", ".") if path.startswith("pkg://") else source
+    args = config.under(f"{own}.reward_kwargs") if path else {}
+    if config.get(config.spelling("reward_model.reward_manager", "reward.reward_manager.name"), "") == "batch":
+        args = config.under("reward_model.reward_kwargs") | args
+    for section in ("reward_model", "reward"):
+        config.expect(f"{section}.sandbox_fusion.url", [], "use the built-in `code` reward; see docs/tasks.md")
+        config.drop(f"{section}.reward_kwargs.max_resp_len", "the longest response is data.max_response_length")
+    # verl puts no limit on a grading.
+    return {"python": f"{source}:{name}" if path else _VERLS_SCORER, "timeoutSeconds": 600} | (
+        {"args": args} if args else {}
+    )
+
+
+def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
+    """One for each file."""
+    if not (files := config.get(f"data.{split}_files", [])) and not config.values.get(f"data.{split}_files"):
+        config.refuse(f"data.{split}_files", "is required")
+    data = {"promptField": config.get("data.prompt_key", "prompt"), "answerField": "reward_model.ground_truth"}
+    data["maxPromptTokens"] = config.size("data.max_prompt_length", 512)
+    config.expect(f"{ROLLOUT}.prompt_length", [data["maxPromptTokens"]], "set data.max_prompt_length alone")
+    if config.get("data.filter_overlong_prompts", False):
+        data["overlong"] = "skip"
+        config.drop("data.truncation", "longer prompts are skipped")
+    else:
+        config.expect("data.truncation", ["error"], "prompts are never cut; give data.filter_overlong_prompts=True")
+    names = [_name(f"{Path(str(file)).parent.name}-{Path(str(file)).stem}", 56, r"[^a-z0-9_.]+") for file in files]
+    names = [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+    return [
+        {"name": name, "data": {"path": file, **data}, "rewards": [reward]}
+        for name, file in zip(names, files, strict=True)
+    ]
+
+
+def _evaluation(config: Config, reward: Section) -> Section:
+    section, before = _positive(config, everySteps="trainer.test_freq"), config.get("trainer.val_before_train", True)
+    if not (config.values.get("data.val_files") and (section or before)):
+        config.drop("data.val_files", "the job never evaluates")
+        return {}
+    if not before:
+        config.drop("trainer.val_before_train", "step 0 is always evaluated")
+    chosen = f"{ROLLOUT}.val_kwargs"
+    # verl's asynchronous engines go by the temperature, whatever do_sample says.
+    if temperature := config.get(f"{chosen}.temperature", 0.0):
+        config.expect(f"{chosen}.top_k", [-1, 0], "an evaluation has topP, and no top-k")
+        section |= {"temperature": temperature, "topP": config.get(f"{chosen}.top_p", 1.0)}
+        section["samples"] = config.size(f"{chosen}.n", 1)
+    config.drop(f"{chosen}.do_sample", "the temperature says whether an evaluation samples")
+    return section | {"tasks": _tasks(config, "val", reward)}
+
+
+def _tracking(config: Config) -> Section:
+    loggers = config.get("trainer.logger", [])
+    if others := [str(each) for each in loggers if each not in ("console", "wandb", "tensorboard")]:
+        config.drop("trainer.logger", f"there is no tracker for {', '.join(others)}; any others are kept")
+    section: Section = {"tensorboard": True} if "tensorboard" in loggers else {}
+    return section | (
+        {"wandb": {"project": config.label("trainer.project_name", "verl_examples")}} if "wandb" in loggers else {}
+    )
+
+
+def _roles(config: Config) -> Section:
+    """verl takes turns on all its GPUs. Here half train, and half generate."""
+    nodes, each = config.size("trainer.nnodes", 1), config.size("trainer.n_gpus_per_node", 8)
+    trainer = {"replicas": nodes // 2, "gpus": each} if nodes > 1 else {"replicas": 1, "gpus": max(each // 2, 1)}
+    left, parallel = (
+        max(nodes * each - trainer["replicas"] * trainer["gpus"], 1),
+        config.size(f"{ROLLOUT}.tensor_model_parallel_size", 2),
+    )
+    while parallel > min(left, each):
+        parallel //= 2
+    return {"trainer": trainer, "rollout": {"replicas": left // parallel, "gpus": parallel}}

@@ -1,0 +1,84 @@
+"""verl's keys that have no counterpart: those that do not matter here, and those that must be as verl has them."""
+
+import re
+from typing import Any
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
+
+_ONLY_TEMPERATURE = "training samples by temperature alone, since the trainer must reproduce the distribution"
+_ONE_TURN = "several turns are not converted; see docs/episodes.md"
+_ADAMW = "the optimiser is AdamW with its usual constants"
+_NO_SUCH = "KubeRL has nothing like it"
+_YOUR_CODE = "give your own code as data.python; see docs/tasks.md"
+
+# Each key's values that mean what KubeRL does, and what to say of any other.
+FIXED: dict[str, tuple[list[Any], str]] = {
+    "algorithm.use_kl_in_reward": ([False], f"KL goes in the loss only; use {ACTOR}.use_kl_loss"),
+    "algorithm.use_pf_ppo": ([False], _NO_SUCH),
+    "algorithm.rollout_correction.rollout_is": (["token"], "importance weights are per token"),
+    "algorithm.rollout_correction.rollout_rs": ([], "weights are capped, and nothing is rejected"),
+    "algorithm.rollout_correction.bypass_mode": ([False], "the ratio is always against the trainer's own policy"),
+    "algorithm.rollout_correction.rollout_is_batch_normalize": ([False], _NO_SUCH),
+    f"{ACTOR}.ppo_epochs": ([1], "each episode is trained once"),
+    f"{ACTOR}.optim.optimizer": (["AdamW", "adam"], _ADAMW),
+    f"{ACTOR}.optim.betas": ([[0.9, 0.999]], _ADAMW),
+    f"{ACTOR}.optim.min_lr_ratio": ([0], "a decay goes to 0"),
+    f"{ACTOR}.optim.num_cycles": ([0.5], "a cosine is half a cycle"),
+    f"{ACTOR}.optim.lr_decay_style": (["constant"], f"set {ACTOR}.optim.lr_scheduler_type instead"),
+    f"{ACTOR}.router_replay.mode": (["disabled"], "the trainer routes tokens afresh"),
+    f"{ROLLOUT}.top_p": ([1], _ONLY_TEMPERATURE),
+    f"{ROLLOUT}.top_k": ([-1, 0], _ONLY_TEMPERATURE),
+    f"{ROLLOUT}.do_sample": ([True], _ONLY_TEMPERATURE),
+    f"{ROLLOUT}.dtype": (["bfloat16"], "GPUs compute in bfloat16, unless model.dtype is float32"),
+    f"{ROLLOUT}.logprobs_mode": (["processed_logprobs"], _ONLY_TEMPERATURE),
+    f"{ROLLOUT}.multi_turn.enable": ([False], _ONE_TURN),
+    f"{ROLLOUT}.agent.default_agent_loop": (["single_turn_agent"], _ONE_TURN),
+    f"{MODEL}.mtp.enable": ([False], _NO_SUCH),
+    "data.shuffle": ([True], "rows are always shuffled"),
+    "data.reward_fn_key": (["data_source"], "a reward's data_source is the column of that name"),
+    "data.train_max_samples": ([-1], "verl draws them at random; remove it, and set data.limit for the first rows"),
+    "data.val_max_samples": ([-1], "verl draws them at random; remove it, and set data.limit for the first rows"),
+    "data.custom_cls.path": ([], _YOUR_CODE),
+    "data.sampler.class_path": ([], _NO_SUCH),
+    "data.datagen.path": ([], _YOUR_CODE),
+    "reward_model.enable": ([False], "remove it, and add a reward model as in docs/tasks.md"),
+    "reward.reward_model.enable": ([False], "remove it, and add a reward model as in docs/tasks.md"),
+    "reward_manager.source": (["register"], "write the reward as a function"),
+    "trainer.val_only": ([False], "remove it, and use `kuberl eval`"),
+    "trainer.resume_from_path": ([], "merge that checkpoint into a Hugging Face folder, and give it as the model"),
+}
+
+# By reason: patterns that are looked for in a key, with a dot at each end of it.
+_HARMLESS = {
+    "KubeRL packs, batches and shards by itself": (
+        r"micro_batch_size|use_dynamic_bsz|max_token_len_per_gpu|use_remove_padding|balance_batch|ulysses_|\.strategy\.",
+        r"fsdp_config|\.(megatron|veomni|ref)\.|offload|torch_compile|fused_kernel|use_liger|tiled_mlp|use_shm",
+        r"entropy_(from_logits|checkpointing)|sum_pi_squared|prefix_grouper|hybrid_engine|nccl_timeout|optimizer_impl",
+        r"^\.(ray_kwargs|ray_init|transfer_queue|model_engine)\.|^\.trainer\.(ray_|device|use_legacy|use_v1|esi_)",
+        r"precision_aware_optimizer|overlap_cpu_optimizer|\.load_weight\.|layer_name_map",
+        r"attn_implementation|\._target_\.|actor\.(rollout_n|shuffle|data_loader_seed|calculate_entropy)\.",
+    ),
+    "replicas have their own GPUs, and rollout.engineArgs takes vLLM's settings": (
+        r"rollout\.(name|mode|gpu_memory_utilization|enforce_eager|free_cache_engine|max_num_|max_model_len|load_format)",
+        r"rollout\.(enable_chunked|enable_prefix|cudagraph|layered_summon|multi_stage|scheduling|engine_kwargs|skip_)",
+        r"rollout\.(\w+_parallel_size|checkpoint_engine|update_weights|calculate_log_probs|disable_log|agent\.num_workers)",
+    ),
+    "KubeRL has its own run folder, logs and metrics": (
+        r"profiler|nsight|\.(prometheus|trace|checkpoint)\.|^\.trainer\.\w+_dir\.",
+        r"^\.trainer\.(log_val_generations|resume_mode|del_local|max_critic_ckpt|profile_)",
+    ),
+    "KubeRL loads and scores rows by itself": (
+        r"^\.data\.(return_|dataloader_|val_batch_size|validation_shuffle|filter_overlong_prompts_workers|image_|video_)",
+        r"^\.data\.trust_remote_code|^\.reward(_model)?\.(num_workers|launch_reward_fn_async|use_reward_loop)",
+    ),
+    "it belongs to something that this job does not use": (
+        r"^\.algorithm\.(kl_ctrl|kl_penalty|pf_ppo|gamma|lam|norm_adv_by_std_in_grpo|filter_groups|rollout_correction)\.",
+        r"actor\.(kl_loss_|tau_|freeze_vision|policy_loss\.|loss_scale_factor|clip_ratio)|\.(multi_turn|mtp|val_kwargs)\.",
+        r"^\.(reward_model|reward\.reward_model|reward_manager)\.|model\.(lora_alpha|target_modules)|critic_warmup",
+        r"^\.data\.gen_batch_size|^\.trainer\.(project_name|test_freq)",
+    ),
+}
+
+
+def why_harmless(key: str) -> str | None:
+    return next((why for why, patterns in _HARMLESS.items() if re.search("|".join(patterns), f".{key}.")), None)
