@@ -83,11 +83,10 @@ class Learner:
     layout, shard_bytes = LAYOUT, LAYOUT.size
 
     def __init__(self, timing: Timing) -> None:
-        self._timing, self.seconds = timing, 0.0
+        self._timing = timing
 
     def step(self, share, *_) -> dict[str, float]:
-        time.sleep(seconds := share.episode_tokens.sum() / self._timing.trained)
-        self.seconds += seconds
+        time.sleep(share.episode_tokens.sum() / self._timing.trained)
         return {"fresh_logprob_gap": 0.0}
 
     def shards(self):

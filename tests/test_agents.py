@@ -54,6 +54,10 @@ async def impatient(base_url, api_key, messages):
         await asyncio.sleep(0.5)
         await asyncio.gather(*(client.chat.completions.create(model="any", messages=shots) for _ in range(3)))
 
+async def crowd(base_url, api_key, messages):
+    create = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+    await asyncio.gather(*(create(model="any", messages=messages) for _ in range(6)), return_exceptions=True)
+
 def response(solution_str):
     return float(solution_str == "ok")
 
@@ -124,6 +128,15 @@ async def test_a_call_given_up_is_not_trained_and_calls_side_by_side_share_the_l
     stage.model.pause = 2
     episode = await stage.play("ok")
     assert (stage.trained(episode), episode.ending, episode.reward) == (["ok<|im_end|>"] * 3, "stop", 1)
+
+
+async def test_calls_that_wait_for_room_do_not_pass_max_turns(stage):
+    stage.project.write("agents.py", AGENTS)
+    task = {"agent": {"python": "agents.py:crowd"}, "maxTurns": 2}
+    await stage.start(task, sampling={"maxNewTokens": 100, "maxResponseTokens": 150})
+    stage.model.pause = 1
+    episode = await stage.play("ok")
+    assert (len(stage.trained(episode)), episode.ending) == (2, "max_turns")
 
 
 async def test_what_goes_wrong(stage):

@@ -117,7 +117,8 @@ def test_filtering_goes_by_the_named_score_and_gives_up_with_the_reason():
         assert [each.filtered for each in sieve.apply(alike)] == [True, True, True, False]
         assert all(each.trained for each in sieve.apply(unlike))
     with pytest.raises(InputError, match="no score is 'rigt'; did you mean 'right'"):
-        shaping.GroupFilter(FilterGroups(metric="rigt", maxAttempts=1), groups_per_step=1).apply(unlike)
+        shaping.GroupFilter(FilterGroups(metric="rigt", maxAttempts=9), groups_per_step=1).apply(unlike)
+    assert shaping.GroupFilter(FilterGroups(metric="right/acc"), groups_per_step=1).apply(unlike)[0].trained
     sieve.apply(alike)
     with pytest.raises(JobError, match=r"only 0 of 2 groups .* differ in right.* 0\.1 throughout"):
         sieve.apply(alike)

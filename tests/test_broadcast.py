@@ -139,7 +139,7 @@ async def test_a_replica_lost_in_mid_transfer_does_not_hold_up_the_rest(job):
 async def test_shards_that_are_not_whole_never_become_a_version(job, fault):
     await job.start("gloo")
     data = torch.ones(LAYOUT.size - (fault == "every byte"), dtype=torch.uint8)
-    header = ShardHeader(manifest=LAYOUT.manifest(), ranks=1, checksum=checksum([data]) ^ (fault == "checksum"))
+    header = ShardHeader(manifest=LAYOUT.manifest(), ranks=1, checksum=checksum(data) ^ (fault == "checksum"))
     async with job.mesh.link("trainer", "broadcast", job.broadcast.member.address).channel as channel:
         with pytest.raises(PeerError, match=fault), calling():
             await BroadcastStub(channel).Publish(

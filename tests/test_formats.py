@@ -19,7 +19,9 @@ from kuberl import limits
 from kuberl.data import json_text
 from kuberl.data.rows import read_rows
 from kuberl.errors import InputError
+from kuberl.reward import code_tests, conventions
 from kuberl.spec.tasks import Task
+from kuberl.usercode import UserFunction
 
 PAIRS = [('Say "café", twice;\nthen\tstop', "007"), ("1 + 0.5?", "1.50"), ("NA", "1e3")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
@@ -31,8 +33,9 @@ def table(separator=",", header=("prompt", "answer"), **options):
     return text.getvalue()
 
 
-def zipped(content):
+def zipped(content, other="__MACOSX/._train.csv"):
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr(other, "")
         archive.writestr("train.csv", content)
     return packed.getvalue()
 
@@ -117,6 +120,15 @@ def test_labels_keep_their_value(read):
         ]
 
 
+def test_rewards_get_a_nested_cell_as_what_it_was():
+    rows = [{"test_list": ["assert f()"], "test_imports": ["import re"]}, {"inputs": ["1"], "outputs": ["2"]}]
+    for row in rows:
+        assert code_tests.tests_of({key: str(value) for key, value in row.items()}) == code_tests.tests_of(row)
+    episode = dict.fromkeys([*conventions.OWN_NAMES, "response"]) | {"row": {"extra_info": "{'index': 7}"}}
+    function = UserFunction(lambda solution_str, extra_info: extra_info["index"], {})
+    assert conventions.call(function, episode, "t", {})["score"] == 7
+
+
 def test_spaces_after_separators_count_only_if_the_header_has_none(read):
     assert read("a.csv", 'prompt, answer\nq, "1, 2"') == [("q", "1, 2")]
     assert read("a.csv", "prompt,answer\nq, 1") == [("q", " 1")]
@@ -137,6 +149,7 @@ REFUSED = {
     "broken.json": ('[\n{"prompt": "a", "answer": 1},\n{"prompt": \'b\'}\n]', "broken.json:3: not JSON"),
     "one-line.json": (json.dumps([*ROWS, {"prompt": "a"}]), "one-line.json:1, row 3: no field 'answer'"),
     "cut.csv.gz": (gzip.compress(table().encode())[:-20], "cannot read"),
+    "two.csv.zip": (zipped(table(), "test.csv"), "two.csv.zip: holds 2 files; unpack it"),
     "not.jsonl.xz": (LINES, "cannot read"),
     "book.xlsx": ("PK", "is not named as JSONL, JSON, CSV, TSV or parquet"),
     "deep.jsonl": ('{"prompt": "a", "x": ' + "[" * 60 + "]" * 60 + "}", "deep.jsonl:1: the row is nested over 50 deep"),

@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import re
 import shutil
 
 import aiohttp
@@ -111,9 +112,8 @@ async def test_health_reflection_probes_and_metrics(mesh, node):
     assert health.status == health_pb2.HealthCheckResponse.SERVING
     assert "kuberl.v1.Reward" in [service.name for service in listed.list_services_response.service]
     async with aiohttp.ClientSession(f"http://127.0.0.1:{node.placement.http_port}") as session:
-        assert (
-            'kuberl_rpc_requests_total{code="OK",method="Reward/Score"}' in await (await session.get("/metrics")).text()
-        )
+        shown = await (await session.get("/metrics")).text()
+        assert re.search(r'kuberl_rpc_requests_total{code="OK",.*method="Reward/Score",.*role="reward"', shown)
         node.ready = False
         assert [(await session.get(path)).status for path in ("/healthz", "/readyz")] == [200, 503]
 

@@ -9,7 +9,7 @@ import pytest
 
 from kuberl.spec import manifest
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import children, pods
+from kuberl_operator import certificates, pods
 from kuberl_operator.observed import Observed, Refusal
 from kuberl_operator.plan import CHECKPOINT_SECONDS, Settings, parse, plan
 from kuberl_operator.status import Images
@@ -46,7 +46,7 @@ class World:
             grace = each.grace_seconds or 30
             until = (self.now + timedelta(seconds=grace)).isoformat()
             each.target["metadata"] |= {"deletionTimestamp": until, "deletionGracePeriodSeconds": grace}
-        issued = children.new_certificates(self.job, self.children, self.now) if planned.issue_certificates else ()
+        issued = certificates.issue(self.job, self.children, self.now) if planned.issue_certificates else ()
         self.children |= {each["metadata"]["name"]: each for each in (*issued, *planned.apply)}
         self.pods |= {pod["metadata"]["name"]: pod for pod in planned.create}
         return planned.status

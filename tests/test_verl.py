@@ -110,12 +110,21 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         "A.actor.ppo_mini_batch_size=300",
         "A.actor.optim.lr=fast",
         "data.train_batch_size=0",
+        "+A.ref.model.path=org/other",
         "+algorithm.something_new=1",
     ]
     with pytest.raises(InputError) as caught:
         converted(*keys)
     named = {line.split(": ")[1].partition("=")[0] for line in str(caught.value).splitlines()[1:]}
     assert named == {key.lstrip("+").replace("A.", "actor_rollout_ref.").partition("=")[0] for key in keys}
+
+
+def test_main_dapo_has_its_own_reward_manager(tmp_path):
+    (path := tmp_path / "run.sh").write_text(SCRIPT.read_text().replace("main_ppo", "main_dapo"))
+    buffer = "reward_model.overlong_buffer={enable:true,len:256,penalty_factor:1.0}"
+    assert converted(buffer, path=path)[0]["algorithm"]["overlongBuffer"] == {"length": 256, "penalty": 1}
+    with pytest.raises(InputError, match=r"max_resp_len=99: the buffer ends at data\.max_response_length"):
+        converted(buffer, "+reward_model.reward_kwargs.max_resp_len=99", path=path)
 
 
 def test_a_yaml_config(tmp_path):
@@ -140,7 +149,7 @@ def test_a_yaml_config(tmp_path):
     [
         ('a=1; export b="$a $a"', '"x${b}y"', "x1 1y"),
         ("a=2\na=$((a * ($a + 1)))", "$a", "6"),
-        ("", "${UNSET:-$HOME/m}", "~/m"),
+        ("", "${UNSET:-$HOME/m}", "/home/ann/m"),
         ("a=x", "'$a'\\ \"\\$a\"", "$a $a"),
         ("", "[a,'b']", "[a,b]"),
         ("a=$(touch it)", "$a", None),
@@ -152,7 +161,9 @@ def test_a_yaml_config(tmp_path):
     ],
 )
 def test_a_word_is_what_the_shell_would_make_of_it_or_unknown(before, word, expected):
-    found, _ = script.training_command("run.sh", f"{before}\npython main_ppo.py data.x={word}\n", {})[-1]
+    found, _ = script.training_command(
+        "run.sh", f"{before}\npython main_ppo.py data.x={word}\n", {"HOME": "/home/ann"}
+    )[-1]
     assert (None if script.unknown_part(found) else found.removeprefix("data.x=")) == expected
 
 

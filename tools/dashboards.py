@@ -38,12 +38,12 @@ def rate(metric: str, by: str = "", window: str = LIVE, where: str = "") -> str:
     return f"sum by ({by}) (rate(kuberl_{metric}{{{JOB}{where and ', '}{where}}}[{window}]))"
 
 
-def share(metric: str, by: str, window: str = STEPS) -> str:
-    return f"{rate(metric, by, window)} / on () group_left {rate(metric, '', window)}"
+def share(metric: str, by: str) -> str:
+    return f"{rate(metric, by, STEPS)} / on () group_left {rate(metric, '', STEPS)}"
 
 
-def quantile(level: float, metric: str, by: str = "", window: str = LIVE, where: str = "") -> str:
-    return f"histogram_quantile({level}, {rate(f'{metric}_bucket', f'le, {by}' if by else 'le', window, where)})"
+def quantile(level: float, metric: str, by: str = "", window: str = LIVE) -> str:
+    return f"histogram_quantile({level}, {rate(f'{metric}_bucket', f'le, {by}' if by else 'le', window)})"
 
 
 def mean(metric: str, by: str = "") -> str:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from kuberl.cluster.api import Object
-from kuberl.errors import CRASHED, InputError, JobError, printable
+from kuberl.errors import CRASHED, InputError, JobError
+from kuberl.text import printable
 from kuberl_operator.observed import condition, containers, is_deleted, termination, time_of
 from kuberl_operator.status import Loss, Reason, Slot
 

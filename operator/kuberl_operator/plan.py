@@ -10,7 +10,7 @@ from kuberl.cluster.layout import ROLE_LABEL
 from kuberl.errors import InputError
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
-from kuberl_operator import children, kueue, lifecycle, obstacles, pods, report, storage
+from kuberl_operator import certificates, children, kueue, lifecycle, obstacles, pods, report, storage
 from kuberl_operator.observed import Observed, holds_resources, is_deleted, is_ready, owns, termination
 from kuberl_operator.obstacles import Obstacle
 from kuberl_operator.status import Images, Reason, Status, with_conditions
@@ -91,7 +91,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         status,
         events,
         stop + [Deletion(each) for each in surplus if owns(seen.job, each)],
-        issue_certificates=children.needs_certificates(seen.job, seen.children, now),
+        issue_certificates=certificates.are_due(seen.job, seen.children, now),
         apply=[each for name, each in wanted.items() if not children.satisfies(seen.children.get(name), each)]
         + [claim for name, claim in claims.items() if name not in seen.claims],
         create=[

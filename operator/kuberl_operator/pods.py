@@ -18,7 +18,7 @@ from kuberl.cluster.layout import (
 from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.job import RLJob
-from kuberl_operator import children, kueue, storage
+from kuberl_operator import certificates, children, kueue, storage
 from kuberl_operator.status import Slot, Status
 
 GPU = "nvidia.com/gpu"
@@ -117,7 +117,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     if slot.role == "sandbox":
         env.append({"name": "TMPDIR", "value": f"{POD_ROOT}/home"})
     theirs = settings.env if slot.role == "sandbox" else [*spec.env, *settings.env]
-    resources = settings.resources or {"requests": {"cpu": "100m", "memory": "512Mi"}}
+    resources = settings.resources or layout.RESOURCES
 
     def probe(path: str, period: int, failures: int) -> Object:
         timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
@@ -141,7 +141,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
 def _volumes(
     owner: Object, job: RLJob, role: str, claims: Mapping[str, Object], step: int
 ) -> tuple[list[Object], list[Object]]:
-    keys = [{"key": key, "path": path} for path, key in children.secret_keys(role).items()]
+    keys = [{"key": key, "path": path} for path, key in certificates.secret_keys(role).items()]
     manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{MANIFEST}']"}}
     sources: dict[str, tuple[str, Object]] = {
         "job": (f"{POD_ROOT}/job", {"downwardAPI": {"items": [manifest]}}),

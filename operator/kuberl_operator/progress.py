@@ -19,7 +19,6 @@ _MISSES = 5
 
 @dataclass
 class _Followed:
-    address: str
     link: Link
     latest: JobStatus | None = None
     misses: int = 0
@@ -33,9 +32,9 @@ class Progress:
     async def follow(self, key: Key, address: str, identity: Identity) -> JobStatus | None:
         """The latest that this coordinator has said."""
         known = self._followed.get(key)
-        if known is None or (known.address, known.link.identity) != (address, identity):
+        if known is None or (known.link.address, known.link.identity) != (address, identity):
             await self.forget(key)
-            known = self._followed[key] = _Followed(address, connect(identity, "coordinator", address))
+            known = self._followed[key] = _Followed(connect(identity, "coordinator", address))
         return known.latest
 
     async def forget(self, key: Key) -> None:
@@ -50,7 +49,6 @@ class Progress:
         try:
             with calling():
                 status = await CoordinatorStub(followed.link.channel).Status(StatusRequest(), timeout=POLL_SECONDS)
-            status.ClearField("members")
             followed.misses = 0
         except PeerError as error:
             log.debug("%s/%s: the coordinator does not answer: %s", *key, error)

@@ -1,4 +1,4 @@
-"""One look at one job: observe, plan, carry out. All of the operator's reads and writes are here."""
+"""One look at one job: observe, plan, carry out. All of the operator's writes are here."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from typing import Any
 
 from kuberl.cluster.api import Api, ApiError, Object
 from kuberl.cluster.layout import GRPC_PORT, JOB_LABEL, MAIN, ROLE_LABEL
-from kuberl.errors import printable
 from kuberl.mesh.identity import OBSERVER
 from kuberl.mesh.node import join_address
 from kuberl.spec.job import RLJob
 from kuberl.telemetry import logs
+from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import children, metrics, obstacles, storage
+from kuberl_operator import certificates, children, metrics, obstacles, storage
 from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, owns
 from kuberl_operator.plan import Plan, Settings, parse, plan
 from kuberl_operator.progress import Progress
@@ -104,7 +104,7 @@ class Reconciler:
             for pod in pods
             if pod["metadata"]["labels"].get(ROLE_LABEL) == "coordinator" and condition(pod, "Ready")
         ]
-        if serving and (identity := children.read_identity(identities, OBSERVER)):
+        if serving and (identity := certificates.read_identity(identities, OBSERVER)):
             address = join_address(min(serving, key=is_deleted)["status"]["podIP"], GRPC_PORT)
             return await self._progress.follow(key, address, identity)
         await self._progress.forget(key)
@@ -134,7 +134,7 @@ class Reconciler:
         api = self._api
         await _all(api.delete(each.target, each.grace_seconds) for each in planned.delete)
         try:
-            for secret in children.new_certificates(seen.job, seen.children, now) if planned.issue_certificates else ():
+            for secret in certificates.issue(seen.job, seen.children, now) if planned.issue_certificates else ():
                 await api.apply(secret)
             await _all(map(api.apply, planned.apply))
             await _all(map(api.create, planned.create))

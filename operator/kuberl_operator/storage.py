@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kuberl.cluster.api import Object
-from kuberl.cluster.layout import JOB_LABEL, run_claim
+from kuberl.cluster.layout import JOB_LABEL, own_claim, run_claim
 from kuberl.spec import roles
 from kuberl.spec.job import RLJob
 
@@ -11,7 +11,7 @@ from kuberl.spec.job import RLJob
 def origin_claim(job: RLJob, step: int = 0) -> str:
     """Where jobs have claims of their own, a run "beside this one" is on that job's. It is needed until step 1."""
     origin, storage = None if step else job.spec.model.origin, job.spec.storage
-    return f"{origin.run}-runs" if origin and origin.is_name and not (storage.uri or storage.claim_name) else ""
+    return own_claim(origin.run) if origin and origin.is_name and not (storage.uri or storage.claim_name) else ""
 
 
 def claim_names(job: RLJob, step: int = 0) -> list[str]:

@@ -1,8 +1,5 @@
 """Errors whose message is all that a user needs to see."""
 
-import difflib
-from collections.abc import Iterable
-
 # The exit status of a service that ended in a way that says nothing against the job.
 CRASHED = 3
 # And of one that was told to stop. 0 means that the job is over.
@@ -46,30 +43,6 @@ def check_reachable(error: BaseException, name: str) -> None:
         ):
             raise OutageError(f"cannot reach the hub for {name}: {str(error).splitlines()[0]}") from None
         cause = cause.__cause__ or cause.__context__
-
-
-def suggest(wrong: str, known: Iterable[str]) -> str:
-    """The cure for an unknown name: the nearest known one, or else all of them."""
-    folded = {_fold(name): name for name in known}
-    if near := difflib.get_close_matches(_fold(wrong), folded, n=1, cutoff=0.7):
-        return f"did you mean {folded[near[0]]!r}?"
-    names = list(folded.values())
-    return f"choose from {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}" if names else "there are none"
-
-
-def _fold(name: str) -> str:
-    return name.replace("_", "").replace("-", "").lower()
-
-
-def excerpt(value: object, limit: int = 80) -> str:
-    """A user's value, quoted and cut short, for a message."""
-    text = repr(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def printable(text: str) -> str:
-    """Text that may quote a row or a model, with nothing left in it that a terminal would obey."""
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
 
 
 def not_text(where: str) -> InputError:

@@ -1,6 +1,7 @@
-"""The `sandbox` handle that users' functions get: commands, run in their episode's confined folder."""
+"""The sandbox's client: an episode's confined folder, and the handle with which users' functions run commands in it."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 import time
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kuberl.mesh.client import PeerError, calling, connect
+from kuberl.mesh.client import Link, PeerError, calling, connect
 from kuberl.mesh.identity import Identity
+from kuberl.mesh.leases import holding
+from kuberl.spec.services import Limits, size_in_bytes
+from kuberl.v1 import sandbox_pb2
 from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit, OutputPart
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
 
@@ -45,6 +49,21 @@ class Result:
         ending = reasons[self.limit] if self.limit else f"exit status {self.exit_code}" if self.exit_code else ""
         parts = [self.stdout.rstrip(), self.stderr.rstrip(), f"[{ending}]" if ending else ""]
         return "\n".join(filter(None, parts)) or "[no output]"
+
+
+@contextlib.asynccontextmanager
+async def sandbox_folder(link: Link, limits: Limits) -> AsyncIterator[sandbox_pb2.SandboxPlace]:
+    stub = SandboxStub(link.channel)
+    bounds = sandbox_pb2.Limits(
+        seconds=limits.seconds,
+        memory_bytes=size_in_bytes(limits.memory),
+        processes=limits.processes,
+        disk_bytes=size_in_bytes(limits.disk),
+        output_bytes=limits.output_bytes,
+    )
+    async with holding(link, stub.Renew) as lease:
+        await stub.Open(sandbox_pb2.OpenFolder(lease=lease, limits=bounds), metadata=link.metadata, timeout=60)
+        yield sandbox_pb2.SandboxPlace(address=link.address, lease=lease.id)
 
 
 class Waits:
@@ -137,7 +156,7 @@ class Sandbox:
 
 
 class Process:
-    """A command in a scratch folder that is talked to, with the caller's own limits. Users' handles have none."""
+    """A command in a scratch folder that is talked to, with the caller's own limits of time and output."""
 
     def __init__(self, sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float) -> None:
         command, self._submit = sandbox._command(argv, files, seconds, True), sandbox._submit

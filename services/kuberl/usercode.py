@@ -13,7 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kuberl.errors import InputError, suggest
+from kuberl.errors import InputError
+from kuberl.text import suggest
 
 
 class NoSandboxError(InputError):
@@ -107,6 +108,10 @@ def number(value: Any) -> float | None:
     if getattr(value, "shape", None) == ():  # a numpy or torch scalar
         value = value.item()
     return float(value) if isinstance(value, numbers.Number) and math.isfinite(value) else None  # type: ignore[arg-type]
+
+
+def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(key): found for key, value in values.items() if (found := number(value)) is not None}
 
 
 def describe(error: BaseException) -> str:

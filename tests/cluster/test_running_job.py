@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from kuberl.mesh import identity
-from kuberl_operator.children import read_identity
+from kuberl_operator.certificates import read_identity
 from tests.cluster import kube
 from tests.cluster.kube import until
 from tests.support import audit

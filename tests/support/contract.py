@@ -61,7 +61,7 @@ class Replica:
     def weights(self, model, leave_out=None):
         tensors = [(name, p.detach()) for name, p in model.named_parameters() if name != leave_out]
         data = torch.cat([tensor.flatten() for _, tensor in tensors]).view(torch.uint8)
-        weights = WeightsId(version=next(self._versions), checksum=checksum([data]))
+        weights = WeightsId(version=next(self._versions), checksum=checksum(data))
         return LoadHeader(weights=weights, manifest=Layout.of(tensors, "float32").manifest()), data
 
     async def send(self, header, sent):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kuberl import usercode
 from kuberl.algorithms import advantages, losses
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.spec.algorithm import Algorithm
+from kuberl.text import excerpt
 from kuberl.usercode import UserFunction
 
 ADVANTAGE_NAMES = ("rewards", "lengths", "scores")

@@ -61,7 +61,7 @@ class _Assembly:
 
     def version(self, header: ShardHeader) -> Version:
         one_run = header.ranks == 1 and self.ranges[0] == sorted(self.ranges[0])
-        digest = header.checksum if one_run else checksum([self.data])
+        digest = header.checksum if one_run else checksum(self.data)
         made = (WeightsId(version=header.version, checksum=digest), self.layout, self.data, self.started)
         before, deltas = self.before, self._deltas
         size = sum(frame.ByteSize() for frame in deltas) + sum(end - start for start, end in self._whole)

@@ -54,6 +54,7 @@ class Broadcaster:
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
             if (version := self._newest) is not self._pushed and version:
+                self._pushed = None  # so that its memory can go
                 await self._push(version)
                 self._pushed = version
             if self._pushed and self._pushed is self._newest:
@@ -92,12 +93,12 @@ class Broadcaster:
                 replica.catching_up = asyncio.create_task(self._catch_up(replica, version, parcel if same else None))
             if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
                 await asyncio.wait(streams)
-        seconds = time.monotonic() - version.first_shard_time
+        seconds, size = time.monotonic() - version.first_shard_time, parcel.size if ready else 0
         log.info("version %d went to %d replicas by %s in %.2f s", version.id.version, len(ready), transport, seconds)
         metrics.SYNC_SECONDS(transport).observe(seconds)
-        metrics.SYNC_BYTES().inc(parcel.size)
+        metrics.SYNC_BYTES().inc(size)
         syncs = self._node.member.syncs
-        syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=parcel.size, transport=transport))
+        syncs.append(Sync(version=version.id.version, seconds=seconds, bytes=size, transport=transport))
         del syncs[:-_SYNCS_KEPT]
         await self._node.announce()
 

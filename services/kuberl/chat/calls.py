@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuberl.episodes import Message
+from kuberl.text import encodable
 
 ToolSchema = dict[str, Any]
 
@@ -29,6 +30,11 @@ class Call:
 
     def in_openai_form(self, call_id: str) -> dict[str, Any]:
         return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": self.arguments_json}}
+
+
+def call_ids(reply: int, count: int) -> list[str]:
+    """Nine letters and digits, which some templates insist on."""
+    return [f"call{reply:03d}{index:02d}" for index in range(count)]
 
 
 # From a reply to its text without the calls, and the calls.
@@ -88,14 +94,13 @@ def _call(value: Any) -> Call:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         return Call(name, problem="the arguments must be a JSON object, with a key for each parameter")
-    # Through bytes, since JSON can spell half a character, which no tool's transport takes.
-    return Call(name, json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode(errors="replace").decode())
+    return Call(name, encodable(json.dumps(arguments, allow_nan=False, ensure_ascii=False)))
 
 
 def with_parsed_arguments(call: Any) -> Any:
     try:
         text = json.dumps(json.loads(call["function"]["arguments"]), ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": json.loads(text.encode(errors="replace"))}}
+        return call | {"function": call["function"] | {"arguments": json.loads(encodable(text))}}
     except (LookupError, TypeError, ValueError):
         return call
 

@@ -168,7 +168,7 @@ class Chat:
         return f"{head}\n[... {max(len(text) - len(head) - len(tail), 1):,} characters were cut ...]\n{tail}"
 
     def text(self, token_ids: Sequence[int]) -> str:
-        """For rewards and people. It is never encoded again."""
+        """For rewards and people, without control tokens."""
         return self._text(tuple(token_ids))
 
     def raw_text(self, token_ids: Sequence[int]) -> str:

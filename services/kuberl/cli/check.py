@@ -1,54 +1,35 @@
-"""`kuberl check`: all that can be known to be wrong before any weights load."""
+"""`kuberl check`, and what it shows of a sound job: a prompt, the lengths, the roles and their memory."""
 
-import asyncio
-import contextlib
 import itertools
 import json
-import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import xxhash
 from transformers import PreTrainedModel
 
-from kuberl.algorithms import functions
+from kuberl import host
+from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
-from kuberl.cli import preview
-from kuberl.cli.score import check_tests
-from kuberl.data import progress
-from kuberl.data.rows import Row, answer_field
-from kuberl.data.tasks import TaskRows, load_tasks
-from kuberl.environment import catalogue
-from kuberl.errors import InputError, excerpt, printable
-from kuberl.host import reward_workers
-from kuberl.models import lora
-from kuberl.models.source import skeleton
-from kuberl.reward import graders
-from kuberl.reward.scorer import Scorer
-from kuberl.runs import origin
+from kuberl.cli import fit
+from kuberl.cli.preflight import preflight, summary
+from kuberl.data.tasks import TaskRows, context_length
+from kuberl.models import memory
 from kuberl.runs.folder import RunFolder
+from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-from kuberl.spec.roles import Mode
-from kuberl.spec.services import Sandbox
-from kuberl.usercode import NoSandboxError
+from kuberl.text import printable, without_middle
 
-_LABELS_AT_ONCE = 256
-
-
-class Checked(NamedTuple):
-    spec: JobSpec  # with a sandbox added, if its code turned out to want one
-    tasks: list[TaskRows]
-    chat: Chat
-    skeleton: PreTrainedModel
+_SHOWN_CHARACTERS = 3000
 
 
 def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> None:
     checked, tasks, chat, built = preflight(spec, folder, run)
     if checked != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
-    for line in (*summary(tasks), *([] if show_rows else preview.lines(checked, tasks, chat, built))):
+    for line in (*summary(tasks), *([] if show_rows else _preview(checked, tasks, chat, built))):
         print(line, file=sys.stderr if show_rows else sys.stdout)
     for each in tasks if show_rows else ():
         for row in each.rows.values():
@@ -56,85 +37,48 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> No
             print(json.dumps(shown | ({"evaluation": True} if each.evaluation else {})))
 
 
-def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
-    """`folder` is the manifest's."""
-    built = skeleton(model := origin.described(spec, run))
-    if model.lora:
-        lora.targets(built, model.lora)
-    if mode == "train":
-        functions.check(spec.algorithm)
-    try:
-        with _variables(spec.environment.plain_env):
-            kits = asyncio.run(catalogue.load(spec, folder))
-        tools = {place: kit.schemas for place, kit in kits.items()}
-        tasks = load_tasks(spec, chat := Chat(model), tools, mode)
-        with _variables(spec.reward.plain_env):
-            asyncio.run(_check_rewards(spec, tasks))
-    except NoSandboxError:
-        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode)
-    return Checked(spec, tasks, chat, built)
-
-
-def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:
+def _preview(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat, built: PreTrainedModel) -> Iterator[str]:
+    yield "\nTokens in a prompt, after templating:"
     for each in tasks:
-        skipped = f", {each.skipped} longer ones skipped" if each.skipped else ""
-        kind = "evaluation" if each.evaluation else "task"
-        yield f"{kind} {each.task.name}: {len(each.rows):,} rows, prompts of up to {max(each.lengths)} tokens{skipped}"
-        for tool in (schema["function"] for schema in each.tools):
-            yield printable(f"  tool {tool['name']}({', '.join(tool['parameters'].get('properties', ()))})")
+        yield f"  {each.task.name}: {distribution(each.lengths)}"
+    yield from _first_prompt(spec, tasks[0], chat)
+
+    sampling, context = spec.sampling, context_length(spec, chat)
+    reply = sampling.max_response_tokens or (spec.interacts and context) or sampling.max_new_tokens
+    supervised = spec.algorithm.supervised
+    longest = max(max(each.lengths) + (0 if supervised and not each.evaluation else reply) for each in tasks)
+    longest = min(longest, context or longest)
+    weights, activations = memory.of_trainer(spec, built, longest)
+    served, cache = memory.of_replica(spec, built, longest)
+    trainer = f"{_size(weights + activations)} on each {'GPU' if spec.trainer.gpus else 'rank'}"
+    replica = f"{_size(served)} on each {'GPU' if spec.rollout.gpus else 'replica'}"
+    needs = {
+        "trainer": f"{trainer}: {_size(weights)} of weights and optimiser, {_size(activations)} of activations",
+        "rollout": f"{replica} for weights, and {_size(cache)} for each open sequence",
+    }
+    yield f"\nRoles, and roughly their memory with sequences of {longest:,} tokens:"
+    for workload in roles.workloads(spec):
+        yield f"  {fit.describe(workload):<26}{needs.get(workload.role, '')}".rstrip()
+    yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
 
 
-@contextlib.contextmanager
-def _variables(env: Mapping[str, str]) -> Iterator[None]:
-    """A role's code may read these as it is imported."""
-    before = {name: os.environ.get(name) for name in env}
-    os.environ.update(env)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+def distribution(lengths: Counter[int]) -> str:
+    ordered = sorted(lengths)
+    upto = list(itertools.accumulate(lengths[length] for length in ordered))
+    shares = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
+    return ", ".join(f"{name} {ordered[bisect_left(upto, share * upto[-1])]}" for name, share in shares.items())
 
 
-async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
-    """Loads no user's reward, which may need the reward role's own image and variables."""
-    async with Scorer(spec, 2, builtins_only=True) as scorer:
-        for each in tasks:
-            await _check_labels(scorer, each)
+def _first_prompt(spec: JobSpec, source: TaskRows, chat: Chat) -> Iterator[str]:
+    row = next(iter(source.rows.values()))
+    if spec.algorithm.supervised:
+        token_ids = demonstration(chat, row.messages, row.tools)[-1].token_ids.tolist()
+    else:
+        token_ids = chat.prompt_ids(row.messages, source.task.prefill, source.tools)
+    text = without_middle(chat.raw_text(token_ids), _SHOWN_CHARACTERS)
+    yield printable(f"\nAs the model sees {row.where}:")
+    yield from (f"  │ {line}" for line in printable(text).split("\n"))
 
 
-async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
-    columns = {each.place: each.columns for each in tasks}
-    async with Scorer(spec, reward_workers(), columns, weights=False) as scorer:
-        for each in tasks:
-            await _check_labels(scorer, each)
-
-
-async def _check_labels(scorer: Scorer, source: TaskRows) -> None:
-    task = source.task
-    check_tests(task, source.rows.values())
-    rows = _with_new_labels(source) if any(reward.builtin == "math" for reward in task.rewards) else iter(())
-    while batch := list(itertools.islice(rows, _LABELS_AT_ONCE)):
-        tries = (
-            scorer.rejects_label(task.name, source.evaluation, row.for_rewards(task, "", [], "stop")) for row in batch
-        )
-        for row, grader in zip(batch, await asyncio.gather(*tries), strict=True):
-            if grader:
-                raise InputError(
-                    f"{row.where}: field {answer_field(task, row.record)!r}: the {grader} reward does not accept "
-                    f"the label {excerpt(row.answer)} as its own answer; write a number, LaTeX, or a solution "
-                    "that ends in '#### N'"
-                )
-
-
-def _with_new_labels(source: TaskRows) -> Iterator[Row]:
-    """The first row with each label that is more than a plain number."""
-    seen = set()
-    with progress.shown(f"Grading the labels of {source.task.name}") as advance:
-        for count, row in enumerate(source.rows.values()):
-            advance(count, count / len(source.rows))
-            label = graders.model_answer("math", row.answer)
-            if label is not None and (key := xxhash.xxh3_64_intdigest(label.encode())) not in seen:
-                seen.add(key)
-                yield row
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

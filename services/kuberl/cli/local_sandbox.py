@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from kuberl.executions import sandbox_folder
 from kuberl.host import cores
 from kuberl.mesh import identity
 from kuberl.mesh.client import connect
-from kuberl.mesh.leases import sandbox_folder
 from kuberl.mesh.node import Node, Placement
 from kuberl.sandbox import main as sandbox
 from kuberl.spec.services import Sandbox

@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kuberl.errors import InputError, printable, suggest
+from kuberl.errors import InputError
 from kuberl.inspection import status
-from kuberl.runs import files
+from kuberl.runs import files, lines
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.roles import ROLES
 from kuberl.telemetry.logs import readable
+from kuberl.text import printable, suggest
 
 if TYPE_CHECKING:
     from kuberl.cli.remote import RemoteRun
@@ -37,7 +38,7 @@ def of_folder(run: RunFolder, role: str | None, tail: int | None, *, follow: boo
         for path in sorted(path for path in run.logs.glob("*.log") if _is_chosen(path.stem, role)):
             offset, when = places.get(path.stem, (0, ""))
             content = files.read_from(path, offset)
-            content, own = content[: content.rfind(b"\n") + 1] if follow else content, []
+            content, own = lines.whole(content) if follow else content, []
             for line in content.splitlines():
                 words = line.decode(errors="replace")
                 when = found[0] if (found := _TIME.match(words)) else when
@@ -84,6 +85,8 @@ async def of_cluster(run: "RemoteRun", role: str | None, tail: int | None, *, fo
     streams: dict[str, asyncio.Task[list[Entry]]] = {}
     while follow:
         follow = (await run.job()).get("status", {}).get("phase", "").lower() not in status.ENDED
+        for ended in filter(asyncio.Task.done, streams.values()):
+            ended.result()
         for pod, place in await chosen():
             # The API server ends a stream that has long been idle.
             if (stream := streams.get(name := pod["metadata"]["name"])) is None or (

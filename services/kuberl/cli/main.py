@@ -14,10 +14,11 @@ import shtab
 from kuberl import __version__
 from kuberl.cli import serve, watch
 from kuberl.cli.examples import EXAMPLES, FIRST
-from kuberl.errors import InputError, JobError, printable
+from kuberl.errors import InputError, JobError
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
+from kuberl.text import printable
 
 INTERRUPTED = 130
 

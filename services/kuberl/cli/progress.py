@@ -9,10 +9,10 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from kuberl.errors import printable
-from kuberl.inspection.status import duration, number
+from kuberl.inspection.status import change, duration, evaluations, number
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import LineReader, read
+from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
 
 
@@ -84,11 +84,8 @@ class Progress:
 
 
 def summary(run: RunFolder) -> str:
-    steps, evaluations = read(run.metrics), read(run.evaluations)
+    steps = read(run.metrics)
     tokens, seconds = (sum(line[key] for line in steps) for key in ("sampled_tokens", "step_seconds"))
     lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {duration(seconds)}."]
-    for task in dict.fromkeys(line["task"] for line in evaluations):
-        own = [line for line in evaluations if line["task"] == task]
-        ends = [f"{number(line['reward_mean'])} at step {line['step']}" for line in (own[:1] + own[1:][-1:])]
-        lines.append(f"Evaluation {task}: {' -> '.join(ends)}")
+    lines += [f"Evaluation {task}: {change(ends)}" for task, ends in evaluations(run).items()]
     return "\n".join([*lines, f"Model: {run.model}"])

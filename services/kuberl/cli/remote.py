@@ -77,6 +77,8 @@ class RemoteRun:
         # One that is about to start needs its volume, which a pod of ours could tie to the wrong node.
         if (phase := raw.get("status", {}).get("phase", "Pending")).lower() not in status.ENDED:
             raise JobError(f"{self.name} is {phase}, and has no coordinator just now; try again soon")
+        if not raw["status"].get("images", {}).get("cpu"):
+            raise JobError(f"{self.name} never started, so it has no run; see `kuberl status`")
         made = await self.cluster.create(reader_pod(raw, job))
         try:
             yield await self._once_running(made["metadata"]["name"])
@@ -106,7 +108,7 @@ def reader_pod(raw: Object, job: RLJob) -> Object:
         "image": spec.coordinator.image or spec.image or raw["status"]["images"]["cpu"],
         "command": ["sleep", str(_READER_SECONDS)],
         "env": [each.model_dump(exclude_defaults=True) for each in (*spec.env, *spec.coordinator.env) if not claim],
-        "resources": spec.coordinator.resources or {"requests": {"cpu": "100m", "memory": "512Mi"}},
+        "resources": spec.coordinator.resources or layout.RESOURCES,
         "securityContext": layout.CONTAINER_SECURITY,
         "volumeMounts": [{"name": "run", "mountPath": layout.STORAGE, "readOnly": True}] if claim else [],
     }

@@ -102,7 +102,7 @@ def _template() -> forks.Template | None:
 
 def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
-    from kuberl.cli import check
+    from kuberl.cli import preflight
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
     from kuberl.rollout.choice import choose_engine
@@ -111,10 +111,10 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     here = fit(spec, len(host.visible_gpus()), host.cores(), mode)
     engine = choose_engine(here.spec)
     tracking.check(spec)
-    fitted, tasks, *_ = check.preflight(here.spec, folder, run, mode)
+    fitted, tasks, *_ = preflight.preflight(here.spec, folder, run, mode)
     if mode == "train":
         origin.check_rows(spec, run, digests(tasks))
-    for line in (*here.notes, *check.summary(tasks)):
+    for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")

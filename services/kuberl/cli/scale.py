@@ -13,7 +13,7 @@ _ANSWER_SECONDS = 10
 def scale(run: str, replicas: int, namespace: str | None) -> None:
     if replicas < 1:
         raise InputError(f"N: a job needs at least 1 rollout replica, not {replicas}")
-    if names_a_folder(run):
+    if names_a_folder(run, namespace):
         _scale_here(RunFolder.at(run), replicas)
     else:
         from kuberl.cluster import api

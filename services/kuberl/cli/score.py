@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,15 @@ from kuberl.cli.local_sandbox import local_sandbox
 from kuberl.data import formats, json_text
 from kuberl.data.rows import Row, read_rows
 from kuberl.data.store import RowStore
-from kuberl.errors import InputError, excerpt, printable
+from kuberl.errors import InputError
 from kuberl.host import reward_workers
 from kuberl.reward import judge
-from kuberl.reward.code_tests import tests_of
+from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Sandbox
-from kuberl.spec.tasks import Task
+from kuberl.text import excerpt, printable
 from kuberl.usercode import NoSandboxError
 from kuberl.v1.reward_pb2 import Verdict
 
@@ -32,7 +32,8 @@ _AT_ONCE = 256
 def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
     place, task, _ = next(spec.all_tasks())
     if not task.rewards:
-        raise InputError(f"{place}.rewards: there are none; its environment or agent needs a whole episode to score")
+        why = "sft scores nothing" if spec.algorithm.supervised else "its environment or agent needs a whole episode"
+        raise InputError(f"{place}.rewards: there are none; {why}")
     rows = RowStore()
     for row in read_rows(task, place, False, spec.training.seed):
         rows.add(row.index, pickle.dumps(row))
@@ -83,14 +84,6 @@ async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]], encode:
                     print(printable(f"{where}: {verdict.error}"), file=sys.stderr)
                 status = "error" if failed else Verdict.Status.Name(verdict.status).lower()
                 print(json.dumps({"row": row.index, "reward": None if failed else verdict.reward, "status": status}))
-
-
-def check_tests(task: Task, rows: Iterable[Row]) -> None:
-    for row in rows if any(reward.builtin == "code" for reward in task.rewards) else ():
-        try:
-            tests_of(row.record)
-        except ValueError as error:
-            raise InputError(f"{row.where}: {error}") from None
 
 
 def _encoder(spec: JobSpec, run: RunFolder) -> Callable[[str], list[int]]:

@@ -164,7 +164,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "coordinator" if run:
             from google.protobuf.json_format import MessageToJson
 
-            from kuberl.cli.check import check_labels
+            from kuberl.cli.preflight import check_labels
             from kuberl.coordinator import main as coordinator
 
             # `kuberl run` has checked the labels, and sets the time to stop in. For a pod its grace period does.
@@ -179,7 +179,6 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
                 stop_seconds=STOP_SECONDS if launched else 3600,
                 check_labels=None if launched else functools.partial(check_labels, spec),
             )
-            status.ClearField("members")
             return MessageToJson(status, indent=None)
         case "trainer" if run:
             import torch

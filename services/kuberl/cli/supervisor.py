@@ -31,7 +31,7 @@ DRAIN_SECONDS = 5
 
 
 class Supervisor:
-    def __init__(self, job: LocalJob, run: RunFolder, progress: Progress, inherit: Sequence[int] = ()) -> None:
+    def __init__(self, job: LocalJob, run: RunFolder, progress: Progress, inherit: Sequence[int]) -> None:
         self._job, self._run, self._progress, self._inherit = job, run, progress, inherit
         self._coordinator = job.processes[0]
         self._signals = 0

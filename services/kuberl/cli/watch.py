@@ -68,11 +68,9 @@ def _number(text: str) -> float:
 def dispatch(args: argparse.Namespace) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logs.check_role(getattr(args, "role", None))
-    if not names_a_folder(args.run):
+    if not names_a_folder(args.run, args.namespace):
         asyncio.run(_in_the_cluster(args))
         return
-    if args.namespace:
-        raise InputError(f"--namespace: has no effect, since {args.run} is a run folder; remove it")
     run = RunFolder.at(args.run)
     match args.command:
         case "status":

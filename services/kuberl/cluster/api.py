@@ -67,7 +67,7 @@ def explaining(preface: str = "") -> Iterator[None]:
     except config.ConfigException as error:
         raise InputError(f"{preface}no cluster is configured: {error}") from None
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise JobError(f"cannot reach the cluster: {error or 'timed out'}") from None
+        raise JobError(f"cannot reach the cluster: {str(error) or 'timed out'}") from None
     except ApiError as error:
         if error.code == 404 and "page not found" in str(error):
             raise JobError("this cluster has no RLJob resource; install the Helm chart") from None

@@ -17,6 +17,8 @@ CODE_FOLDER = f"{POD_ROOT}/code"
 ARCHIVE = "kuberl-files.tar.gz"
 STORAGE = f"{POD_ROOT}/storage"
 
+RESOURCES = {"requests": {"cpu": "100m", "memory": "512Mi"}}  # unless the role has its own
+
 _USER = 10001
 POD_SECURITY = {
     "runAsNonRoot": True,
@@ -31,7 +33,11 @@ CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop"
 
 def run_claim(job: RLJob) -> str:
     """Empty for a run in an object store."""
-    return "" if job.spec.storage.uri else job.spec.storage.claim_name or f"{job.metadata.name}-runs"
+    return "" if job.spec.storage.uri else job.spec.storage.claim_name or own_claim(job.metadata.name)
+
+
+def own_claim(name: str) -> str:
+    return f"{name}-runs"
 
 
 def run_place(job: RLJob) -> str:

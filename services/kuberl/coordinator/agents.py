@@ -1,12 +1,13 @@
 """An episode that a user's agent leads. Its calls become token sequences, joined where one extends another."""
 
 import asyncio
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kuberl.chat.calls import Call, ToolSchema
+from kuberl.chat.calls import Call, ToolSchema, call_ids
 from kuberl.chat.conversation import Conversation
 from kuberl.chat.template import Chat
 from kuberl.coordinator.play import Clock, EpisodeError, Play
@@ -41,6 +42,7 @@ class AgentEpisode:
         self._play, self._chat, self._task, self._clock = play, chat, task, clock
         self._idle: list[_Thread] = []
         self._calls: set[asyncio.Task[Any]] = set()
+        self._replies = itertools.count(1)
         self.ending: Ending = "stop"
         self.refused = False  # whether it has met a limit
         self.error: EpisodeError | None = None
@@ -50,8 +52,7 @@ class AgentEpisode:
     ) -> Completion:
         """Raises LimitError, TemplateError or EpisodeError."""
         play, task = self._play, asyncio.current_task()
-        if play.turns >= self._task.max_turns:
-            raise self._limit("max_turns", f"the episode has had its {self._task.max_turns} turns (maxTurns)")
+        self._check_turns()
         thread, continuation = self._thread_for(messages, tools), None
         if thread:
             continuation = thread.conversation.continuation(messages[len(thread.known) :])
@@ -66,13 +67,14 @@ class AgentEpisode:
         self._calls.add(task)
         try:
             with self._clock.paused():
-                ending = await play.reply(conversation, continuation, stop)
+                ending = await play.reply(conversation, continuation, stop, self._task.max_turns)
         except EpisodeError as error:
             self.error = error
             raise
         finally:
             self._calls.discard(task)
         if ending is None:
+            self._check_turns()
             raise self._limit(
                 "length", "the conversation has reached the model's context, or sampling.maxResponseTokens"
             )
@@ -91,6 +93,10 @@ class AgentEpisode:
             call.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
 
+    def _check_turns(self) -> None:
+        if self._play.turns >= self._task.max_turns:
+            raise self._limit("max_turns", f"the episode has had its {self._task.max_turns} turns (maxTurns)")
+
     def _limit(self, ending: Ending, message: str) -> LimitError:
         self.ending, self.refused = ending, True
         return LimitError(message)
@@ -108,7 +114,7 @@ class AgentEpisode:
         text, calls = self._chat.parser(conversation.raw_reply) if parse else ("", [])
         # A malformed call comes back as the text that it is.
         if calls and not any(call.problem for call in calls):
-            ids = [f"call{len(self._idle):02d}{self._play.turns:03d}{index}" for index in range(len(calls))]
+            ids = call_ids(next(self._replies), len(calls))
             return {
                 "role": "assistant",
                 "content": text.strip() or None,

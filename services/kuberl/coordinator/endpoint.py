@@ -15,8 +15,9 @@ from kuberl.chat.template import TemplateError
 from kuberl.coordinator.agents import AgentEpisode, Completion, LimitError
 from kuberl.coordinator.play import EpisodeError
 from kuberl.episodes import Message
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.mesh.node import join_address
+from kuberl.text import encodable, excerpt
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
@@ -60,8 +61,7 @@ class Endpoint:
     async def _complete(self, request: web.Request) -> web.Response:
         self._episode(request)
         try:
-            # Through bytes, since JSON can spell half a character, which no tokenizer takes.
-            body = json.loads(json.dumps(await request.json(), ensure_ascii=False).encode(errors="replace"))
+            body = json.loads(encodable(json.dumps(await request.json(), ensure_ascii=False)))
             messages, tools, stop = _understood(body)
         except web.HTTPRequestEntityTooLarge:
             problem = f"the request is over the limit of {limits.REQUEST_BYTES >> 20} MiB"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kuberl.coordinator import exports, summaries
+from kuberl.coordinator import prometheus, summaries
 from kuberl.coordinator.failures import FailureWatch
 from kuberl.coordinator.generation import Decoding
 from kuberl.coordinator.groups import GroupRunner
@@ -50,7 +50,7 @@ class Evaluator:
 
     def _note(self, line: dict[str, Any]) -> None:
         self._done.add((line["step"], line["task"]))
-        exports.show_evaluation(line)
+        prometheus.show_evaluation(line)
 
     async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
         settings = self._spec.evaluation

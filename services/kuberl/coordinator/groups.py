@@ -24,8 +24,8 @@ from kuberl.coordinator.turns import play_turns
 from kuberl.data.rows import Row
 from kuberl.data.tasks import TaskRows
 from kuberl.episodes import Ending, Episode, GroupId
+from kuberl.executions import sandbox_folder
 from kuberl.mesh.client import PeerError
-from kuberl.mesh.leases import sandbox_folder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Task
 from kuberl.telemetry import logs

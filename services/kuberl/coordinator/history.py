@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kuberl.coordinator import exports, summaries
+from kuberl.coordinator import prometheus, summaries
 from kuberl.coordinator.timesheet import Timesheet
 from kuberl.errors import JobError, SupersededError
 from kuberl.runs import checkpoints, journal, lines
@@ -77,7 +77,7 @@ class History:
             line |= {"step_seconds": sum(phases.values()), "phase_seconds": phases, "time": time.time()}
             self._log.append(line)
             self.latest, self._totals = line, totals
-            exports.count_step(batch, line)
+            prometheus.count_step(batch, line)
             self._show()
             self._unrecorded.pop(report.step, None)
             if (gap := line["fresh_logprob_gap"] or 0) > MAX_FRESH_GAP:
@@ -89,7 +89,7 @@ class History:
                 )
 
     def _show(self) -> None:
-        exports.show_step(self.latest)
+        prometheus.show_step(self.latest)
         logs.FIELDS["step"] = self.recorded + 1
 
     def prune(self, keep: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
-from kuberl.coordinator import exports
+from kuberl.coordinator import prometheus
 from kuberl.coordinator.autoscale import Autoscaler
 from kuberl.coordinator.endpoint import Endpoint
 from kuberl.coordinator.evaluation import Evaluator
@@ -82,8 +82,8 @@ class Coordinator:
         self._evaluation: asyncio.Task[None] | None = None
         self._first_replica_time: float | None = None
         self._pruned_at = (0, 0)
-        self._time_export = exports.TimeExport(self._history.sheet)
-        exports.begin(source.task.name for source in training)
+        self._time_export = prometheus.TimeExport(self._history.sheet)
+        prometheus.begin(source.task.name for source in training)
         self._autoscaler = Autoscaler(spec.rollout.autoscale) if spec.rollout.autoscale else None
 
     async def run(self) -> None:
@@ -191,7 +191,8 @@ class Coordinator:
         if "trainer" in absent:
             sheet.trainer_begins(None)
         obstacle = "recovery" if absent else "evaluation" if self._evaluation else None
-        sheet.job_stands(obstacle, syncing=trainer is not None and trainer.version != self._served)
+        unserved = trainer is not None and trainer.version != self._served
+        sheet.job_stands(obstacle, syncing=unserved and not self._spec.algorithm.supervised)
         self._time_export.update()
 
     def _absent(self) -> list[str]:
@@ -231,7 +232,6 @@ class Coordinator:
             reward_mean=self._history.latest.get("reward_mean"),
             transport=syncs[-1].transport if syncs else "",
             wanted_rollouts=self._autoscaler.wanted if self._autoscaler else 0,
-            members=self.service.members.of(*roles.ROLES),
         )
 
     def _activity(self) -> str:
@@ -306,6 +306,7 @@ async def main(
         await coordinator.dismiss()
         raise
     finally:
+        await endpoint.close()
         if tracking:
             await asyncio.to_thread(tracking.close)
     fence()

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 from kuberl.chat.conversation import Continuation, Conversation
@@ -39,7 +40,11 @@ class Play:
         self.scores: dict[str, float] = {}
 
     async def reply(
-        self, conversation: Conversation, continuation: Continuation | None = None, stop: Sequence[str] = ()
+        self,
+        conversation: Conversation,
+        continuation: Continuation | None = None,
+        stop: Sequence[str] = (),
+        max_turns: float = math.inf,
     ) -> Ending | None:
         """Shows the model the continuation, and samples its reply. None, with nothing changed, if there is no room."""
         limits, cost = self._decoding, continuation.cost if continuation else 0
@@ -49,7 +54,7 @@ class Play:
             # An agent's calls in flight have set aside more than they may come to use.
             await self._changes.until(lambda: not self._in_flight or most - self.used - cost >= room, None)
             room = min(room, most - self.used - cost)
-        if room < 1:
+        if room < 1 or self.turns >= max_turns:
             return None
         if continuation:
             conversation.go_on(continuation)

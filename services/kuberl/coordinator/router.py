@@ -69,8 +69,10 @@ class Router:
             replica = await granted
             with calling():
                 yield replica.link
-        except PeerError:
-            replica.sound, route.last_replica = False, None
+        except PeerError as error:
+            # An episode holds its sandbox around its other leases, and the innermost is the one that failed.
+            if not error.blamed:
+                replica.sound, route.last_replica, error.blamed = False, None, True
             raise
         finally:
             if granted.done() and not granted.cancelled():

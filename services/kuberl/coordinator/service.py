@@ -142,7 +142,7 @@ class CoordinatorService(CoordinatorServicer):
             batch = await self._history.batch(step)
             lowered = self._setbacks.give(step, request.incarnation)
             order.max_tokens_per_micro_batch = self._history.micro_batch_limit(step, lowered)
-        # An older journal lacks some settings. It was written when they could only have their defaults.
+        # A setting that is newer than the journal comes from the manifest.
         order.settings.CopyFrom(pb.StepSettings(**step_settings(self._spec, 1, 1) | batch.settings))
         yield pb.OrderPart(order=order)
         for part in _parts(batch.episodes):

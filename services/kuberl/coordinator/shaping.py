@@ -9,8 +9,9 @@ import torch
 from kuberl.algorithms.advantages import whitened
 from kuberl.algorithms.functions import TensorFunction
 from kuberl.episodes import Episode
-from kuberl.errors import InputError, JobError, suggest
+from kuberl.errors import InputError, JobError
 from kuberl.spec.algorithm import FilterGroups, OverlongBuffer
+from kuberl.text import suggest
 
 
 def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:
@@ -57,20 +58,19 @@ class GroupFilter:
     def __init__(self, settings: FilterGroups, groups_per_step: int) -> None:
         self._settings, self._needed = settings, groups_per_step
         self._drawn = self._kept = 0
+        self._exists = False  # whether any episode has had the metric
 
     def apply(self, group: Sequence[Episode]) -> list[Episode]:
         metric = self._settings.metric
-        values = {each.reward if metric == "reward" else each.scores.get(metric) for each in group if not each.failed}
-        kept = len(values - {None}) > 1
+        values = {_measured(each, metric) for each in group if not each.failed}
+        kept, self._exists = len(values - {None}) > 1, self._exists or bool(values - {None})
         self._drawn, self._kept = self._drawn + 1, self._kept + kept
+        if values and not self._exists and self._drawn >= self._needed:
+            known = {name for each in group for name in each.scores}
+            raise InputError(f"spec.algorithm.filterGroups.metric: no score is {metric!r}; {suggest(metric, known)}")
         if self._kept == self._needed:
             self._drawn = self._kept = 0
         elif self._drawn >= self._settings.max_attempts * self._needed:
-            if values == {None}:
-                known = {name for each in group for name in each.scores}
-                raise InputError(
-                    f"spec.algorithm.filterGroups.metric: no score is {metric!r}; {suggest(metric, known)}"
-                )
             last = f"The last had {values.pop()} throughout. " if len(values) == 1 else ""
             raise JobError(
                 f"only {self._kept} of {self._drawn} groups drawn for one step had episodes that differ in {metric}, "
@@ -78,3 +78,9 @@ class GroupFilter:
                 "or raise algorithm.filterGroups.maxAttempts or groupSize."
             )
         return [episode if kept or episode.failed else dataclasses.replace(episode, filtered=True) for episode in group]
+
+
+def _measured(episode: Episode, metric: str) -> float | None:
+    # As in verl, a reward that returns a plain number gives its `acc` with it.
+    plain = episode.scores.get(metric.removesuffix("/acc"))
+    return episode.reward if metric == "reward" else episode.scores.get(metric, plain)

@@ -75,7 +75,7 @@ class Wandb:
             config=config | {"model": job.spec.model.name},
             settings=wandb.Settings(console="off", quiet=True, disable_git=True, x_disable_stats=True),
         )
-        # Not W&B's own step, which must rise: an evaluation may come after later steps.
+        # W&B's own step counts lines, evaluations among them.
         self._run.define_metric("*", step_metric="step")
         self._sent = self._run.step
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kuberl.chat.calls import Call
+from kuberl.chat.calls import Call, call_ids
 from kuberl.chat.conversation import Conversation
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.coordinator.play import EpisodeError, Play
@@ -10,7 +10,7 @@ from kuberl.coordinator.sessions import Session
 from kuberl.data.rows import Row
 from kuberl.data.tasks import TaskRows
 from kuberl.episodes import Ending, Message
-from kuberl.errors import excerpt
+from kuberl.text import excerpt
 
 MAX_CALLS = 32  # in one reply
 
@@ -25,7 +25,7 @@ async def play_turns(play: Play, chat: Chat, source: TaskRows, row: Row, session
         conversation = Conversation(chat, shown, source.tools, task.prefill or "")
         while ending := await play.reply(conversation, continuation):
             calls = chat.parser(conversation.raw_reply)[1][:MAX_CALLS] if task.tools else []
-            ids = [f"call{play.turns:03d}{index:02d}" for index in range(len(calls))]
+            ids = call_ids(play.turns, len(calls))
             made = {"tool_calls": list(map(Call.in_openai_form, calls, ids))} if calls else {}
             play.messages += [*observations, {"role": "assistant", "content": conversation.reply, **made}]
             if session is None or not (calls or task.environment):

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -37,6 +38,8 @@ def read(name: str, raw: IO[bytes], size: int, fields: Sequence[str], encoding: 
     """`fields` are those that the task looks for, the prompt's first. They tell a header from a title."""
     if codec := _ARROW_CODECS.get(PurePosixPath(name.lower()).suffix):
         file = pa.CompressedInputStream(raw, codec)
+    elif name.lower().endswith(".zip"):
+        file = _only_member(name, zipfile.ZipFile(raw))
     else:
         file = fsspec.compression.compr[fsspec.utils.infer_compression(name)](raw, mode="r")
     if (kind := kind_of(name)) == "parquet":
@@ -49,6 +52,13 @@ def read(name: str, raw: IO[bytes], size: int, fields: Sequence[str], encoding: 
     values = json_text.rows(name, text, fields) if kind == "json" else tables.rows(name, text, fields, str(kind))
     for where, value in values:
         yield Record(where, value, None if raw.closed else raw.tell() / max(size, 1))
+
+
+def _only_member(name: str, archive: zipfile.ZipFile) -> IO[bytes]:
+    members = [each for each in archive.namelist() if not each.endswith("/") and not each.startswith("__MACOSX/")]
+    if len(members) != 1:
+        raise InputError(f"{name}: holds {len(members)} files; unpack it, and name the folder or one of them")
+    return archive.open(members[0])
 
 
 def decoded(file: Any, encoding: str | None = None) -> IO[str]:

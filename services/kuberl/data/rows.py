@@ -1,6 +1,5 @@
 """From a record of any source to the one form that the rest of the system knows."""
 
-import ast
 import contextlib
 import dataclasses
 import itertools
@@ -18,8 +17,9 @@ from kuberl.data import sources
 from kuberl.data.formats import Record
 from kuberl.data.json_text import Written
 from kuberl.episodes import Message
-from kuberl.errors import InputError, excerpt, suggest
+from kuberl.errors import InputError
 from kuberl.spec.tasks import Task
+from kuberl.text import excerpt, literal, suggest
 
 _ANSWER_FIELDS = ("answer", "reward_model.ground_truth")
 _ABSENT = object()
@@ -172,21 +172,11 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain, ensure_ascii=False)
 
 
-def _parsed(text: str) -> Any:
-    """JSON, or what pandas makes of a list or a dict in a CSV file. Raises ValueError."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
-        raise ValueError(error) from None
-
-
 def _find(record: Any, field: str) -> Any:
     """In any case, if just one name fits. Dots reach inside, into JSON text too."""
     if isinstance(record, str) and record.startswith("{"):
         with contextlib.suppress(ValueError):
-            record = _parsed(record)
+            record = literal(record)
     if not isinstance(record, dict):
         return _ABSENT
     if field in record:
@@ -207,7 +197,7 @@ def _required(record: dict[str, Any], field: str, where: str, setting: str) -> A
 def _prompt(value: Any, where: str) -> str | list[Message]:
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
-            value = _parsed(value)
+            value = literal(value)
         except ValueError as error:
             raise InputError(f"{where}: looks like chat messages as JSON text, but is broken: {error}") from None
     if isinstance(value, str) and value.strip():

@@ -13,8 +13,9 @@ import fsspec
 from kuberl import usercode
 from kuberl.data import formats
 from kuberl.data.formats import Record
-from kuberl.errors import InputError, check_reachable, excerpt, suggest
+from kuberl.errors import InputError, check_reachable
 from kuberl.spec.tasks import Data
+from kuberl.text import excerpt, suggest
 
 _GENERATED_ROWS = 1000
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from kuberl import limits
-from kuberl.errors import InputError, excerpt, not_text, suggest
+from kuberl.errors import InputError, not_text
+from kuberl.text import excerpt, suggest
 
 _TITLE_LINES = 50
 

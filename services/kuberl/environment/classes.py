@@ -8,8 +8,9 @@ from typing import Any
 from kuberl import limits, usercode
 from kuberl.environment import threads
 from kuberl.environment.tools import OFFERED
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.spec.tasks import Environment
+from kuberl.text import encodable, excerpt, without_middle
 from kuberl.usercode import UserFunction
 from kuberl.v1.environment_pb2 import Outcome
 
@@ -69,14 +70,11 @@ class ClassEnvironment:
                 and usercode.number(done) in (0, 1)
                 and isinstance(metrics or {}, Mapping)
             ):
-                numbers = {
-                    str(key): n for key, value in (metrics or {}).items() if (n := usercode.number(value)) is not None
-                }
                 return Outcome(
                     observation=clean(observation or ""),
                     reward=usercode.number(reward),
                     done=bool(done),
-                    metrics=numbers,
+                    metrics=usercode.numbers_in(metrics or {}),
                 )
         return Outcome(error=f"step returned {excerpt(result)}; return (observation: str, reward: float, done: bool)")
 
@@ -93,7 +91,6 @@ class ClassEnvironment:
         return await threads.call(function.function, function.arguments({**offered, **renamed}), self._thread)
 
 
-def clean(text: str, most: int = limits.MESSAGE_CHARACTERS) -> str:
+def clean(text: str) -> str:
     """Text that a message can hold. What is cut here is far beyond any model's context."""
-    text = text if len(text) <= most else f"{text[: most // 2]}\n[... cut ...]\n{text[-most // 2 :]}"
-    return text.encode(errors="replace").decode()
+    return encodable(without_middle(text, limits.MESSAGE_CHARACTERS))

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kuberl.environment.tools import schema
-from kuberl.errors import InputError, suggest
+from kuberl.errors import InputError
 from kuberl.spec.manifest import is_script
 from kuberl.spec.tasks import Tool
+from kuberl.text import suggest
 
 START_SECONDS = 120
 

@@ -106,9 +106,7 @@ class OpenEnvSession:
         fields = {key: value for key, value in data["observation"].items() if key != "metadata"}
         only = next(iter(fields.values())) if len(fields) == 1 else None
         text = only if isinstance(only, str) else json.dumps(fields, ensure_ascii=False) if fields else ""
-        metrics = {
-            key: n for key, value in data.get("metadata", {}).items() if (n := usercode.number(value)) is not None
-        }
+        metrics = usercode.numbers_in(data.get("metadata", {}))
         return Outcome(
             observation=clean(text), reward=data.get("reward") or 0, done=bool(data.get("done")), metrics=metrics
         )

@@ -14,9 +14,9 @@ from kuberl.environment import threads
 from kuberl.environment.catalogue import Instance, Kit
 from kuberl.environment.classes import clean
 from kuberl.environment.mcp_tools import McpConnection, McpServer
-from kuberl.errors import excerpt
 from kuberl.executions import Sandbox
 from kuberl.mesh.guard import RefusedError
+from kuberl.text import excerpt
 from kuberl.v1.environment_pb2 import Outcome
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kuberl.episodes import Episode, TokenSequence
-from kuberl.errors import InputError, printable, suggest
+from kuberl.errors import InputError
 from kuberl.runs import journal
 from kuberl.runs.folder import RunFolder
+from kuberl.text import printable, suggest
 
 Shown = dict[str, Any]
 

@@ -17,6 +17,7 @@ from kuberl.inspection.episodes import Reader, Shown
 from kuberl.runs import journal, lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
+from kuberl.text import without_middle
 
 T = TypeVar("T")
 
@@ -55,6 +56,8 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
 
     def figure(title: str, hint: str, series: dict[str, charts.Points], **options: bool) -> tuple[str, str, str] | None:
         series = {name: points for name, points in series.items() if points}
+        if (more := len(series) - len(charts.COLOURS)) > 0:
+            hint += f" {more} more are left out."
         return (title, hint, charts.chart(title, series, **options)) if series else None
 
     held_out = {
@@ -64,7 +67,7 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
     trained = {f"{task}, in training": points for task, points in inside("task_rewards").items()}
     length = of(lambda line: line["sampled_tokens"] / line["episodes"] if line["episodes"] else None)
     phases = inside("phase_seconds", 0.0)
-    yield figure("Reward", "It should rise, and on held-out rows too.", trained | held_out)
+    yield figure("Reward", "It should rise, and on held-out rows too.", held_out | trained)
     yield figure("Scores", "The parts of the reward, before their weights.", inside("scores"))
     yield figure("Entropy", "In nats. Near 0, the model has stopped exploring.", fields("entropy"))
     yield figure("Length", "Sampled tokens in an episode, on average.", {"tokens": length})
@@ -100,8 +103,6 @@ def _spread(items: Sequence[T], count: int) -> Sequence[T]:
 def _shortened(sequences: list[list[dict[str, Any]]]) -> list[list[dict[str, Any]]]:
     spans = [span for spans in sequences for span in spans]
     if sum(len(span["text"]) for span in spans) > CHARACTERS:
-        half = max(CHARACTERS // len(spans) // 2, 100)
         for span in spans:
-            if (cut := len(words := span["text"]) - 2 * half) > 50:
-                span["text"] = f"{words[:half]}\n[... {cut:,} characters are left out ...]\n{words[-half:]}"
+            span["text"] = without_middle(span["text"], max(CHARACTERS // len(spans), 200))
     return sequences

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kuberl.errors import printable
 from kuberl.inspection import bottleneck
 from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
+from kuberl.text import printable
 
 RECENT = 10  # steps
 # `kuberl run` writes how it stands every second.
@@ -47,9 +47,7 @@ def of_folder(run: RunFolder) -> Status:
     job, steps = run.job(), lines.read(run.metrics)
     status = blank(job.metadata.name) | standing(run)
     status |= {"step": 0, "steps": status["steps"] or job.spec.training.steps}
-    for line in lines.read(run.evaluations):
-        point = {"step": line["step"], "reward_mean": line["reward_mean"]}
-        status["evaluations"].setdefault(line["task"], {"first": point})["last"] = point
+    status["evaluations"] = evaluations(run)
     if steps:
         # The first step has the start-up in it.
         recent = steps[1:][-RECENT:] or steps
@@ -67,6 +65,20 @@ def of_folder(run: RunFolder) -> Status:
             "bottleneck": found and dataclasses.asdict(found),
         }
     return status
+
+
+def evaluations(run: RunFolder) -> Status:
+    """Each task's first and last."""
+    found: Status = {}
+    for line in lines.read(run.evaluations):
+        point = {"step": line["step"], "reward_mean": line["reward_mean"]}
+        found.setdefault(line["task"], {"first": point})["last"] = point
+    return found
+
+
+def change(ends: Status) -> str:
+    points = (f"{number(each['reward_mean'])} at step {each['step']}" for each in ends.values())
+    return " -> ".join(dict.fromkeys(points))
 
 
 def _reward(steps: Sequence[Line]) -> float | None:
@@ -99,8 +111,7 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
             ends = f"{number(reward['first'])} -> {number(reward['last'])}"
             yield "Reward", f"{ends} (means of the first and the last {reward['window']})"
     for task, ends in status["evaluations"].items():
-        points = dict.fromkeys(f"{number(each['reward_mean'])} at step {each['step']}" for each in ends.values())
-        yield "Evaluation", f"{task}: {' -> '.join(points)}"
+        yield "Evaluation", f"{task}: {change(ends)}"
     if last:
         fields = ("loss", "entropy", "grad_norm", "logprob_gap", "truncated_fraction", "staleness_max")
         yield "Last step", ", ".join(f"{name} {last[name]:.3g}" for name in fields if last.get(name) is not None)

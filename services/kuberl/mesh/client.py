@@ -32,7 +32,7 @@ class PeerError(Exception):
 
     def __init__(self, code: grpc.StatusCode, detail: str) -> None:
         super().__init__(f"{code.name}: {detail}")
-        self.code = code
+        self.code, self.blamed = code, False
 
     @property
     def lost(self) -> bool:

@@ -13,10 +13,7 @@ import grpc
 from kuberl.errors import SupersededError
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.guard import RefusedError
-from kuberl.spec.services import Limits, size_in_bytes
-from kuberl.v1 import sandbox_pb2
 from kuberl.v1.lease_pb2 import Lease
-from kuberl.v1.sandbox_pb2_grpc import SandboxStub
 
 log = logging.getLogger(__name__)
 
@@ -99,18 +96,3 @@ async def holding(link: Link, renew: Any) -> AsyncIterator[Lease]:
     finally:
         keeping.cancel()
         await send(0)
-
-
-@contextlib.asynccontextmanager
-async def sandbox_folder(link: Link, limits: Limits) -> AsyncIterator[sandbox_pb2.SandboxPlace]:
-    stub = SandboxStub(link.channel)
-    bounds = sandbox_pb2.Limits(
-        seconds=limits.seconds,
-        memory_bytes=size_in_bytes(limits.memory),
-        processes=limits.processes,
-        disk_bytes=size_in_bytes(limits.disk),
-        output_bytes=limits.output_bytes,
-    )
-    async with holding(link, stub.Renew) as lease:
-        await stub.Open(sandbox_pb2.OpenFolder(lease=lease, limits=bounds), metadata=link.metadata, timeout=60)
-        yield sandbox_pb2.SandboxPlace(address=link.address, lease=lease.id)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kuberl.errors import InputError, suggest
+from kuberl.errors import InputError
 from kuberl.spec.model import Lora
+from kuberl.text import suggest
 
 
 def targets(model: PreTrainedModel, settings: Lora) -> list[str]:

@@ -11,10 +11,11 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from kuberl.chat.template import Chat, TemplateError, pretrained_tokenizer
-from kuberl.errors import InputError, check_reachable, suggest
+from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
 from kuberl.spec.model import Model
 from kuberl.spec.tasks import Reward
+from kuberl.text import suggest
 
 # Padding included.
 BATCH_TOKENS = 8192

@@ -2,12 +2,17 @@
 
 import ast
 import builtins
-import json
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kuberl.errors import excerpt
+from kuberl.errors import InputError
+from kuberl.spec.tasks import Task
+from kuberl.text import excerpt, literal
+
+if TYPE_CHECKING:
+    from kuberl.data.rows import Row
 
 # What tests use without an import, counting on the reference solution's.
 _HELPERS = dict.fromkeys(("Counter", "OrderedDict", "defaultdict"), "collections") | {
@@ -40,13 +45,14 @@ def tests_of(row: dict[str, Any]) -> Assertions | Pairs:
         if row.get(field) is not None:
             return _pairs(field, _unpacked(row, field))
     if row.get("inputs") is not None:
-        return _pairs("inputs", row)
+        return _pairs("inputs", {field: _unpacked(row, field) for field in ("inputs", "outputs")})
     raise ValueError("the code reward needs test and entry_point, or test_list, or tests, or inputs and outputs")
 
 
 def _unpacked(row: dict[str, Any], field: str) -> Any:
+    """A CSV file holds a list as text."""
     try:
-        return json.loads(row[field]) if isinstance(row[field], str) else row[field]
+        return literal(value) if isinstance(value := row.get(field), str) and value else value
     except ValueError as error:
         raise ValueError(f"field {field!r}: not JSON: {error}") from None
 
@@ -81,7 +87,7 @@ def _mbpp(row: dict[str, Any]) -> Assertions:
     tests = _unpacked(row, "test_list")
     if not isinstance(tests, list) or not tests or not all(isinstance(test, str) for test in tests):
         raise ValueError(f"field 'test_list': should be a list of assert statements, not {excerpt(tests)}")
-    source = "\n".join([*map(str, row.get("test_imports") or ()), str(row.get("test_setup_code") or ""), *tests])
+    source = "\n".join([*map(str, _unpacked(row, "test_imports") or ()), str(row.get("test_setup_code") or ""), *tests])
     nodes = list(ast.walk(_parsed("test_list", source)))
     own = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -117,3 +123,11 @@ def _pairs(field: str, value: Any) -> Pairs:
     if not cases or not all(isinstance(text, str) for case in cases for text in case):
         raise ValueError(f"field {field!r}: should hold at least one input and the output of each, all as text")
     return Pairs(cases)
+
+
+def check_tests(task: Task, rows: Iterable["Row"]) -> None:
+    for row in rows if any(reward.builtin == "code" for reward in task.rewards) else ():
+        try:
+            tests_of(row.record)
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from None

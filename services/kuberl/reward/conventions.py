@@ -1,11 +1,12 @@
 """Calling a reward in its own convention, which is ours, verl's or TRL's, and reading what it returns."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from kuberl import usercode
-from kuberl.errors import excerpt
+from kuberl.text import excerpt, literal
 from kuberl.usercode import UserFunction
 
 OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending")
@@ -13,12 +14,14 @@ VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
 VERL_BATCH_NAMES = tuple(f"{name}s" for name in VERL_NAMES)
 TRL_NAMES = ("prompts", "completions", "completion_ids")
 _TRL_EXTRAS = ("trainer_state", "log_metric", "log_extra")
+_NOT_COLUMNS = ("prompt", "completion")  # TRL passes these on only in the plural
 
 
 def names_for(function: UserFunction, columns: Collection[str] | None) -> list[str]:
     """What it may ask for. `columns` are its rows', if they are known."""
     if _declares(function, TRL_NAMES):
-        return [*TRL_NAMES, *_TRL_EXTRAS, *(function.required if columns is None else columns)]
+        given = function.required if columns is None else columns
+        return [*TRL_NAMES, *_TRL_EXTRAS, *(name for name in given if name not in _NOT_COLUMNS)]
     return [*VERL_BATCH_NAMES] if _declares(function, VERL_BATCH_NAMES) else [*OWN_NAMES, *VERL_NAMES]
 
 
@@ -54,14 +57,17 @@ def _call_singly(function: UserFunction, episode: Mapping[str, Any], task: str, 
 
 def _for_verl(episode: Mapping[str, Any], task: str) -> dict[str, Any]:
     row = episode["row"]
-    values = (episode["response"], episode["answer"], row.get("data_source", task), row.get("extra_info") or {})
+    if isinstance(extra := row.get("extra_info") or {}, str) and extra.startswith("{"):  # as a CSV file holds it
+        with contextlib.suppress(ValueError):
+            extra = literal(extra)
+    values = (episode["response"], episode["answer"], row.get("data_source", task), extra)
     return dict(zip(VERL_NAMES, values, strict=True))
 
 
 def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, Any]:
     """A batch of one: every column, and replies as messages where the prompt is messages."""
     reply = episode["completion"]
-    return {name: [value] for name, value in episode["row"].items() if name not in ("prompt", "completion")} | {
+    return {name: [value] for name, value in episode["row"].items() if name not in _NOT_COLUMNS} | {
         "prompts": [episode["prompt"]],
         "completions": [reply if isinstance(episode["prompt"], str) else [{"role": "assistant", "content": reply}]],
         "completion_ids": [episode["completion_ids"]],
@@ -78,6 +84,6 @@ def _understand(result: Any, logged: dict[str, Any]) -> dict[str, Any]:
     score, extras = extras.pop("score"), logged | extras
     if score is not None and usercode.number(score) is None:
         return {"error": f"returned {excerpt(score)}; a score is a finite number, or None if it does not apply"}
-    measured = {key: number for key, value in extras.items() if (number := usercode.number(value)) is not None}
+    measured = usercode.numbers_in(extras)
     details = {key: value for key, value in extras.items() if key not in measured}
     return {"score": usercode.number(score), "numbers": measured, "details": details}

@@ -34,7 +34,7 @@ def math(completion: str, answer: Any) -> float:
 
     label = _final_answer(answer)
     # Its own time-outs are off: the pool kills a worker that takes too long.
-    gold = parse(label if "\\boxed" in label or label.count("$") > 1 else f"\\boxed{{{label}}}", parsing_timeout=None)
+    gold = parse(_boxed(label), parsing_timeout=None)
     marked = re.findall(r"^\s*####\s*(-?\$?[\d.,/]*\d)\.?\s*$", completion, re.MULTILINE)
     given = parse(marked[-1] if marked else completion, parsing_timeout=None)
     # It rounds to six places unless told otherwise, which would make 0.0000001 equal to 0.
@@ -53,4 +53,8 @@ def model_answer(builtin: str, answer: Any) -> str | None:
     """A reply that the grader must accept if the label is sound, or None if there is nothing to try."""
     if builtin != "math" or _NUMBER.fullmatch(label := _final_answer(answer)):
         return None
+    return _boxed(label)
+
+
+def _boxed(label: str) -> str:
     return label if "\\boxed" in label or label.count("$") > 1 else f"\\boxed{{{label}}}"

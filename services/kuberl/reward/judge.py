@@ -15,9 +15,10 @@ from typing import Any
 
 import aiohttp
 
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Judge, Reward
+from kuberl.text import excerpt
 
 ATTEMPTS = 6
 # A judge that asks for a longer wait is out of quota, and the episode fails.

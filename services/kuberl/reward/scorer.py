@@ -11,6 +11,7 @@ from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Reward, Task
 from kuberl.telemetry import metrics
+from kuberl.text import encodable
 from kuberl.v1.reward_pb2 import Verdict
 
 if TYPE_CHECKING:
@@ -134,8 +135,7 @@ def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
         if "lost" in result:
             return Verdict(status=Verdict.SANDBOX_LOST, error="the sandbox was lost")
         if "error" in result:
-            error = f"reward {name} {result['error']}".encode(errors="replace").decode()
-            return Verdict(status=Verdict.ERROR, error=error)
+            return Verdict(status=Verdict.ERROR, error=encodable(f"reward {name} {result['error']}"))
         if result.get("timeout"):
             verdict.status, result = Verdict.TIMEOUT, {"score": 0.0, "numbers": {}, "details": {}}
         if result["score"] is not None:

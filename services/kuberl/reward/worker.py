@@ -14,7 +14,6 @@ from kuberl import usercode
 from kuberl.errors import InputError
 from kuberl.executions import Sandbox
 from kuberl.reward import code, conventions, graders
-from kuberl.spec.tasks import Reward
 from kuberl.usercode import UserFunction
 
 
@@ -36,7 +35,7 @@ def _load(place: str, reward: Mapping[str, Any]) -> UserFunction:
     if reward["python"]:
         return usercode.load(reward["python"], reward["args"], place)
     if reward["builtin"] == "code":
-        return UserFunction(code.grade, {"seconds": Reward.model_validate(reward).seconds})
+        return UserFunction(code.grade, {"seconds": reward["timeoutSeconds"]})
     if reward["builtin"] == "math":
         # It warns that its time-outs are off. And its first use is slow, which must not count against an episode.
         logging.getLogger("math_verify").setLevel(logging.ERROR)

@@ -59,8 +59,8 @@ async def _model_files(node: Node) -> Path:
 
 
 async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode = "train") -> None:
-    alone = mode == "evaluate"  # with no trainer to send it weights
     """`run` is for the storage transport, and for evaluating another run's weights."""
+    alone = mode == "evaluate"  # with no trainer to send it weights
     if spec.model.origin:
         folder = await _model_files(node)
         spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))

@@ -29,7 +29,7 @@ from kuberl.weights.layout import Layout, checksum, covers
 
 log = logging.getLogger(__name__)
 
-# Tokens wait at least this long for company. It bounds both the rate of messages and what a crash can lose.
+# Tokens wait at least this long for company, which bounds the rate of messages.
 CHUNK_SECONDS = 0.1
 
 
@@ -131,7 +131,7 @@ class RolloutService(RolloutServicer):
             self._staged = None
             if not covers(await self._stage(header, parts), len(staging)):
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the frames do not hold every byte exactly once")
-            if await asyncio.to_thread(checksum, [staging]) != header.weights.checksum:
+            if await asyncio.to_thread(checksum, staging) != header.weights.checksum:
                 raise RefusedError(grpc.StatusCode.DATA_LOSS, "the weights fail their checksum")
             self._staged = header.weights
             # Once begun, a swap is finished whether or not the caller stays.

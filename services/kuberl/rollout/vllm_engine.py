@@ -14,11 +14,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from kuberl.errors import InputError, suggest
+from kuberl.errors import InputError
 from kuberl.mesh.guard import RefusedError
 from kuberl.rollout import vllm_worker
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
+from kuberl.text import suggest
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights import shared
 from kuberl.weights.layout import Layout

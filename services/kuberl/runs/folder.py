@@ -156,6 +156,8 @@ class RunFolder:
         files.replace(self._state, json.dumps(dataclasses.asdict(state), indent=2).encode() + b"\n")
 
 
-def names_a_folder(run: str) -> bool:
+def names_a_folder(run: str, namespace: str | None) -> bool:
     """Any other RUN on the command line is the name of an RLJob."""
-    return "/" in run or Path(run).is_dir()
+    if "/" in run and namespace:
+        raise InputError(f"--namespace: has no effect, since {run} is a run folder; remove it")
+    return "/" in run or (not namespace and Path(run, "run.json").exists())

@@ -16,9 +16,9 @@ class LineReader:
         self._path, self._offset = path, 0
 
     def read_new(self) -> list[Line]:
-        whole = _whole_lines(files.read_from(self._path, self._offset))
-        self._offset += len(whole)
-        return [json.loads(line) for line in whole.splitlines()]
+        new = whole(files.read_from(self._path, self._offset))
+        self._offset += len(new)
+        return [json.loads(line) for line in new.splitlines()]
 
 
 class LineWriter:
@@ -30,7 +30,7 @@ class LineWriter:
 
     def __init__(self, path: Path, fence: Callable[[], None]) -> None:
         self._path, self._fence = path, fence
-        content = _whole_lines(files.read_from(path, 0))
+        content = whole(files.read_from(path, 0))
         self._content = content if files.is_remote(path) else b""
         if path.exists():
             fence()
@@ -57,5 +57,5 @@ def encode(lines: Iterable[Mapping[str, Any]]) -> bytes:
     return b"".join(json.dumps(line, allow_nan=False).encode() + b"\n" for line in lines)
 
 
-def _whole_lines(content: bytes) -> bytes:
+def whole(content: bytes) -> bytes:
     return content[: content.rfind(b"\n") + 1]

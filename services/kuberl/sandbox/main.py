@@ -79,6 +79,7 @@ class SandboxService(SandboxServicer):
         limits = folder.limits
         async with folder.turns, self._turn(output):
             path = tempfile.mkdtemp(dir=self._runner.root) if command.scratch else folder.path
+            # Only the code reward sets output_bytes, and with it both limits are its own.
             seconds = (
                 command.seconds if command.output_bytes else min(command.seconds or limits.seconds, limits.seconds)
             )

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kuberl.errors import excerpt
 from kuberl.spec.job import JobSpec
+from kuberl.text import excerpt
 
 # What shapes the episodes and the gradient. All other sections may change freely.
 FIXED_SECTIONS = ("model", "tasks", "algorithm", "sampling", "training")

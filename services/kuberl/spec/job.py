@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kuberl.errors import suggest
 from kuberl.spec.algorithm import Algorithm
 from kuberl.spec.cluster import Code, Mount, ObjectName, Storage
 from kuberl.spec.model import Model
 from kuberl.spec.section import FieldError, Section
 from kuberl.spec.services import Broadcast, EnvironmentRole, EnvVar, RewardRole, Role, Rollout, Sandbox, Trainer
 from kuberl.spec.tasks import Task, Text, check_distinct
+from kuberl.text import suggest
 
 
 def _refuse_weights(tasks: list[Task], reason: str) -> None:

@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from kuberl import limits
-from kuberl.errors import InputError, excerpt, suggest
+from kuberl.errors import InputError
 from kuberl.spec import document
 from kuberl.spec.document import Location
 from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.model import Origin
 from kuberl.spec.section import FieldError, Section
+from kuberl.text import excerpt, suggest
 
 _SOURCES = ("path", "hub", "python", "reasoningGym", "subset", "split", "args", "encoding")
 # Where a section takes one of several settings, `--set` of another puts it in the place of the one that is there.

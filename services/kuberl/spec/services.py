@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
 
-from kuberl.errors import suggest
 from kuberl.spec.section import FieldError, Section
 from kuberl.spec.tasks import Text
+from kuberl.text import suggest
 
 # vLLM arguments on which the trainer's agreement with the sampler depends, and what to set instead.
 RESERVED_ENGINE_ARGS = {

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from kuberl.errors import suggest
 from kuberl.spec.section import FieldError, Section
+from kuberl.text import suggest
 
 
 def _reference(value: str) -> str:

@@ -9,7 +9,7 @@ from kuberl.algorithms import losses
 from kuberl.algorithms.functions import TensorFunction
 from kuberl.v1.coordinator_pb2 import StepSettings
 
-# What `objective` sums over tokens besides the loss, in this order.
+# What `objective` sums over tokens, in this order.
 SUMS = ("loss", "entropy", "logprob_gap", "clip_fraction", "kl", "fresh_gap", "fresh_tokens", "tokens")
 
 

@@ -73,7 +73,7 @@ def divide(
     trained = (sample for sample in samples if sample.loss_mask.any())
     episodes = [list(same) for _, same in itertools.groupby(trained, lambda sample: sample.episode)]
     lengths = np.array([sum(int(each.loss_mask.sum()) for each in episode) for episode in episodes], np.int64)
-    # These have a gradient where the advantage is 0, or advantages that are yet to be worked out.
+    # These have a gradient where the advantage is 0, or advantages that a critic (which gamma implies) has yet to give.
     always = own_loss or any(
         (settings.supervised, settings.kl_coefficient, settings.entropy_coefficient, settings.gamma)
     )

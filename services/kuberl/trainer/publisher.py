@@ -73,7 +73,7 @@ class Publisher:
                 yield part
 
     async def _send(self, broadcast: Member, header: ShardHeader) -> None:
-        header.checksum = await asyncio.to_thread(checksum, [self._staging.data])
+        header.checksum = await asyncio.to_thread(checksum, self._staging.data)
         if self._link and self._link.address != broadcast.address:
             await self._hang_up()
         link = self._link = self._link or self._node.connect("broadcast", broadcast.address)

@@ -536,7 +536,6 @@ class JobStatus(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     REWARD_MEAN_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
-    MEMBERS_FIELD_NUMBER: _builtins.int
     WANTED_ROLLOUTS_FIELD_NUMBER: _builtins.int
     activity: _builtins.str
     """In words, for people: "training", "evaluating step 20", "waiting for rollout"."""
@@ -547,8 +546,6 @@ class JobStatus(_message.Message):
     """How the last version reached the replicas."""
     wanted_rollouts: _builtins.int
     """With rollout.autoscale: the number of replicas that it asks for, until there are that many. Else 0."""
-    @_builtins.property
-    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
     def __init__(
         self,
         *,
@@ -557,12 +554,11 @@ class JobStatus(_message.Message):
         steps: _builtins.int = ...,
         reward_mean: _builtins.float | None = ...,
         transport: _builtins.str = ...,
-        members: _abc.Iterable[Global___Member] | None = ...,
         wanted_rollouts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "reward_mean", b"reward_mean"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "activity", b"activity", "members", b"members", "reward_mean", b"reward_mean", "step", b"step", "steps", b"steps", "transport", b"transport", "wanted_rollouts", b"wanted_rollouts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "activity", b"activity", "reward_mean", b"reward_mean", "step", b"step", "steps", b"steps", "transport", b"transport", "wanted_rollouts", b"wanted_rollouts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class CoordinatorStub:
-    """The coordinator is the one service with a known address. Every other process finds its peers through it.
+    """Every process but the sandbox registers here, and finds its peers through the coordinator.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class CoordinatorStub:
 
 
 class CoordinatorServicer:
-    """The coordinator is the one service with a known address. Every other process finds its peers through it.
+    """Every process but the sandbox registers here, and finds its peers through the coordinator.
     """
 
     def Heartbeat(self, request, context):
@@ -120,7 +120,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Coordinator:
-    """The coordinator is the one service with a known address. Every other process finds its peers through it.
+    """Every process but the sandbox registers here, and finds its peers through the coordinator.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class CoordinatorStub:
-    """The coordinator is the one service with a known address. Every other process finds its peers through it."""
+    """Every process but the sandbox registers here, and finds its peers through the coordinator."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -43,7 +43,7 @@ class CoordinatorStub:
 
 @_typing.type_check_only
 class CoordinatorAsyncStub(CoordinatorStub):
-    """The coordinator is the one service with a known address. Every other process finds its peers through it."""
+    """Every process but the sandbox registers here, and finds its peers through the coordinator."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Heartbeat: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.Member, _coordinator_pb2.Peers]  # type: ignore[assignment]
@@ -55,7 +55,7 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Status: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.StatusRequest, _coordinator_pb2.JobStatus]  # type: ignore[assignment]
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
-    """The coordinator is the one service with a known address. Every other process finds its peers through it."""
+    """Every process but the sandbox registers here, and finds its peers through the coordinator."""
 
     @_abc_1.abstractmethod
     def Heartbeat(

@@ -40,12 +40,14 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
         config.expect(f"{ACTOR}.loss_scale_factor", [longest], "the divisor is data.max_response_length")
     if config.get(f"{ACTOR}.use_kl_loss", False):
         config.expect(f"{ACTOR}.kl_loss_type", ["low_var_kl", "k3"], "the estimate of KL is k3, or low_var_kl")
+        first = [config.get(f"{MODEL}.path", "")]
+        config.expect("actor_rollout_ref.ref.model.path", first, "KL is always against the run's first weights")
         section["klCoefficient"] = config.get(f"{ACTOR}.kl_loss_coef", 0.001)
     if entropy := config.get(f"{ACTOR}.entropy_coeff", 0.0):
         section["entropyCoefficient"] = entropy
     if config.get("algorithm.rollout_correction.rollout_is", ""):
         section["behaviorWeightCap"] = config.get("algorithm.rollout_correction.rollout_is_threshold", 2.0)
-    return section | _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config)
+    return section | _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config, longest)
 
 
 def _preset(config: Config) -> str:
@@ -81,7 +83,7 @@ def _critic(config: Config, name: str, mini: int) -> Section:
     for key, value in shared.items():
         config.expect(f"critic.{key}", [value], "the critic shares this with the actor")
     for key, default in _OPTIM_DEFAULTS.items():
-        if config.get(f"critic.optim.{key}", default) != config.get(f"{_OPTIM}.{key}", default):
+        if config.get(f"critic.optim.{key}", default) != _optim(config, key):
             config.refuse(f"critic.optim.{key}", "the critic shares this with the actor; set both alike")
     if config.get("critic.model.lora_rank", 0) != config.get(f"{MODEL}.lora_rank", 0):
         config.refuse("critic.model.lora_rank", "the critic shares this with the actor; set both alike")
@@ -110,17 +112,21 @@ def _filter(config: Config, reward: str, groups: int) -> Section:
     return {"filterGroups": {"metric": named, "maxAttempts": math.ceil(draws * drawn / groups) if draws > 0 else 1000}}
 
 
-def _overlong(config: Config) -> Section:
-    manager = config.spelling("reward_model.reward_manager", "reward.reward_manager.name", "reward_manager.name")
-    config.expect(manager, ["naive", "prime", "batch", "dapo"], "write the reward as a function")
+def _overlong(config: Config, longest: int) -> Section:
     places = (f"{section}.reward_kwargs.overlong_buffer_cfg" for section in ("reward_model", "reward"))
     buffer = config.spelling("reward_model.overlong_buffer", *places)
-    if not (config.get(f"{buffer}.enable", False) and config.get(manager, "naive") == "dapo"):
+    if not (config.reward_manager() == "dapo" and config.get(f"{buffer}.enable", False)):
         config.drop(buffer, "verl applies it only if it is enabled, and the reward manager is dapo")
         return {}
+    for section in ("reward_model", "reward"):
+        config.expect(f"{section}.reward_kwargs.max_resp_len", [longest], "the buffer ends at data.max_response_length")
     config.drop(f"{buffer}.log", "the penalty is always a score")
     length, penalty = config.size(f"{buffer}.len", 1), config.get(f"{buffer}.penalty_factor", 0.0)
     return {"overlongBuffer": {"length": length, "penalty": penalty}} if penalty else {}
+
+
+def _optim(config: Config, key: str) -> Any:
+    return config.get(f"{_OPTIM}.{key}", _OPTIM_DEFAULTS[key])
 
 
 def training(config: Config) -> Section:
@@ -131,10 +137,10 @@ def training(config: Config) -> Section:
     config.expect(f"{_OPTIM}.total_training_steps", [-1, steps], "the schedule spans the run")
     section |= {
         "learningRate": config.get(f"{_OPTIM}.lr", 1e-6),
-        "weightDecay": config.get(f"{_OPTIM}.weight_decay", 0.01),
+        "weightDecay": _optim(config, "weight_decay"),
     }
-    schedule = config.get(f"{_OPTIM}.warmup_style", config.get(f"{_OPTIM}.lr_scheduler_type", "constant"))
-    warmup, ratio = config.get(f"{_OPTIM}.lr_warmup_steps", -1), config.get(f"{_OPTIM}.lr_warmup_steps_ratio", 0.0)
+    schedule = config.get(f"{_OPTIM}.warmup_style", _optim(config, "lr_scheduler_type"))
+    warmup, ratio = _optim(config, "lr_warmup_steps"), _optim(config, "lr_warmup_steps_ratio")
     if warmup < 0 and ratio and steps <= 0:
         config.refuse(
             f"{_OPTIM}.lr_warmup_steps_ratio", f"the number of steps is not known; give {_OPTIM}.lr_warmup_steps"

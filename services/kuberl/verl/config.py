@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
-from kuberl.errors import InputError, excerpt
+from kuberl.errors import InputError
 from kuberl.spec import document
+from kuberl.text import excerpt
 from kuberl.verl import script
 
 _STOCK_CONFIG = re.compile(r"(_generated_)?(ppo|dapo)(_megatron)?_trainer(\.yaml)?|_self_")
@@ -24,6 +25,7 @@ class Config:
         self.values: dict[str, Any] = {}
         self.refusals: list[str] = []
         self.dropped: dict[str, str] = {}  # with the reason
+        self._usual_manager = "naive"
         self._path, self._places, self._read = path, dict[str, str](), set[str]()
         if path.suffix.lower() in (".yaml", ".yml"):
             self._read_yaml()
@@ -33,10 +35,10 @@ class Config:
             if not self._override(word, "the command line"):
                 raise InputError(f"{word}: write KEY=VALUE, as in trainer.total_epochs=1")
 
-    def get(self, key: str, default: Any, kind: type | None = None) -> Any:
+    def get(self, key: str, default: Any) -> Any:
         """`default` is verl's. After a refusal it stands in, so that all refusals are found at once."""
         self._read.add(key)
-        value, kind = self.resolved(key), kind or type(default)
+        value, kind = self.resolved(key), type(default)
         if what := script.unknown_part(value):
             self.refuse(key, f"only running the script could tell {what}; give {key}=VALUE after the file's name")
         elif kind in (int, float) and isinstance(value, float | int) and not isinstance(value, bool) and value % 1 == 0:
@@ -78,8 +80,12 @@ class Config:
         used = (key for key in keys for name in self.values if f"{name}.".startswith(f"{key}.") and self.values[name])
         return next(used, keys[0])
 
+    def reward_manager(self) -> str:
+        key = self.spelling("reward_model.reward_manager", "reward.reward_manager.name", "reward_manager.name")
+        self.expect(key, ["naive", "prime", "batch", "dapo"], "write the reward as a function")
+        return str(self.get(key, self._usual_manager))
+
     def expect(self, key: str, allowed: Sequence[Any], why: str) -> None:
-        """The first of `allowed` is verl's default."""
         if (value := self.get(key, None)) is not None and value not in allowed:
             self.refuse(key, why)
 
@@ -119,6 +125,7 @@ class Config:
             )
         content.pop("hydra", None)
         for base in content.pop("defaults", None) or ():
+            self._usual_manager = "dapo" if "dapo" in str(base) else self._usual_manager
             if not _STOCK_CONFIG.fullmatch(str(base)):
                 self.refuse(
                     "defaults", f"{excerpt(base)} is not read; import the whole config, as `--cfg job` prints it"
@@ -137,6 +144,7 @@ class Config:
             raise InputError(
                 f"{place}: {script.unknown_part(named[1]) or named[1]}: not one of verl's own configs; {cure}"
             )
+        self._usual_manager = "dapo" if "dapo" in (named[1] if named else text) and "main_dapo" in text else "naive"
         start = next(index for index, (word, _) in enumerate(words) if any(name in word for name in _TRAINERS))
         for (before, _), (word, line) in zip(words[start:], words[start + 1 :], strict=False):
             is_flag = word.startswith("-") or (before.startswith("-") and "=" not in before + word)

@@ -104,11 +104,10 @@ def _reward(config: Config) -> Section:
     source = path.removeprefix("file://").removeprefix("pkg://")
     source = source.replace("/", ".") if path.startswith("pkg://") else source
     args = config.under(f"{own}.reward_kwargs") if path else {}
-    if config.get(config.spelling("reward_model.reward_manager", "reward.reward_manager.name"), "") == "batch":
+    if config.reward_manager() == "batch":
         args = config.under("reward_model.reward_kwargs") | args
     for section in ("reward_model", "reward"):
         config.expect(f"{section}.sandbox_fusion.url", [], "use the built-in `code` reward; see docs/tasks.md")
-        config.drop(f"{section}.reward_kwargs.max_resp_len", "the longest response is data.max_response_length")
     # verl puts no limit on a grading.
     return {"python": f"{source}:{name}" if path else _VERLS_SCORER, "timeoutSeconds": 600} | (
         {"args": args} if args else {}

@@ -74,8 +74,8 @@ _HARMLESS = {
     "it belongs to something that this job does not use": (
         r"^\.algorithm\.(kl_ctrl|kl_penalty|pf_ppo|gamma|lam|norm_adv_by_std_in_grpo|filter_groups|rollout_correction)\.",
         r"actor\.(kl_loss_|tau_|freeze_vision|policy_loss\.|loss_scale_factor|clip_ratio)|\.(multi_turn|mtp|val_kwargs)\.",
-        r"^\.(reward_model|reward\.reward_model|reward_manager)\.|model\.(lora_alpha|target_modules)|critic_warmup",
-        r"^\.data\.gen_batch_size|^\.trainer\.(project_name|test_freq)",
+        r"^\.(reward_model|reward\.reward_model|reward_manager)\.|model\.(lora_alpha|target_modules)|max_resp_len",
+        r"^\.data\.gen_batch_size|^\.trainer\.project_name",
     ),
 }
 

@@ -42,7 +42,7 @@ def training_command(name: str, source: str, environment: Mapping[str, str]) -> 
 
 class _Shell:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._variables = {**environment, "HOME": "~", "@": "", "*": ""}
+        self._variables = {**environment, "@": "", "*": ""}
         self._sourced = False  # another file, which may set anything
 
     def commands(self, node: Node, *, certain: bool) -> Iterator[tuple[Node, list[tuple[str, int]]]]:

@@ -58,12 +58,8 @@ class Layout:
         return None if other == self else "their tensors come in another order"
 
 
-def checksum(parts: Iterable[Tensor]) -> int:
-    """XXH3-64 of these bytes, end to end."""
-    digest = xxhash.xxh3_64()
-    for part in parts:
-        digest.update(part.numpy().data)
-    return digest.intdigest()
+def checksum(data: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(data.numpy().data)
 
 
 def transfer_seconds(size: int) -> float:

@@ -1,0 +1,126 @@
+"""Finding all that can be known to be wrong before any weights load."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+from transformers import PreTrainedModel
+
+from kuberl.algorithms import functions
+from kuberl.chat.template import Chat
+from kuberl.data import progress
+from kuberl.data.rows import Row, answer_field
+from kuberl.data.tasks import TaskRows, load_tasks
+from kuberl.environment import catalogue
+from kuberl.errors import InputError
+from kuberl.host import reward_workers
+from kuberl.models import lora
+from kuberl.models.source import skeleton
+from kuberl.reward import graders
+from kuberl.reward.code_tests import check_tests
+from kuberl.reward.scorer import Scorer
+from kuberl.runs import origin
+from kuberl.runs.folder import RunFolder
+from kuberl.spec.job import JobSpec
+from kuberl.spec.roles import Mode
+from kuberl.spec.services import Sandbox
+from kuberl.text import excerpt, printable
+from kuberl.usercode import NoSandboxError
+
+_LABELS_AT_ONCE = 256
+
+
+class Checked(NamedTuple):
+    spec: JobSpec  # with a sandbox added, if its code turned out to want one
+    tasks: list[TaskRows]
+    chat: Chat
+    skeleton: PreTrainedModel
+
+
+def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
+    """`folder` is the manifest's."""
+    built = skeleton(model := origin.described(spec, run))
+    if model.lora:
+        lora.targets(built, model.lora)
+    if mode == "train":
+        functions.check(spec.algorithm)
+    try:
+        with _variables(spec.environment.plain_env):
+            kits = asyncio.run(catalogue.load(spec, folder))
+        tools = {place: kit.schemas for place, kit in kits.items()}
+        tasks = load_tasks(spec, chat := Chat(model), tools, mode)
+        with _variables(spec.reward.plain_env):
+            asyncio.run(_check_rewards(spec, tasks))
+    except NoSandboxError:
+        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode)
+    return Checked(spec, tasks, chat, built)
+
+
+def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:
+    for each in tasks:
+        skipped = f", {each.skipped} longer ones skipped" if each.skipped else ""
+        kind = "evaluation" if each.evaluation else "task"
+        yield f"{kind} {each.task.name}: {len(each.rows):,} rows, prompts of up to {max(each.lengths)} tokens{skipped}"
+        for tool in (schema["function"] for schema in each.tools):
+            yield printable(f"  tool {tool['name']}({', '.join(tool['parameters'].get('properties', ()))})")
+
+
+@contextlib.contextmanager
+def _variables(env: Mapping[str, str]) -> Iterator[None]:
+    """A role's code may read these as it is imported."""
+    before = {name: os.environ.get(name) for name in env}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
+    """Loads no user's reward, which may need the reward role's own image and variables."""
+    async with Scorer(spec, 2, builtins_only=True) as scorer:
+        for each in tasks:
+            await _check_labels(scorer, each)
+
+
+async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
+    columns = {each.place: each.columns for each in tasks}
+    async with Scorer(spec, reward_workers(), columns, weights=False) as scorer:
+        for each in tasks:
+            await _check_labels(scorer, each)
+
+
+async def _check_labels(scorer: Scorer, source: TaskRows) -> None:
+    task = source.task
+    check_tests(task, source.rows.values())
+    rows = _with_new_labels(source) if any(reward.builtin == "math" for reward in task.rewards) else iter(())
+    while batch := list(itertools.islice(rows, _LABELS_AT_ONCE)):
+        tries = (
+            scorer.rejects_label(task.name, source.evaluation, row.for_rewards(task, "", [], "stop")) for row in batch
+        )
+        for row, grader in zip(batch, await asyncio.gather(*tries), strict=True):
+            if grader:
+                raise InputError(
+                    f"{row.where}: field {answer_field(task, row.record)!r}: the {grader} reward does not accept "
+                    f"the label {excerpt(row.answer)} as its own answer; write a number, LaTeX, or a solution "
+                    "that ends in '#### N'"
+                )
+
+
+def _with_new_labels(source: TaskRows) -> Iterator[Row]:
+    """The first row with each label that is more than a plain number."""
+    seen = set()
+    with progress.shown(f"Grading the labels of {source.task.name}") as advance:
+        for count, row in enumerate(source.rows.values()):
+            advance(count, count / len(source.rows))
+            label = graders.model_answer("math", row.answer)
+            if label is not None and (key := xxhash.xxh3_64_intdigest(label.encode())) not in seen:
+                seen.add(key)
+                yield row
