@@ -227,6 +227,9 @@ def test_a_manifest_as_editors_save_it(project, encoding, ending):
     ("content", "message"),
     [
         (b"kind: RLJob\n# caf\xe9\n", "job.yaml:2: not UTF-8"),
+        ("kind:\xa0RLJob\nspec: {}\n".encode(), "job.yaml:2: .*line 1 has a no-break space"),
+        (b"metadata: {name: My Job}", "job.yaml:1: metadata.name: should be lower-case letters"),
+        (b"spec: {training: {steps: '5'}}", "steps: should be a number; write 5 without quotes"),
         (b"spec:\n\tmodel: {}\n", "job.yaml:2: .*a tab, where YAML needs spaces"),
         (b"kind: RLJob\n\n\x1a", "job.yaml:3: .*control character 0x1a"),
         (b"#" * (1 << 20) + b"\n", "job.yaml: is over the limit of 1 MiB"),

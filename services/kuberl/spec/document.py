@@ -68,9 +68,10 @@ def read(path: Path, most: int | None = limits.MANIFEST_BYTES) -> tuple[Any, dic
         return parse(source)
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        line = "".join(source.split("\n")[number : number + 1])
-        odd = next((name for char, name in _LOOKALIKES.items() if char in line), None)
-        raise InputError(f"{path}:{number + 1}: {error.problem}" + f"; the line has {odd}" * bool(odd)) from None
+        # A key that is not closed shows only on the next line.
+        near = reversed(list(enumerate(source.split("\n")[: number + 1], 1))[-2:])
+        odd = (f"; line {n} has {name}" for n, text in near for char, name in _LOOKALIKES.items() if char in text)
+        raise InputError(f"{path}:{number + 1}: {error.problem}{next(odd, '')}") from None
     except yaml.reader.ReaderError as error:
         line = f"{path}:{source.count(chr(10), 0, error.position) + 1}"
         raise InputError(f"{line}: not YAML text: it has the control character {error.character:#04x}") from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -90,6 +91,10 @@ def _explain(error: ErrorDetails) -> tuple[Location, str]:
             return location, f"should be a mapping of settings, not {excerpt(value)}"
         case "string_type" if isinstance(value, int | float):
             return location, f"should be text; put {value} in quotes"
+        case "int_type" | "float_type" if isinstance(value, str) and re.fullmatch(r"[-+.\deE]*\d", value):
+            return location, f"should be a number; write {value} without quotes"
+        case "string_pattern_mismatch" if location == ("metadata", "name"):
+            return location, f"should be lower-case letters, digits and hyphens, from a letter on, not {excerpt(value)}"
     return location, f"{error['msg'].removeprefix('Input ')}, not {excerpt(value)}"
 
 
