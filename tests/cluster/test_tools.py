@@ -129,7 +129,7 @@ def test_it_completes_and_can_still_be_read(space, project):
     until(lambda: not space.pods())
     assert "test, complete" in (status := watch(space, project, "status").stdout) and "Bottleneck" in status
     watch(space, project, "report")
-    assert "held, held out" in (project.folder / "report.html").read_text()
+    assert "evaluation: held" in (project.folder / "report.html").read_text()
     assert "reader" not in space.kubectl("get", "pods")
     space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
     for line in project.lines():

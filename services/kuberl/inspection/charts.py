@@ -55,7 +55,8 @@ def chart(title: str, series: Mapping[str, Points], *, stacked: bool = False) ->
                 f'<polygon points="{x(points[0][0])},{y(0)} {line} {x(points[-1][0])},{y(0)}" fill="{colour}"/>'
             )
             continue
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.6"/>')
+        dashes = ' stroke-dasharray="4"' * (len(points) < len(set(steps)) / 2)  # most steps were not measured
+        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.6"{dashes}/>')
         for step, value in points if len(points) <= 60 else ():
             tip = f"<title>{escape(name)}, step {step:.0f}: {value:.4g}</title>"
             parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="2.6" fill="{colour}">{tip}</circle>')

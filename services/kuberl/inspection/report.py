@@ -61,10 +61,10 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
         return (title, hint, charts.chart(title, series, **options)) if series else None
 
     held_out = {
-        f"{task}, held out": of(_field("reward_mean"), [line for line in evaluations if line["task"] == task])
+        f"evaluation: {task}": of(_field("reward_mean"), [line for line in evaluations if line["task"] == task])
         for task in dict.fromkeys(line["task"] for line in evaluations)
     }
-    trained = {f"{task}, in training": points for task, points in inside("task_rewards").items()}
+    trained = {f"training: {task}": points for task, points in inside("task_rewards").items()}
     length = of(lambda line: line["sampled_tokens"] / line["episodes"] if line["episodes"] else None)
     phases = inside("phase_seconds", 0.0)
     yield figure("Reward", "It should rise, and on held-out rows too.", held_out | trained)

@@ -28,7 +28,8 @@ def of_trainer(spec: JobSpec, built: PreTrainedModel, longest: int) -> tuple[flo
         if spec.training.gradient_checkpointing
         else layers * in_a_layer
     )
-    activations = kept * max(spec.training.max_tokens_per_micro_batch, longest)
+    in_a_step = longest * spec.algorithm.groups_per_step * spec.algorithm.group_size
+    activations = kept * max(min(spec.training.max_tokens_per_micro_batch, in_a_step), longest)
     return (0 if spec.trainer.offload else held / spec.trainer.ranks) + gathered, activations
 
 
