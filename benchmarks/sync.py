@@ -1,6 +1,9 @@
 """What moving the weights costs, in real synchronous jobs on SmolLM2-135M at a rate of 1e-6: `make bench-sync`."""
 
+import asyncio
 import contextlib
+import datetime
+import itertools
 import re
 import statistics
 import tempfile
@@ -8,10 +11,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import grpc
 import psutil
 import torch
 import torch.distributed as dist
 
+from kuberl.mesh import identity
+from kuberl.mesh.client import CHANNEL_OPTIONS, connect
 from tests.support import ranks
 from tests.support.jobs import Project, own_memory
 
@@ -34,6 +40,36 @@ def bare_gloo(_: torch.device) -> float:
         dist.barrier()
         seconds.append(time.monotonic() - started)
     return statistics.median(seconds)
+
+
+def bare_grpc(_: torch.device) -> float:
+    """Seconds for as many bytes in a stream of 1 MiB messages over TLS, with no protobuf, copy or checksum of ours."""
+
+    async def swallow(messages, _) -> bytes:
+        async for _ in messages:
+            pass
+        return b""
+
+    async def both_ends() -> float:
+        now, server = datetime.datetime.now(datetime.UTC), grpc.aio.server(options=CHANNEL_OPTIONS)
+        keys = identity.issue(identity.new_authority(now), "broadcast", now, datetime.timedelta(days=1))
+        methods = {"Send": grpc.stream_unary_rpc_method_handler(swallow)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
+        port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(keys.key, keys.certificate)]))
+        await server.start()
+        dist.broadcast_object_list(receiver := [keys, port], 1)
+        send = connect(receiver[0], "broadcast", f"127.0.0.1:{receiver[1]}").channel.stream_unary("/Bare/Send")
+        seconds = []
+        for _ in range(STEPS):
+            started = time.monotonic()
+            if dist.get_rank() == 0:
+                await send(itertools.repeat(bytes(1 << 20), 4 * PARAMETERS >> 20))
+            await asyncio.to_thread(dist.barrier)
+            seconds.append(time.monotonic() - started)
+        await server.stop(None)
+        return statistics.median(seconds)
+
+    return asyncio.run(both_ends())
 
 
 def measure(folder: Path, dtype: str, replicas: int, patch: str = "") -> dict[str, float]:
@@ -93,4 +129,5 @@ if __name__ == "__main__":
             if count == 1:
                 apart = measure(Path(scratch, "apart"), "float32", count, NO_SHARED_MEMORY)["to broadcast"]
                 rates |= {"of its rate to broadcast": bare / full["to broadcast"], "the same by gRPC": bare / apart}
+                rates["a bare gRPC stream"] = bare / ranks.run(Path(scratch, "grpc"), 2, bare_grpc)[0]
             show(f"float32 to {count}", full | rates)

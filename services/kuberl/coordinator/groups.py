@@ -46,7 +46,7 @@ class GroupRunner:
     def __init__(
         self, spec: JobSpec, chat: Chat, routers: Mapping[str, Router], endpoint: Endpoint, sheet: Timesheet
     ) -> None:
-        self._sheet = sheet
+        self._sheet, self._sandbox = sheet, spec.sandbox_in_use
         self.last_step = 1
         self._spec, self._chat, self._routers, self._endpoint = spec, chat, routers, endpoint
         self._generator = Generator(routers["rollout"], chat)
@@ -95,7 +95,7 @@ class GroupRunner:
         return with_overlong_penalty(episode, play.used, longest, buffer)
 
     async def _attempt(self, play: Play, source: TaskRows, row: Row, seed: str) -> tuple[Ending, Verdict]:
-        task, sandbox, place = source.task, self._spec.sandbox_in_use, None
+        task, sandbox, place = source.task, self._sandbox, None
         async with AsyncExitStack() as held:
             # It lasts through the scoring, so that a reward can look at what the tools left there.
             if sandbox and (task.runs_code or task.has_user_code):
