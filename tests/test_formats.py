@@ -4,12 +4,14 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import random
 import zipfile
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -56,6 +58,7 @@ def read(tmp_path):
 
 
 CHATS = [{"prompt": [{"role": "user", "content": p}], "reward_model": {"ground_truth": a}} for p, a in PAIRS]
+SYSTEM = {"role": "system", "content": "} {"}
 SAME = {
     "plain.csv": table(),
     "upper.CSV": table(header=(" Prompt", "ANSWER ")),
@@ -66,13 +69,15 @@ SAME = {
     "plain.tsv": table("\t"),
     "titled.csv": "Prompt,\nExported on 1 May; by hand\n,\n" + table(),
     "gaps.csv": "\n" + table().replace("007\n", "007,,\n,\n\n") + ",,\n\x1a",
-    "joined.csv": table().replace("007\n", "007\n\ufeffprompt,answer\n"),
+    "joined.csv": table().replace("007\n", "007\n\ufeffprompt,Answer\n"),
     "windows.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": table().replace("\n", "\r"),
     "unicode.tsv": table("\t").encode("utf-16"),
     "no-bom.tsv": table("\t").encode("utf-16-le"),
     "indexed.csv": pd.DataFrame(ROWS).to_csv(),
     "from-verl.csv": pd.DataFrame(CHATS).to_csv(),
+    "from-numpy.csv": pd.DataFrame([r | {"prompt": np.array([SYSTEM, *r["prompt"]])} for r in CHATS]).to_csv(),
+    "named.jsonl": json.dumps([r | {"prompt": json.dumps([{"name": "a"} | r["prompt"][0]])} for r in CHATS]),
     "a.csv.gz": gzip.compress(table().encode()),
     "a.csv.zip": zipped(table()),
     "a.tsv.bz2": bz2.compress(table("\t").encode()),
@@ -121,9 +126,9 @@ def test_labels_keep_their_value(read):
 
 
 def test_rewards_get_a_nested_cell_as_what_it_was():
-    rows = [{"test_list": ["assert f()"], "test_imports": ["import re"]}, {"inputs": ["1"], "outputs": ["2"]}]
-    for row in rows:
-        assert code_tests.tests_of({key: str(value) for key, value in row.items()}) == code_tests.tests_of(row)
+    rows = [{"test_list": ["assert f()"], "test_imports": ["import re"]}, {"inputs": ["1", "3"], "outputs": ["2", "4"]}]
+    for row, kind in itertools.product(rows, (list, np.array)):
+        assert code_tests.tests_of({key: str(kind(value)) for key, value in row.items()}) == code_tests.tests_of(row)
     episode = dict.fromkeys([*conventions.OWN_NAMES, "response"]) | {"row": {"extra_info": "{'index': 7}"}}
     function = UserFunction(lambda solution_str, extra_info: extra_info["index"], {})
     assert conventions.call(function, episode, "t", {})["score"] == 7
@@ -150,6 +155,13 @@ REFUSED = {
     "one-line.json": (json.dumps([*ROWS, {"prompt": "a"}]), "one-line.json:1, row 3: no field 'answer'"),
     "cut.csv.gz": (gzip.compress(table().encode())[:-20], "cannot read"),
     "two.csv.zip": (zipped(table(), "test.csv"), "two.csv.zip: holds 2 files; unpack it"),
+    "swapped.csv": (
+        table() + "answer,prompt\n1,a\n",
+        "swapped.csv:6: a second header has the columns in another order",
+    ),
+    "packed.jsonl": (gzip.compress(LINES.encode()), "packed.jsonl: is compressed with gzip"),
+    "seen.jsonl": ('{"prompt": "<image>Find x.", "images": [{}]}', "seen.jsonl:1: field 'images': only text"),
+    "role.jsonl": ('{"prompt": [{"role": "human", "content": "a"}]}', "write system, user, assistant or tool"),
     "not.jsonl.xz": (LINES, "cannot read"),
     "book.xlsx": ("PK", "is not named as JSONL, JSON, CSV, TSV or parquet"),
     "deep.jsonl": ('{"prompt": "a", "x": ' + "[" * 60 + "]" * 60 + "}", "deep.jsonl:1: the row is nested over 50 deep"),

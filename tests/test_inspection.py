@@ -37,6 +37,16 @@ def test_trained_tokens_are_marked_and_a_reply_cannot_drive_the_terminal(episode
     assert [span["text"] for span in spans if span["trained"]] == [MARKUP]
 
 
+def test_damage_is_named_and_the_report_does_without(episodes, project):
+    (project.run / "journal/step-000002.parquet").write_bytes(b"PAR1")
+    assert "step-000002.parquet: damaged" in episodes(status=2).stderr
+    assert "step 1" in project.kuberl("report", "run", "--to=-").stdout
+    assert "is a folder" in project.kuberl("report", "run", "--to=.", status=2).stderr
+    assert "Groups      2 trained" in project.kuberl("status", "run").stdout
+    (project.run / "metrics.jsonl").write_text("oops\n")
+    assert "metrics.jsonl: damaged; remove the line 'oops'" in project.kuberl("status", "run", status=2).stderr
+
+
 def test_a_wait_is_shared_out_by_where_the_episodes_stand():
     now = [0.0]
     sheet, one, other = Timesheet(lambda: now[0]), [], []

@@ -49,6 +49,7 @@ def test_a_launch_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch)
             "algorithm",
             {"miniBatches": 1, "clipHigh": None},
         ),
+        ("A.actor.clip_ratio=0.1 A.actor.clip_ratio_low=null", "algorithm", {"clipLow": 0.1, "clipHigh": 0.2}),
         ("A.actor.use_kl_loss=False", "algorithm", {"klCoefficient": None}),
         (
             "algorithm.adv_estimator=gae A.rollout.n=1 trainer.critic_warmup=3 algorithm.lam=0.95 critic.optim.lr=2e-5",
@@ -111,12 +112,26 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         "A.actor.optim.lr=fast",
         "data.train_batch_size=0",
         "+A.ref.model.path=org/other",
+        "data.image_key=pictures",
+        "data.max_prompt_length=${data.not_given}",
         "+algorithm.something_new=1",
     ]
     with pytest.raises(InputError) as caught:
         converted(*keys)
     named = {line.split(": ")[1].partition("=")[0] for line in str(caught.value).splitlines()[1:]}
     assert named == {key.lstrip("+").replace("A.", "actor_rollout_ref.").partition("=")[0] for key in keys}
+
+
+@pytest.mark.parametrize("key", ["critic.grad_clip=0.1", "critic.optim.optimizer=SGD", "+critic.optim.momentum=0.9"])
+def test_a_critic_that_learns_otherwise_than_the_actor_is_refused(key):
+    with pytest.raises(InputError, match=key.lstrip("+").partition("=")[0]):
+        converted("algorithm.adv_estimator=gae", key)
+
+
+def test_what_is_not_followed_is_noted(tmp_path):
+    (path := tmp_path / "run.sh").write_text("source env.sh\ncd work\n" + SCRIPT.read_text())
+    notes = converted("A.model.path=org/model", path=path)[1]
+    assert "run.sh:1: the sourced file was not read" in notes and "run.sh:2: the script changes folder" in notes
 
 
 def test_main_dapo_has_its_own_reward_manager(tmp_path):
@@ -139,9 +154,10 @@ def test_a_yaml_config(tmp_path):
     )
     with pytest.raises(InputError, match=r"config.yaml:7: actor_rollout_ref.rollout.top_k=50"):
         converted(path=path)
-    spec, notes = converted("~A.rollout.top_k", path=path)
+    with pytest.raises(InputError, match=r"custom_reward_function\.path: is not given, .*/gsm8k\.py"):
+        converted("~A.rollout.top_k", path=path)
+    spec, _ = converted("~A.rollout.top_k", "custom_reward_function.path=gsm8k.py", path=path)
     assert ([task["name"] for task in spec["tasks"]], spec["algorithm"]["miniBatches"]) == (["a-train", "b-train"], 1)
-    assert "needs verl installed" in notes
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,12 @@ import ast
 import contextlib
 import difflib
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
+
+# numpy writes an array with no commas. Python would join two strings in it, and refuse two dicts.
+_ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\})(\s+(?=['"{]))?""")
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
@@ -49,5 +53,9 @@ def literal(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+            return json.loads(json.dumps(ast.literal_eval(_ITEM.sub(_with_comma, text.strip()))))
         raise ValueError(error) from None
+
+
+def _with_comma(item: re.Match[str]) -> str:
+    return item[1] + "," * bool(item[2])

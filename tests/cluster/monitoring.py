@@ -21,7 +21,8 @@ def prometheus(folder):
     """Gives a function from a query to its finite results."""
     config = yaml.safe_load((ROOT / "docs/monitoring.md").read_text().split("```yaml")[1].partition("```")[0])
     config["scrape_configs"][0]["kubernetes_sd_configs"][0]["kubeconfig_file"] = os.environ["KUBERL_TEST_KUBECONFIG"]
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config | {"global": {"scrape_interval": "2s"}}))
+    config["scrape_configs"][0]["scrape_interval"] = "2s"
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 

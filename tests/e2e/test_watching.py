@@ -8,6 +8,8 @@ SLOW_LOSS = "import time\ndef loss(logprobs, advantages):\n    time.sleep(3)\n  
 BROKEN_TRACKER = """
 from kuberl.coordinator.tracking import TensorBoard
 TensorBoard.add = lambda *_: 1 / 0
+from kuberl.coordinator import history
+history.OVERDUE_SECONDS = 1
 """
 
 
@@ -36,8 +38,10 @@ def test_a_live_run_is_watched_and_a_trackers_failure_stops_nothing(project):
     project.start("tracking.tensorboard=true")
     project.wait_for(lambda: project.lines() and "ZeroDivisionError" in project.log("coordinator-0"))
     assert status(project).items() >= {"state": "running", "step": 1, "steps": 3, "restarts": 0}.items()
+    project.wait_for(lambda: "a long step" in status(project)["activity"])
+    assert status(project)["bottleneck"]["setting"] == "reward.replicas"
     project.hold_at(None)
-    assert "coordinator-0 | " in project.kuberl("logs", "run", "coordinator", "--follow").stdout
+    assert "coordinator-0 | " in project.kuberl("logs", "run", "--follow", "coordinator").stdout
     assert status(project, "--watch").items() >= {"state": "complete", "step": 3}.items()
     project.finish()
     places = [line.split()[0] for line in project.kuberl("logs", "run", "--tail=1").stdout.splitlines()]

@@ -147,6 +147,14 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
         run(job, args.job.parent.resolve(), RunFolder.at(args.dir) if args.dir else RunFolder.default(job))
 
 
+def _arguments() -> argparse.Namespace:
+    args, rest = parser().parse_known_args()
+    # Before Python 3.12, argparse takes no optional positional after a flag.
+    if args.command == "logs" and not args.role and len(rest) == 1 and not rest[0].startswith("-"):
+        args.role = rest.pop()
+    return parser().parse_args() if rest else args
+
+
 def main() -> NoReturn:
     for name, value in {
         "TRANSFORMERS_VERBOSITY": "error",
@@ -155,7 +163,7 @@ def main() -> NoReturn:
     }.items():
         os.environ.setdefault(name, value)
     try:
-        dispatch(parser().parse_args())
+        dispatch(_arguments())
     except JobError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, InputError) else JobError.exit_status)

@@ -41,13 +41,13 @@ class RemoteRun:
 
     async def status(self) -> status.Status:
         """What the operator knows, with the run's figures where they can be read."""
-        known, found = (await self.job()).get("status", {}), status.blank(self.name)
+        known, found = (raw := await self.job()).get("status", {}), status.blank(self.name)
         try:
             found = json.loads(await self.output("status", "--json")) if known.get("step") else found
         except (JobError, ApiError) as error:
             print(f"The run's figures cannot be read: {error}", file=sys.stderr)
         state, loss = known.get("phase", "Pending").lower(), known.get("lastRestart")
-        return found | {
+        found |= {
             "state": state,
             "activity": None if state in status.ENDED else known.get("message"),
             "error": known.get("message") if state == "failed" else None,
@@ -56,6 +56,7 @@ class RemoteRun:
             "restarts": known.get("restarts", 0),
             "last_restart": loss and f"{loss['pod']}: {loss['reason']}: {loss['message']}",
         }
+        return status.with_open_step(found, manifest.from_cluster(raw).spec) if state == "running" else found
 
     async def output(self, command: str, *flags: str) -> bytes:
         """Of `kuberl COMMAND RUN FLAGS`."""

@@ -117,7 +117,8 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
-        _say("The engine is transformers, since vLLM needs a GPU and the vllm extra; rollout.engineArgs do not apply.")
+        unused = "; rollout.engineArgs do not apply" * bool(spec.rollout.engine_args)
+        _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
     return fitted, digests(tasks)
 
 

@@ -74,6 +74,10 @@ def dispatch(args: argparse.Namespace) -> None:
     run = RunFolder.at(args.run)
     match args.command:
         case "status":
+            if args.watch and not run.exists():  # `kuberl run` checks the job before it makes the folder
+                print(f"Waiting for a run in {run.path}", file=sys.stderr)
+            while args.watch and not run.exists():
+                time.sleep(1)
             while _show_status(status.of_folder(run), args):
                 time.sleep(2)
         case "logs":
@@ -136,6 +140,8 @@ def _save(page: bytes, target: str) -> None:
     if target == "-":
         sys.stdout.buffer.write(page)
         return
+    if Path(target).is_dir():
+        raise InputError(f"--to {target}: is a folder; name a file")
     try:
         files.replace(Path(target), page)
     except OSError as error:

@@ -22,4 +22,6 @@ class FailureWatch:
             raise JobError(
                 f"{len(errors)} of the last {len(self._recent)} episodes failed, which is over "
                 f"training.maxFailedFraction ({self._max_fraction:g}). The first error:\n{errors[0]}"
+                + f"\nThe last:\n{errors[-1]}"
+                * (errors[-1].partition(": ")[2] != errors[0].partition(": ")[2])
             )

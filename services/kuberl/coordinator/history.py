@@ -17,6 +17,7 @@ from kuberl.v1.coordinator_pb2 import StepReport, Sync
 
 # Rounding in bfloat16 gives a few hundredths.
 MAX_FRESH_GAP = 0.3
+OVERDUE_SECONDS = 30.0
 
 
 class History:
@@ -70,9 +71,7 @@ class History:
             sync = next((sync for sync in syncs if sync.version == report.step), Sync())
             line = summaries.of_step(batch := await self.batch(report.step))
             line |= {name: value if math.isfinite(value) else None for name, value in sorted(report.metrics.items())}
-            totals = self.sheet.totals()
-            before = totals if self._totals is None else self._totals
-            phases = {name: spent for name in sorted(totals) if (spent := totals[name] - before.get(name, 0))}
+            phases = self._since_the_last_step(totals := self.sheet.totals())
             line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
             line |= {"step_seconds": sum(phases.values()), "phase_seconds": phases, "time": time.time()}
             self._log.append(line)
@@ -87,6 +86,17 @@ class History:
                     "that change the distribution, such as quantization or kv_cache_dtype; a model that vLLM and "
                     "transformers compute differently; or a very low sampling.temperature in bfloat16."
                 )
+
+    def overdue_phase(self) -> str | None:
+        """Where most of the open step has gone, once that is far longer than the last."""
+        phases = self._since_the_last_step(self.sheet.totals())
+        phases.pop("evaluation", None)
+        overdue = sum(phases.values()) > max(OVERDUE_SECONDS, 3 * self.latest.get("step_seconds", 0))
+        return max(phases, key=phases.__getitem__) if overdue else None
+
+    def _since_the_last_step(self, totals: dict[str, float]) -> dict[str, float]:
+        before = totals if self._totals is None else self._totals
+        return {name: spent for name in sorted(totals) if (spent := totals[name] - before.get(name, 0))}
 
     def _show(self) -> None:
         prometheus.show_step(self.latest)

@@ -25,6 +25,7 @@ from kuberl.coordinator.router import Route
 from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
+from kuberl.coordinator.timesheet import LONG_STEP
 from kuberl.coordinator.tracking import Tracking
 from kuberl.data.tasks import TaskRows, context_length, digests, load_tasks
 from kuberl.episodes import Episode, GroupId
@@ -83,7 +84,7 @@ class Coordinator:
         self._first_replica_time: float | None = None
         self._pruned_at = (0, 0)
         self._time_export = prometheus.TimeExport(self._history.sheet)
-        prometheus.begin(source.task.name for source in training)
+        prometheus.begin([source.task.name for source in training])
         self._autoscaler = Autoscaler(spec.rollout.autoscale) if spec.rollout.autoscale else None
 
     async def run(self) -> None:
@@ -225,8 +226,10 @@ class Coordinator:
 
     def status(self) -> JobStatus:
         syncs = self.service.broadcast.syncs
+        if (activity := self._activity()) == "training" and (phase := self._history.overdue_phase()):
+            activity = LONG_STEP + phase
         return JobStatus(
-            activity=self._activity(),
+            activity=activity,
             step=self._history.recorded,
             steps=self._history.journalled if self._trains and self._final() else self._supply.ledger.last_step,
             reward_mean=self._history.latest.get("reward_mean"),

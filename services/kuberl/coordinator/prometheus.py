@@ -1,22 +1,18 @@
 """The run's figures as Prometheus metrics."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
+from kuberl.coordinator import summaries
 from kuberl.coordinator.timesheet import EPISODE_PHASES, Timesheet
-from kuberl.episodes import Ending, Episode, GroupId
+from kuberl.episodes import Ending
 from kuberl.runs.journal import Batch
 from kuberl.telemetry import metrics
 
 
-def begin(tasks: Iterable[str]) -> None:
-    """A counter that first appears above 0 would lose that rise."""
-    for task in tasks:
-        for ending in get_args(Ending):
-            metrics.EPISODES(task, ending)
-        for outcome in ("trained", "no_advantage", "filtered", "failed"):
-            metrics.GROUPS(task, outcome)
+def begin(tasks: Sequence[str]) -> None:
+    metrics.EPISODES.begin(tasks, get_args(Ending))
+    metrics.GROUPS.begin(tasks, ("trained", "no_advantage", "filtered", "failed"))
 
 
 def show_step(line: Mapping[str, Any]) -> None:
@@ -35,24 +31,16 @@ def show_evaluation(line: Mapping[str, Any]) -> None:
 
 
 def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
-    groups: dict[GroupId, list[Episode]] = defaultdict(list)
     for episode in batch.episodes:
-        groups[episode.group].append(episode)
         metrics.EPISODES(episode.group.task, episode.ending).inc()
         versions = [each.versions[each.loss_mask] for each in episode.sequences if each.loss_mask.any()]
         metrics.LENGTH(episode.group.task).observe(sum(map(len, versions)))
         if versions and episode.trained and episode.reward is not None:
             metrics.STALENESS().observe(batch.step - 1 - min(int(each.min()) for each in versions))
-    for group, episodes in groups.items():
-        metrics.GROUPS(group.task, _outcome(episodes)).inc()
+    for group, outcome in summaries.outcomes(batch.episodes).items():
+        metrics.GROUPS(group.task, outcome).inc()
     for kind in ("prompt", "sampled"):
         metrics.TOKENS(kind).inc(line[f"{kind}_tokens"])
-
-
-def _outcome(group: Sequence[Episode]) -> str:
-    if trained := [episode for episode in group if episode.trained]:
-        return "no_advantage" if all(episode.advantage == 0 for episode in trained) else "trained"
-    return "filtered" if any(episode.filtered for episode in group) else "failed"
 
 
 class TimeExport:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kuberl.episodes import Episode
+from kuberl.episodes import Episode, GroupId
 from kuberl.runs.journal import Batch
 
 
@@ -22,6 +22,7 @@ def of_step(batch: Batch) -> dict[str, Any]:
         "task_rewards": {task: _mean(e.reward for e in scored if e.group.task == task) for task in tasks},
         "truncated_fraction": _mean(episode.ending == "length" for episode in scored),
         "filtered_episodes": sum(episode.filtered for episode in scored),
+        "groups": dict(sorted(Counter(outcomes(batch.episodes).values()).items())),
         "learning_rate": batch.settings["learning_rate"],
         "staleness_max": batch.step - 1 - oldest,
         "prompt_tokens": sum(int((~sequence.loss_mask).sum()) for sequence in sequences),
@@ -42,6 +43,19 @@ def of_rewards(episodes: Sequence[Episode]) -> dict[str, Any]:
         "endings": dict(sorted(Counter(episode.ending for episode in episodes).items())),
         "scores": {name: _mean(values) for name, values in sorted(scores.items())},
     }
+
+
+def outcomes(episodes: Sequence[Episode]) -> dict[GroupId, str]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    return {group: _outcome(members) for group, members in groups.items()}
+
+
+def _outcome(group: Sequence[Episode]) -> str:
+    if trained := [episode for episode in group if episode.trained]:
+        return "no_advantage" if all(episode.advantage == 0 for episode in trained) else "trained"
+    return "filtered" if any(episode.filtered for episode in group) else "failed"
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 EPISODE_PHASES = ("generation", "environment", "reward")
+# The activity of a job whose open step is overdue, before the phase that has had most of it.
+LONG_STEP = "a long step, mostly "
 
 
 class Timesheet:

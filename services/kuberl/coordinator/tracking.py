@@ -34,8 +34,10 @@ class TensorBoard:
     def __init__(self, job: RLJob, run: RunFolder) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        # One file, written anew at each start, so that no step is there twice.
-        self._target = run.tensorboard / "events.out.tfevents.kuberl"
+        # Written anew at each start, so that no step is there twice. An open TensorBoard sees only a new name.
+        for old in run.tensorboard.glob("events.out.tfevents.*.kuberl"):
+            old.unlink()
+        self._target = run.tensorboard / f"events.out.tfevents.{time.time_ns()}.kuberl"
         self._path = Path(tempfile.mkdtemp(), "events") if files.is_remote(run.path) else self._target
         files.replace(self._path, b"")
         self._writer = RecordWriter(self._path.open("ab"))

@@ -48,6 +48,10 @@ def read(name: str, raw: IO[bytes], size: int, fields: Sequence[str], encoding: 
                 shutil.copyfileobj(file, plain)
             yield from _parquet(name, plain)
         return
+    if file is raw and raw.read(2) == b"\x1f\x8b":
+        raise InputError(f"{name}: is compressed with gzip; add .gz to its name")
+    if file is raw:
+        raw.seek(0)
     text = decoded(file, encoding)
     values = json_text.rows(name, text, fields) if kind == "json" else tables.rows(name, text, fields, str(kind))
     for where, value in values:

@@ -23,7 +23,9 @@ from kuberl.text import excerpt, literal, suggest
 
 _ANSWER_FIELDS = ("answer", "reward_model.ground_truth")
 _ABSENT = object()
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{(\s*["'](role|content)["']\s*:|(?=.*["']role["']\s*:)(?=.*["']content["']\s*:).*\]\s*$)""", re.DOTALL
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +122,9 @@ def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row
     field = task.data.prompt_field
     prompt = _prompt(_required(record, field, where, "promptField"), f"{where}: field {field!r}")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    for column in ("images", "videos"):  # verl's
+        if record.get(column) and any(f"<{column[:-1]}>" in message["content"] for message in messages):
+            raise InputError(f"{where}: field {column!r}: only text is trained, so the model would never see these")
     if messages[-1]["role"] == "assistant":
         cure = "remove it, or open the reply with the task's prefill"
         raise InputError(f"{where}: field {field!r}: ends with the assistant's turn; {cure}")
@@ -211,6 +216,8 @@ def _prompt(value: Any, where: str) -> str | list[Message]:
             message["content"] = _content(message["content"], f"{where}: message {index}")
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise InputError(f"{where}: message {index} needs a role and a content, both text, not {excerpt(message)}")
+        if (role := message["role"]) in ("human", "gpt") or not role.islower():  # a template would show it as it is
+            raise InputError(f"{where}: message {index}: write system, user, assistant or tool, not {excerpt(role)}")
         made = message.get("tool_calls") or []
         if not isinstance(made, list) or not all(isinstance(call, dict) and "function" in call for call in made):
             raise InputError(f"{where}: message {index}: tool_calls should be a list of calls, not {excerpt(made)}")

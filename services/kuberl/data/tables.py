@@ -35,9 +35,13 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
             return
         if not header:
             header = _checked(where, [cell.strip() for cell in cells])
+            names = _folded(header)
             needed = max((n + 1 for n, column in enumerate(header) if _is_among(column, fields)), default=0)
         # Files that were joined repeat their header.
-        elif any(cell.strip(" \t\xa0\x1a") for cell in cells) and [cell.strip() for cell in cells] != header:
+        elif sorted(folded := _folded(cells)) == sorted(names):
+            if folded != names:
+                raise InputError(f"{where}: a second header has the columns in another order; split the file here")
+        elif any(cell.strip(" \t\xa0\x1a") for cell in cells):
             named = max(n + 1 for n, column in enumerate(header) if column)
             if len(cells) < needed or any(map(str.strip, cells[named:])):
                 raise InputError(
@@ -45,6 +49,10 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
                     f"quote any cell that holds {dialect['delimiter']!r} or a line break, and remove notes and totals"
                 )
             yield where, {column: cell for column, cell in itertools.zip_longest(header, cells, fillvalue="") if column}
+
+
+def _folded(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
 
 
 def _lines(name: str, file: IO[str]) -> Iterator[str]:

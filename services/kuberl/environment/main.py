@@ -66,6 +66,7 @@ class EnvironmentService(EnvironmentServicer):
 
 
 async def _measured(tool: str, call: Awaitable[pb.Outcome]) -> pb.Outcome:
+    metrics.TOOL_CALLS.begin([tool], ("ok", "error"))
     with metrics.TOOL_SECONDS(tool).time():
         outcome = await call
     # What a tool raises is shown to the model in this form.

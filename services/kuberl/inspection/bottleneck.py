@@ -11,7 +11,7 @@ from kuberl.spec.job import JobSpec
 @dataclass(frozen=True)
 class Bottleneck:
     phase: str
-    share: float
+    share: float | None  # None for a step that is still open
     setting: str | None
     advice: str
 
@@ -30,7 +30,7 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
     if not (found := shares(lines)):
         return None
     phase, share = next(iter(found.items()))
-    setting, advice = _cure(phase, spec)
+    setting, advice = cure(phase, spec)
     work = found.get("training", 0)
     waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "sync"))
     if not (spec.algorithm.max_staleness or spec.algorithm.supervised) and min(work, waits) > 0.2:
@@ -38,7 +38,7 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
     return Bottleneck(phase, share, setting, advice)
 
 
-def _cure(phase: str, spec: JobSpec) -> tuple[str | None, str]:
+def cure(phase: str, spec: JobSpec) -> tuple[str | None, str]:
     match phase:
         case "training" if spec.trainer.offload:
             return "trainer.offload", "Turn trainer.offload off if memory allows, or raise trainer.gpus."

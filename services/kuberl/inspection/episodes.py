@@ -72,18 +72,18 @@ class Reader:
             "error": episode.error,
             "sampled_tokens": sum(int(each.loss_mask.sum()) for each in episode.sequences),
             "messages": list(episode.messages),
-            "sequences": [list(self._spans(each)) for each in episode.sequences],
+            "sequences": [list(self._spans(each, episode.trained)) for each in episode.sequences],
         }
 
-    def _spans(self, sequence: TokenSequence) -> Iterator[dict[str, Any]]:
+    def _spans(self, sequence: TokenSequence, trained: bool) -> Iterator[dict[str, Any]]:
         token_ids, start = sequence.token_ids.tolist(), 0
-        for trained, same in itertools.groupby(sequence.loss_mask.tolist()):
+        for sampled, same in itertools.groupby(sequence.loss_mask.tolist()):
             end = start + len(list(same))
             # Some tokenizers drop a leading space, unless there is a token before it.
             before = self._decode(token_ids[max(start - 1, 0) : start])
             joined = self._decode(token_ids[max(start - 1, 0) : end])
             text = joined[len(before) :] if joined.startswith(before) else self._decode(token_ids[start:end])
-            yield {"text": text, "tokens": end - start, "trained": trained}
+            yield {"text": text, "tokens": end - start, "sampled": sampled, "trained": sampled and trained}
             start = end
 
     def _decode(self, token_ids: list[int]) -> str:

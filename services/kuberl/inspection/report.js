@@ -15,7 +15,7 @@ function card(episode, skip) {
   const scores = Object.entries(episode.scores).map(([name, value]) => `${name} ${figure(value)}`);
   const facts = [episode.outcome, `ending ${episode.ending}`, `${episode.sampled_tokens} tokens`, ...scores];
   const texts = episode.sequences.map((spans, index) =>
-    element("pre", "", ...spans.slice(index ? 0 : skip).map((span) => element(span.trained ? "mark" : "span", "", span.text))),
+    element("pre", "", ...spans.slice(index ? 0 : skip).map((span) => element(span.sampled ? "mark" : "span", "", span.text))),
   );
   return element(
     "article",
@@ -34,7 +34,7 @@ const rewardsOf = (id) => membersOf(id).map((episode) => episode.reward).filter(
 function showGroup() {
   const members = membersOf(byId("groups").value).sort((a, b) => (b.reward ?? -1e300) - (a.reward ?? -1e300));
   const openings = members.map((episode) => episode.sequences[0][0]);
-  const shared = openings.every((span) => span && !span.trained && span.text === openings[0].text);
+  const shared = openings.every((span) => span && !span.sampled && span.text === openings[0].text);
   byId("prompt").hidden = !shared;
   byId("prompt").textContent = shared ? openings[0].text : "";
   byId("group").replaceChildren(...members.map((episode) => card(episode, shared ? 1 : 0)));

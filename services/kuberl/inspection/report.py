@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jinja2
 
+from kuberl.errors import InputError
 from kuberl.inspection import bottleneck, charts, status
 from kuberl.inspection.episodes import Reader, Shown
 from kuberl.runs import journal, lines
@@ -72,6 +73,7 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
     yield figure("Entropy", "In nats. Near 0, the model has stopped exploring.", fields("entropy"))
     yield figure("Length", "Sampled tokens in an episode, on average.", {"tokens": length})
     yield figure("Endings", "Episodes. Many at length want more room.", inside("endings", 0), stacked=True)
+    yield figure("Groups", "One with no advantage teaches nothing.", inside("groups", 0), stacked=True)
     yield figure("Loss", "In RL its level says little; with sft it should fall.", fields("loss", "kl", "value_loss"))
     yield figure("Gradient norm", "Before clipping. Spikes come before a collapse.", fields("grad_norm"))
     gaps = fields("logprob_gap", "fresh_logprob_gap")
@@ -87,7 +89,7 @@ def _field(name: str, key: str | None = None, default: float | None = None) -> C
 def _sample(run: RunFolder) -> Iterator[Shown]:
     reader = Reader(run)
     for step in _spread(run.journalled_steps(), STEPS):
-        with contextlib.suppress(FileNotFoundError):  # pruned meanwhile
+        with contextlib.suppress(FileNotFoundError, InputError):  # pruned meanwhile, or damaged
             groups = [list(same) for _, same in itertools.groupby(journal.read(run, step).episodes, lambda e: e.group)]
             for episode in (episode for group in _spread(groups, GROUPS) for episode in group[:EPISODES]):
                 shown = reader.show(step, episode)

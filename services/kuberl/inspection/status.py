@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import json
+import re
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kuberl.coordinator.timesheet import LONG_STEP
 from kuberl.inspection import bottleneck
 from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
+from kuberl.spec.job import JobSpec
 from kuberl.text import printable
 
 RECENT = 10  # steps
@@ -26,7 +30,7 @@ def blank(name: str) -> Status:
     """Every key that --json has."""
     keys = "state activity error step steps last_step_time step_seconds sampled_tokens_per_second reward last_step"
     lists: Status = {"evaluations": {}, "time_shares": {}, "bottleneck": None, "restarts": 0, "last_restart": None}
-    return {"name": name, **dict.fromkeys(keys.split()), **lists}
+    return {"name": name, **dict.fromkeys(keys.split()), **lists, "groups": {}, "failed_episodes": 0}
 
 
 def standing(run: RunFolder) -> Status:
@@ -63,8 +67,18 @@ def of_folder(run: RunFolder) -> Status:
             "last_step": steps[-1],
             "time_shares": bottleneck.shares(recent),
             "bottleneck": found and dataclasses.asdict(found),
+            "groups": dict(sum((Counter(line.get("groups", {})) for line in steps[-RECENT:]), Counter[str]())),
+            "failed_episodes": sum(line["failed_episodes"] for line in steps),
         }
-    return status
+    return with_open_step(status, job.spec)
+
+
+def with_open_step(status: Status, spec: JobSpec) -> Status:
+    """Finished steps do not say what holds up one that is overdue."""
+    if not (found := re.match(rf"{LONG_STEP}(\w+)", status["activity"] or "")):
+        return status
+    cause = bottleneck.Bottleneck(found[1], None, *bottleneck.cure(found[1], spec))
+    return status | {"bottleneck": dataclasses.asdict(cause)}
 
 
 def evaluations(run: RunFolder) -> Status:
@@ -104,7 +118,7 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         progress += f", {status['step_seconds']:.3g} s each, {status['sampled_tokens_per_second']:,.0f} tokens/s"
         if status["state"] not in ENDED:
             progress += f"; the last was {duration(now - status['last_step_time'])} ago"
-            if status["steps"]:
+            if status["steps"] and not str(status["activity"]).startswith(LONG_STEP):
                 progress += f", and {duration(status['step_seconds'] * (status['steps'] - status['step']))} is left"
         yield "Step", progress
         if (reward := status["reward"])["last"] is not None:
@@ -115,10 +129,16 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
     if last:
         fields = ("loss", "entropy", "grad_norm", "logprob_gap", "truncated_fraction", "staleness_max")
         yield "Last step", ", ".join(f"{name} {last[name]:.3g}" for name in fields if last.get(name) is not None)
-        if last["failed_episodes"]:
-            yield "Failures", f"{last['failed_episodes']} episodes; see `kuberl episodes RUN --outcome failed`"
+    if groups := status["groups"]:
+        idle = " No group's rewards differ, so nothing is learnt." * (
+            "no_advantage" in groups and "trained" not in groups
+        )
+        yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())}, of late.{idle}"
+    if status["failed_episodes"]:
+        yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"
+    if shares := status["time_shares"]:
+        yield "Time", ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.01)
     if found := status["bottleneck"]:
-        yield "Time", ", ".join(f"{name} {share:.0%}" for name, share in status["time_shares"].items() if share >= 0.01)
         yield "Bottleneck", f"{found['phase']}. {found['advice']}"
     if status["restarts"]:
         yield "Restarts", f"{status['restarts']}. The last: {status['last_restart']}"

@@ -98,6 +98,7 @@ class Guard(grpc.aio.ServerInterceptor):
             await context.abort(code, f"{type(error).__name__}: {error}"[:2000])
         finally:
             name = method.removeprefix("/kuberl.v1.")
+            metrics.RPC_REQUESTS.begin([name], ("INTERNAL", "UNAVAILABLE"))
             metrics.RPC_REQUESTS(name, code.name).inc()
             metrics.RPC_SECONDS(name).observe(time.monotonic() - started)
 

@@ -78,6 +78,8 @@ def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, An
 
 
 def _understand(result: Any, logged: dict[str, Any]) -> dict[str, Any]:
+    if callable(result):
+        return {"error": "returned a function; call it in a file of yours, as in `reward = get_...()`, and name that"}
     if isinstance(result, Mapping) and "score" not in result:
         return {"error": f"returned a dict without 'score': {excerpt(result)}"}
     extras = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {"score": result}

@@ -9,6 +9,7 @@ from kuberl.mesh.node import Node
 from kuberl.reward import judge
 from kuberl.reward.scorer import Scorer
 from kuberl.spec.job import JobSpec
+from kuberl.telemetry import metrics
 from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
 from kuberl.v1.reward_pb2_grpc import RewardServicer, add_RewardServicer_to_server
 
@@ -25,6 +26,8 @@ class RewardService(RewardServicer):
 
 async def main(node: Node, spec: JobSpec, workers: int) -> None:
     judge.check_keys(spec)
+    for name in {reward.score_name for _, task, _ in spec.all_tasks() for reward in task.rewards}:
+        metrics.GRADINGS.begin([name], ("ok", "timeout", "error"))
     async with await asyncio.to_thread(Scorer, spec, workers) as scorer:
         add_RewardServicer_to_server(RewardService(scorer, node.placement.identity), node.server)
         await node.serve("kuberl.v1.Reward")

@@ -46,6 +46,7 @@ class RolloutService(RolloutServicer):
         self._swap: asyncio.Task[None] | None = None
         self._collective: Collective | None = None
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        metrics.ROLLOUT_VERSION().set(0 if node.member.HasField("weights") else -1)
         metrics.ROLLOUT_REQUESTS().set_function(lambda: len(self._sampling))
 
     async def watch(self) -> None:

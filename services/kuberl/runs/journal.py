@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kuberl.episodes import Episode, GroupId, TokenSequence
+from kuberl.errors import InputError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 
@@ -149,7 +150,10 @@ def _groups(paths: Sequence[Path]) -> set[GroupId]:
 
 def _table(path: Path, columns: list[str] | None = None) -> pa.Table:
     with path.open("rb") as file:
-        return pq.ParquetFile(file).read(columns)
+        try:
+            return pq.ParquetFile(file).read(columns)
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{path}: damaged: {error}") from None
 
 
 def _path(run: RunFolder, step: int) -> Path:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kuberl.errors import InputError
 from kuberl.runs import files
+from kuberl.text import excerpt
 
 Line = dict[str, Any]
 
@@ -18,7 +20,12 @@ class LineReader:
     def read_new(self) -> list[Line]:
         new = whole(files.read_from(self._path, self._offset))
         self._offset += len(new)
-        return [json.loads(line) for line in new.splitlines()]
+        try:
+            return [json.loads(line) for line in new.splitlines()]
+        except ValueError as error:
+            raise InputError(
+                f"{self._path}: damaged; remove the line {excerpt(getattr(error, 'doc', error))}"
+            ) from None
 
 
 class LineWriter:

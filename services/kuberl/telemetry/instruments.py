@@ -1,7 +1,8 @@
 """Prometheus metrics that appear once they are used, so that a process shows only those of its own role."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import prometheus_client
@@ -37,6 +38,11 @@ class Metric:
                 self._family = kind(self.name, self.meaning, self.labels, **options)
             self._series[values] = self._family.labels(*values) if values else self._family
         return self._series[values]
+
+    def begin(self, *choices: Iterable[str]) -> None:
+        """Every combination, at 0. A counter that first appears above 0 would lose that rise."""
+        for values in itertools.product(*choices):
+            self(*values)
 
 
 class _Labelled:

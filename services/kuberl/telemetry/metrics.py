@@ -58,7 +58,7 @@ SYNC_SECONDS = Metric(
 )
 SYNC_BYTES = Metric("counter", "kuberl_sync_bytes_total", "Bytes of weights sent, counted for one replica.")
 
-ROLLOUT_VERSION = Metric("gauge", "kuberl_rollout_version", "The version that this replica serves.")
+ROLLOUT_VERSION = Metric("gauge", "kuberl_rollout_version", "The version that this replica serves, or -1 for none.")
 ROLLOUT_REQUESTS = Metric("gauge", "kuberl_rollout_open_requests", "Replies that this replica is sampling or queues.")
 ROLLOUT_TOKENS = Metric("counter", "kuberl_rollout_sampled_tokens_total", "Tokens sampled by this replica.")
 PROMPT_TOKENS = Metric(

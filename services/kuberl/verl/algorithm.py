@@ -17,6 +17,11 @@ _OPTIM_DEFAULTS = {
     "clip_grad": 1.0,
     "betas": [0.9, 0.999],
     "lr_scheduler_type": "constant",
+    "warmup_style": "constant",
+    "optimizer": "AdamW",
+    "min_lr_ratio": 0.0,
+    "num_cycles": 0.5,
+    "total_training_steps": -1,
 }
 
 
@@ -31,9 +36,13 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
         for key in ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c"):
             config.drop(f"{ACTOR}.{key}", "with one mini-batch the ratio is 1, so no clip acts")
     else:
-        # verl's own defaults for these two hide its clip_ratio.
-        section |= {f"clip{side.title()}": config.get(f"{ACTOR}.clip_ratio_{side}", 0.2) for side in ("low", "high")}
-        config.drop(f"{ACTOR}.clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high win over it")
+        # In verl these two have defaults of their own, which hide clip_ratio unless they are null.
+        for side in ("low", "high"):
+            key = f"{ACTOR}.clip_ratio_{side}"
+            fallback = config.get(f"{ACTOR}.clip_ratio", 0.2) if config.values.get(key, 0) is None else 0.2
+            section[f"clip{side.title()}"] = config.get(key, fallback)
+        if f"{ACTOR}.clip_ratio" in config.unread():
+            config.drop(f"{ACTOR}.clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high win over it")
         section |= {"dualClip": config.get(f"{ACTOR}.clip_ratio_c", 3.0)} if PRESETS[name].loss == "ppo" else {}
     section["lossAggregation"] = config.get(f"{ACTOR}.loss_agg_mode", "token-mean")
     if section["lossAggregation"] == "seq-mean-token-sum-norm":
@@ -61,6 +70,8 @@ def _preset(config: Config) -> str:
     if (loss := config.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla")) == "vanilla":
         return name
     if loss in ("gspo", "cispo") and name == "grpo":
+        if loss == "gspo" and f"{ACTOR}.loss_agg_mode" not in config.values:
+            config.caveats.append("verl 0.7 and older take seq-mean-token-mean for gspo, whatever loss_agg_mode says.")
         return str(loss)
     config.refuse(
         f"{ACTOR}.policy_loss.loss_mode", "use vanilla, or gspo or cispo with grpo, or write it as algorithm.loss"
@@ -85,8 +96,9 @@ def _critic(config: Config, name: str, mini: int) -> Section:
     for key, default in _OPTIM_DEFAULTS.items():
         if config.get(f"critic.optim.{key}", default) != _optim(config, key):
             config.refuse(f"critic.optim.{key}", "the critic shares this with the actor; set both alike")
-    if config.get("critic.model.lora_rank", 0) != config.get(f"{MODEL}.lora_rank", 0):
-        config.refuse("critic.model.lora_rank", "the critic shares this with the actor; set both alike")
+    for key, actors, usual in (("model.lora_rank", f"{MODEL}.lora_rank", 0), ("grad_clip", f"{ACTOR}.grad_clip", 1.0)):
+        if config.get(f"critic.{key}", usual) != config.get(actors, usual):
+            config.refuse(f"critic.{key}", "the critic shares this with the actor; set both alike")
     config.expect("critic.cliprange_value", [0.5], "a value is held within 0.5")
     config.expect("critic.enable", [True], "gae needs a critic")
     settings = {
@@ -95,7 +107,7 @@ def _critic(config: Config, name: str, mini: int) -> Section:
         "gamma": config.get("algorithm.gamma", 1.0),
         "lambda": config.get("algorithm.lam", 1.0),
     }
-    for key in [key for key in config.unread() if key.startswith("critic.")]:
+    for key in [key for key in config.unread() if key.startswith("critic.") and ".optim." not in key]:
         config.drop(key, "the critic is run as the actor is")
     return {"critic": settings}
 

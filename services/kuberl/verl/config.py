@@ -24,6 +24,7 @@ class Config:
     def __init__(self, path: Path, overrides: Sequence[str]) -> None:
         self.values: dict[str, Any] = {}
         self.refusals: list[str] = []
+        self.caveats: list[str] = []
         self.dropped: dict[str, str] = {}  # with the reason
         self._usual_manager = "naive"
         self._path, self._places, self._read = path, dict[str, str](), set[str]()
@@ -107,6 +108,8 @@ class Config:
 
         def follow(match: re.Match[str]) -> Any:
             name = f"{key.rpartition('.')[0]}{match[2]}" if match[2].startswith(".") else match[2]
+            if not match[1] and not any(f"{each}.".startswith(f"{name}.") for each in self.values):
+                return f"{script.UNKNOWN}{name}, which is left at verl's default{script.UNKNOWN}"
             value = os.environ.get(name) if match[1] == "oc.env" else self.resolved(name, depth + 1)
             return _parsed(match[3] or "null") if value is None else value
 
@@ -134,7 +137,8 @@ class Config:
             self._set(".".join(location), value, f"{self._path}:{lines.get(location, 1)}")
 
     def _read_script(self) -> None:
-        words = script.training_command(str(self._path), document.read_text(self._path), os.environ)
+        words = script.training_command(str(self._path), source := document.read_text(self._path), os.environ)
+        self.caveats += script.caveats(str(self._path), source)
         text, place = " ".join(word for word, _ in words), f"{self._path}:{words[0][1]}"
         if not any(name in text for name in _TRAINERS):
             raise InputError(f"{place}: only {' and '.join(_TRAINERS)} are known; another trainer means other things")

@@ -12,10 +12,10 @@ from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
 from kuberl.verl.meanings import MODEL, ROLLOUT
 
-_VERLS_SCORER = "verl.utils.reward_score:default_compute_score"
 _NO_FUNCTION = (
-    "The job has no reward function of its own, so it names verl's, which needs verl installed. For maths, "
-    "`rewards: [{builtin: math}]` needs nothing, and accepts more ways of writing the answer."
+    "is not given, and verl's own scorer cannot be installed beside KubeRL. Its files run unchanged: give "
+    "custom_reward_function.path=VERL/verl/utils/reward_score/gsm8k.py (or math_reward.py, or math_dapo.py) "
+    "after the file's name"
 )
 
 
@@ -46,7 +46,7 @@ def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
     if config.refusals:
         raise InputError("\n  ".join(["no manifest would mean the same:", *dict.fromkeys(config.refusals)]))
     manifest.validate(job, {(): f"{path}: as a manifest"})
-    return document.dump(job), _notes(config, reward)
+    return document.dump(job), _notes(config)
 
 
 def _settle_the_rest(config: Config) -> None:
@@ -61,13 +61,13 @@ def _settle_the_rest(config: Config) -> None:
             )
 
 
-def _notes(config: Config, reward: Section) -> str:
+def _notes(config: Config) -> str:
     by_reason, lines = defaultdict(list), []
     for key, why in config.dropped.items():
         by_reason[why].append(key)
     for why, keys in by_reason.items():
         lines += [f"Dropped, since {why}:", *(f"  {key}" for key in keys)]
-    lines += [_NO_FUNCTION] if reward["python"] == _VERLS_SCORER else []
+    lines += config.caveats
     lines.append("The GPUs are divided between trainer and rollout. `kuberl check` estimates whether each has room.")
     return "\n".join([*lines, "Relative paths now start at the manifest's folder. docs/verl.md lists what differs."])
 
@@ -101,6 +101,8 @@ def _reward(config: Config) -> Section:
     own = config.spelling("custom_reward_function.path", "reward.custom_reward_function.path").removesuffix(".path")
     path, name = config.get(f"{own}.path", ""), config.get(f"{own}.name", "compute_score")
     config.drop(f"{'reward.' * (not own.startswith('reward.'))}custom_reward_function.name", "it has no path")
+    if not config.values.get(f"{own}.path"):
+        config.refuse(f"{own}.path", _NO_FUNCTION)
     source = path.removeprefix("file://").removeprefix("pkg://")
     source = source.replace("/", ".") if path.startswith("pkg://") else source
     args = config.under(f"{own}.reward_kwargs") if path else {}
@@ -109,9 +111,7 @@ def _reward(config: Config) -> Section:
     for section in ("reward_model", "reward"):
         config.expect(f"{section}.sandbox_fusion.url", [], "use the built-in `code` reward; see docs/tasks.md")
     # verl puts no limit on a grading.
-    return {"python": f"{source}:{name}" if path else _VERLS_SCORER, "timeoutSeconds": 600} | (
-        {"args": args} if args else {}
-    )
+    return {"python": f"{source}:{name}", "timeoutSeconds": 600} | ({"args": args} if args else {})
 
 
 def _tasks(config: Config, split: str, reward: Section) -> list[Section]:

@@ -34,6 +34,8 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     f"{ROLLOUT}.multi_turn.enable": ([False], _ONE_TURN),
     f"{ROLLOUT}.agent.default_agent_loop": (["single_turn_agent"], _ONE_TURN),
     f"{MODEL}.mtp.enable": ([False], _NO_SUCH),
+    "data.image_key": (["images"], "only text is trained"),
+    "data.video_key": (["videos"], "only text is trained"),
     "data.shuffle": ([True], "rows are always shuffled"),
     "data.reward_fn_key": (["data_source"], "a reward's data_source is the column of that name"),
     "data.train_max_samples": ([-1], "verl draws them at random; remove it, and set data.limit for the first rows"),
@@ -68,7 +70,7 @@ _HARMLESS = {
         r"^\.trainer\.(log_val_generations|resume_mode|del_local|max_critic_ckpt|profile_)",
     ),
     "KubeRL loads and scores rows by itself": (
-        r"^\.data\.(return_|dataloader_|val_batch_size|validation_shuffle|filter_overlong_prompts_workers|image_|video_)",
+        r"^\.data\.(return_|dataloader_|val_batch_size|validation_shuffle|filter_overlong_prompts_workers|image_patch)",
         r"^\.data\.trust_remote_code|^\.reward(_model)?\.(num_workers|launch_reward_fn_async|use_reward_loop)",
     ),
     "it belongs to something that this job does not use": (

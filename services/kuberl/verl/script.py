@@ -24,11 +24,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 def training_command(name: str, source: str, environment: Mapping[str, str]) -> list[tuple[str, int]]:
     """Each word, with its line."""
-    tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source.encode())
-    try:
-        commands = list(_Shell(environment).commands(tree.root_node, certain=True))
-    except (RecursionError, OverflowError):
-        raise InputError(f"{name}: is nested too deeply, or its variables grow too large") from None
+    commands = _commands(name, source, environment)
     found = [(node, words) for node, words in commands if any(OVERRIDE.match(word) for word, _ in words)]
     if not found:
         raise InputError(f"{name}: has no command with verl's overrides, such as data.train_files=FILE")
@@ -38,6 +34,23 @@ def training_command(name: str, source: str, environment: Mapping[str, str]) -> 
     if (node := found[0][0]).has_error or (node.next_sibling and node.next_sibling.is_error):
         raise InputError(f"{name}:{node.start_point.row + 1}: this command is not shell that can be read")
     return found[0][1]
+
+
+def caveats(name: str, source: str) -> Iterator[str]:
+    """What the script does that is not followed, and may matter."""
+    for _, ((word, line), *_) in _commands(name, source, {}):
+        if word in ("source", "."):
+            yield f"{name}:{line}: the sourced file was not read. If it changes variables, give those keys."
+        elif word in ("cd", "pushd"):
+            yield f"{name}:{line}: the script changes folder. Save the manifest in that one, if it has relative paths."
+
+
+def _commands(name: str, source: str, environment: Mapping[str, str]) -> list[tuple[Node, list[tuple[str, int]]]]:
+    tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source.encode())
+    try:
+        return list(_Shell(environment).commands(tree.root_node, certain=True))
+    except (RecursionError, OverflowError):
+        raise InputError(f"{name}: is nested too deeply, or its variables grow too large") from None
 
 
 class _Shell:
