@@ -133,7 +133,7 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         idle = " No group's rewards differ, so nothing is learnt." * (
             "no_advantage" in groups and "trained" not in groups
         )
-        yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())}, of late.{idle}"
+        yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())} in recent steps.{idle}"
     if status["failed_episodes"]:
         yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"
     if shares := status["time_shares"]:
