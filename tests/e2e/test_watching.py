@@ -38,7 +38,7 @@ def test_a_live_run_is_watched_and_a_trackers_failure_stops_nothing(project):
     project.start("tracking.tensorboard=true")
     project.wait_for(lambda: project.lines() and "ZeroDivisionError" in project.log("coordinator-0"))
     assert status(project).items() >= {"state": "running", "step": 1, "steps": 3, "restarts": 0}.items()
-    project.wait_for(lambda: "a long step" in status(project)["activity"])
+    project.wait_for(lambda: status(project)["activity"] == "a long step, mostly reward")
     assert status(project)["bottleneck"]["setting"] == "reward.replicas"
     project.hold_at(None)
     assert "coordinator-0 | " in project.kuberl("logs", "run", "--follow", "coordinator").stdout
