@@ -50,14 +50,14 @@ SLOW = """
 import asyncio
 from kuberl.rollout.replica import RolloutService
 
-original, turn = RolloutService._collect, asyncio.Lock()
+original, turn = RolloutService._sample, asyncio.Lock()
 
-async def collect(*args):
+async def sample(*args):
     async with turn:
         await asyncio.sleep(0.1)
     await original(*args)
 
-RolloutService._collect = collect
+RolloutService._sample = sample
 """
 
 

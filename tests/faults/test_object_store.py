@@ -34,7 +34,7 @@ def test_a_run_in_a_store_survives_deaths_and_an_outage_and_is_exported_replayed
         project.hold_at(None)
         project.finish()
         assert "by storage" in project.log("broadcast-0") and "going on from s3://" in project.log("trainer-0")
-        assert {path.name for path in local.iterdir()} == {".lock", "logs", "processes.json"}
+        assert {path.name for path in local.iterdir()} == {".lock", ".live.json", "logs", "processes.json"}
         assert "is complete" in project.train().stderr
 
         client.get("runs/team/first/", f"{fetched}/", recursive=True)
