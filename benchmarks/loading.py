@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from kuberl.host import return_freed_memory
 from kuberl.trainer import networks
 from tests.support import ranks, tiny
 from tests.support.jobs import Project, own_memory
@@ -17,6 +18,7 @@ SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24
 
 
 def peak_growth(device: torch.device, spec) -> int:
+    return_freed_memory()  # as `kuberl serve` does
     seen, done = [], threading.Event()
 
     def watch() -> None:

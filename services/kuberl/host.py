@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
     "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
@@ -28,8 +28,17 @@ def default_environment(role: str, processes: int) -> dict[str, str]:
 
 def keep_freed_memory() -> None:
     """As torch does on a GPU. Each step on a CPU would else fault in several times the model's size anew."""
+    _set_allocator({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def return_freed_memory() -> None:
+    """For one of several ranks on a CPU, where the freed buffers of gloo's gathers would undo what sharding saves."""
+    _set_allocator({_M_MMAP_THRESHOLD: 2**20})
+
+
+def _set_allocator(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

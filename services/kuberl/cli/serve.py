@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.cli import pod
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
-from kuberl.host import cores, keep_freed_memory, reward_workers, visible_gpus
+from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, visible_gpus
 from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
@@ -150,7 +150,10 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
     spec = manifest.read(args.fitted).spec if args.fitted else job.spec
     _check_gpus(args.role, spec)
     if args.role in ("trainer", "rollout") and not getattr(spec, args.role).gpus:
-        keep_freed_memory()
+        if args.role == "trainer" and spec.trainer.ranks > 1:
+            return_freed_memory()
+        else:
+            keep_freed_memory()
     run = None
     if roles.uses_run_folder(spec, args.role) or args.mode == "evaluate":
         if not args.dir:
