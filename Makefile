@@ -3,13 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+VLLM_INSTALL := -m pip install --quiet --constraint constraints-vllm.txt
 
 BUILDER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints
+.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -20,12 +21,11 @@ help:
 	$(BIN)/python $(INSTALL) --editable '.[train,s3,tracking,operator]' --group dev
 	touch $@
 
-# vLLM's wheel asks for a CUDA torch and GPU libraries, which the CPU suite does without.
-.venv-vllm/installed: pyproject.toml constraints.txt tests/vllm/requirements.txt
+# vLLM needs another torch and an older transformers, so it has pins of its own.
+.venv-vllm/installed: pyproject.toml constraints-vllm.txt
 	$(PYTHON) -m venv .venv-vllm
-	$(VLLM_BIN)/python $(INSTALL) pip
-	$(VLLM_BIN)/python $(INSTALL) --editable '.[train]' --group test --requirement tests/vllm/requirements.txt
-	$(VLLM_BIN)/python $(INSTALL) --no-deps vllm
+	$(VLLM_BIN)/python $(VLLM_INSTALL) pip
+	$(VLLM_BIN)/python $(VLLM_INSTALL) --editable '.[vllm]' --group test
 	touch $@
 
 .venv-openenv/installed: tests/support/openenv.txt
@@ -33,9 +33,10 @@ help:
 	.venv-openenv/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
 
-.venv-trl/installed: constraints.txt
+.venv-trl/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-trl
-	.venv-trl/bin/python $(INSTALL) 'trl==1.16.*' torch
+	.venv-trl/bin/python $(INSTALL) pip
+	.venv-trl/bin/python $(INSTALL) --group trl
 	touch $@
 
 STORE := .cache/seaweedfs/bin/weed
@@ -120,8 +121,10 @@ RECIPE_cuda := --file images/cuda.Dockerfile
 push: ## Push the images
 	for image in $(IMAGES); do $(BUILDER) push $(REGISTRY)/kuberl-$$image:$(TAG) || exit; done
 
-test-gpu: install ## CUDA and NCCL tests, which skip where there are too few GPUs
-	$(BIN)/pytest tests/gpu
+# With no GPU every test skips, so vLLM need not be installed.
+GPU_VENV := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),.venv-vllm,.venv)
+test-gpu: $(GPU_VENV)/installed ## CUDA, NCCL and vLLM tests, which skip where there are too few GPUs
+	$(GPU_VENV)/bin/pytest tests/gpu
 
 lint: install check-generated ## ruff, mypy, import-linter, and that generated files are current
 	$(BIN)/ruff check .
@@ -139,6 +142,21 @@ generate: install ## Write the gRPC stubs, the CRD, the JSON Schema, the dashboa
 check-generated: install
 	$(BIN)/python tools/generate.py --check
 
-constraints: ## Pin what is installed now in both environments
-	{ echo '# Written by `make constraints`.'; for bin in $(BIN) $(VLLM_BIN); do \
-	  $$bin/python -m pip list --format freeze --exclude-editable; done | sed 's/+.*//' | LC_ALL=C sort -fu; } > constraints.txt
+# uv asks the package index alone, so a wheel that lies on this machine cannot hide a conflict.
+RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --no-annotate --python-platform x86_64-manylinux_2_36 \
+  --custom-compile-command 'make constraints'
+# Each is pinned for the Python of its image.
+NEEDS_constraints.txt := --extra train --extra s3 --extra tracking --extra operator --group dev --group trl
+NEEDS_constraints-vllm.txt := --extra vllm --extra s3 --extra tracking --group test
+PYTHON_constraints.txt := 3.11
+PYTHON_constraints-vllm.txt := 3.12
+PINS := constraints.txt constraints-vllm.txt
+
+constraints: ## Pin what pyproject.toml needs, with .venv's uv. A pin that still fits stays, unless it is in $UPGRADE
+	$(foreach pins,$(PINS),$(RESOLVE) $(NEEDS_$(pins)) --python-version $(PYTHON_$(pins)) $(UPGRADE:%=--upgrade-package %) --output-file $(pins) &&) true
+
+check-constraints: $(PINS:%=check-%) ## That the pins are complete, and resolve for every extra and both images
+
+$(PINS:%=check-%): check-%: install
+	$(RESOLVE) $(NEEDS_$*) --constraint $* --python-version $(PYTHON_$*) | diff $* -
+	$(RESOLVE) $(NEEDS_$*) --constraint $* --python-version $(filter-out $(PYTHON_$*),3.11 3.12) >/dev/null
