@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -67,7 +67,7 @@ test-monitoring: install $(PROMTOOL) ## The alerts in promtool, and the report i
 	$(BIN)/pytest tests/monitoring
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
-	$(VLLM_BIN)/pytest tests/vllm
+	$(VLLM_BIN)/pytest --numprocesses 2 --dist loadscope tests/vllm
 
 test-cluster: install $(STORE) $(PROMETHEUS) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
 	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
@@ -91,6 +91,9 @@ bench-episodes: install ## The sandbox's overhead, and 1,000 episodes open at on
 
 bench-learning: install ## The quickstart's accuracy when asynchronous, and with dapo, ppo and LoRA (slow)
 	$(BIN)/python -m benchmarks.learning
+
+bench-learning-vllm: .venv-vllm/installed ## The quickstart's accuracy through the real vLLM on CPU (slow)
+	$(VLLM_BIN)/python -m benchmarks.learning vllm
 
 bench-leaks: install ## Each process's memory and open files over 2,000 steps
 	$(BIN)/python -m benchmarks.leaks

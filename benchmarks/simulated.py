@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from kuberl.broadcast import main as broadcast
 from kuberl.chat.template import Chat
+from kuberl.memory.needs import TrainerSettings
 from kuberl.rollout.replica import RolloutService
 from kuberl.runs.folder import RunFolder
 from kuberl.trainer.gang import Gang, Rank
@@ -81,6 +82,7 @@ class Engine:
 
 class Learner:
     layout, shard_bytes = LAYOUT, LAYOUT.size
+    planned = TrainerSettings(4096, gradient_checkpointing=False, offload=False, keeps_gathered=True)
 
     def __init__(self, timing: Timing) -> None:
         self._timing = timing

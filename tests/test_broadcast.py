@@ -1,6 +1,8 @@
 """The real broadcast and rollout services over gRPC and gloo. Only the engine is a fake, to inject faults."""
 
 import asyncio
+import itertools
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from kuberl.broadcast import main as broadcast
 from kuberl.mesh.client import PeerError, calling
 from kuberl.rollout.replica import RolloutService
+from kuberl.trainer import staging
 from kuberl.trainer.publisher import Publisher
 from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader
 from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
@@ -16,6 +19,7 @@ from kuberl.v1.coordinator_pb2 import Peers
 from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
 from kuberl.weights import collective, shared
+from kuberl.weights.collective import Collective
 from kuberl.weights.frames import frames
 from kuberl.weights.layout import Layout, checksum
 from tests.support.services import Mesh
@@ -36,11 +40,13 @@ class Job:
     def __init__(self, mesh):
         self.mesh, self.nodes, self.replicas, self.folder = mesh, [], [], None
         self.data = torch.randint(256, (LAYOUT.size,), dtype=torch.uint8)
+        self.heard = set()
 
     async def Heartbeat(self, request, context):
+        self.heard.add(request.role)
         return Peers(members=[node.member for node, _, _ in self.replicas])
 
-    NextOrder = Status = GetModel = None
+    NextOrder = Status = GetModel = GetLengths = None
 
     def node(self, role):
         self.nodes.append(self.mesh.node(role, len(self.nodes)))
@@ -205,3 +211,55 @@ async def test_a_version_is_written_over_the_last_unless_a_replica_still_reads_t
     assert torch.equal(held[1].data, data) and torch.equal(held[2].data, newer)
     go_on.set()
     await until(lambda: job.all_hold(newer))
+
+
+@pytest.mark.parametrize("rank", [0, 1], ids=["broadcast", "replica"])
+async def test_heartbeats_go_on_while_a_copy_to_or_from_the_device_blocks(job, monkeypatch, rank):
+    """On a GPU the copy of a bucket waits for the broadcast before it, and so for a peer that may have frozen."""
+    copies, blocked, released, join = itertools.count(1), threading.Event(), threading.Event(), Collective._join
+
+    class OnTheDevice(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.copy_ and next(copies) == 2:
+                blocked.set()
+                assert released.wait(30), "the event loop was held up"
+            return super().__torch_function__(func, types, args, kwargs)
+
+    def join_with_a_device(self, *args):
+        join(self, *args)
+        if self.seat.rank == rank:
+            self._on_device = torch.empty(collective.BUCKET_BYTES, dtype=torch.uint8).as_subclass(OnTheDevice)
+
+    monkeypatch.setattr(Collective, "_join", join_with_a_device)
+    await job.start("gloo")
+    await job.add_replica()
+    beating = asyncio.create_task(job.replicas[0][0].heartbeats())
+    publishing = asyncio.create_task(job.publish(0))
+    await until(blocked.is_set)
+    job.heard.clear()
+    await until(lambda: job.heard >= {"broadcast", "rollout"})
+    released.set()
+    data, used = await publishing
+    beating.cancel()
+    assert used == "gloo" and job.all_hold(data) and next(copies) == 5
+
+
+async def test_with_snapshots_training_goes_on_before_the_shards_are_compared(job, monkeypatch):
+    await job.start("gloo")
+    await job.add_replica()
+    publisher = Publisher(job.node("trainer"), LAYOUT, 0, 1, LAYOUT.size, snapshots=True)
+    go_on, delta = threading.Event(), staging.delta
+    monkeypatch.setattr(staging, "delta", lambda *args: delta(*args) if go_on.wait(30) else pytest.fail("it waited"))
+    for version in (0, 1):
+        live = job.data + (torch.rand(LAYOUT.size) < 0.01)
+        expected = live.clone()
+        publisher.stage(job.broadcast.member, [(0, live)])
+        publisher.start(job.broadcast.member, version, str(version))
+        live.zero_()  # the next step
+        if version:
+            go_on.set()
+        await publisher.wait()
+        await until(lambda version=version: len(job.broadcast.member.syncs) > version)
+        assert job.all_hold(expected)
+    assert job.broadcast.member.syncs[-1].bytes < LAYOUT.size / 10

@@ -7,6 +7,7 @@ import torch
 from kuberl.errors import InputError
 from kuberl.models import loading, source
 from kuberl.rollout import embedded
+from kuberl.rollout.cache import Cache
 from kuberl.rollout.sampling import sample
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
@@ -31,9 +32,9 @@ def test_the_log_probability_includes_the_temperature_once():
     assert logprob.item() == pytest.approx(-math.log1p(math.exp(-4)), abs=1e-6)
 
 
-async def generate_all(folder, prompts):
+async def generate_all(folder, prompts, **options):
     model = loading.pretrained(Model(name=str(folder)), torch.float32)
-    engine = embedded.EmbeddedEngine(model, Layout.of(model.named_parameters(), "float32"))
+    engine = embedded.EmbeddedEngine(model, Layout.of(model.named_parameters(), "float32"), **options)
     computed = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
 
@@ -53,6 +54,16 @@ async def test_a_prompt_is_computed_once_even_when_its_group_must_queue(tiny_mod
     _, computed = await generate_all(tiny_model, [PROMPT] * 8)
     assert sum(computed) == len(PROMPT) + 8 * 5
     assert sorted(computed)[-2] == 3
+
+
+async def test_the_cache_stays_within_its_plan_when_long_prompts_follow_many_short_ones(tiny_model, monkeypatch):
+    reserved, resized = [], Cache._resized
+    monkeypatch.setattr(Cache, "_resized", lambda self, old: reserved.append(new := resized(self, old)) or new)
+    prompts = [PROMPT[:2]] * 20 + [PROMPT[:9]] * 7 + [PROMPT * 2] * 3 + [PROMPT[:3]] * 20
+    replies, _ = await generate_all(tiny_model, prompts, cache_tokens=300)
+    assert max(each.shape[0] * each.shape[2] for each in reserved) <= 600
+    for reply, prompt in zip(replies, prompts, strict=True):
+        assert_sampled_from(tiny.plain(tiny_model), reply, prompt)
 
 
 @pytest.mark.parametrize(
@@ -77,5 +88,6 @@ def test_a_model_that_packing_would_get_wrong_is_refused(tmp_path):
         source.skeleton(Model(name=str(tiny.save(tmp_path / "a", "lfm2", layer_types=["conv", "full_attention"]))))
     # Attention sinks are not reproduced, and only the comparison at load time can tell.
     sinks = tiny.save(tmp_path / "b", "gpt_oss", num_local_experts=2, num_experts_per_tok=1)
-    with pytest.raises(InputError, match="log-probabilities are off"):
-        loading.pretrained(Model(name=str(sinks)), torch.float32)
+    for dtype in (torch.float32, torch.bfloat16):
+        with pytest.raises(InputError, match="log-probabilities are off"):
+            loading.pretrained(Model(name=str(sinks)), dtype)

@@ -20,7 +20,8 @@ RECIPE = Path(__file__).parents[1] / "examples/gsm8k/job.yaml"
         (0, {"trainer": [""], "broadcast": [""], "rollout": ["", ""]}, "gloo"),
     ],
 )
-def test_the_recipe_is_fitted_to_the_machine(tmp_path, gpus, devices, transport):
+def test_the_recipe_is_fitted_to_the_machine(tmp_path, monkeypatch, gpus, devices, transport):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     job = manifest.load(RECIPE)
     fitted = fit(job.spec, gpus, cpu_cores=2)
     local = LocalJob(job, fitted.spec, tmp_path, RunFolder(tmp_path), tmp_path, list("01234567")[:gpus], "train", None)
@@ -33,4 +34,6 @@ def test_the_recipe_is_fitted_to_the_machine(tmp_path, gpus, devices, transport)
         "bfloat16" if gpus else "float32",
     )
     assert bool(fitted.notes) == (gpus < 8)
-    assert fitted.spec.rollout.engine_args["gpu_memory_utilization"] == (0.3 if gpus == 1 else 0.85)
+    assert all(("--shared-gpu" in p.arguments) == (gpus == 1) for p in local.processes)
+    threads = {p.env["OMP_NUM_THREADS"] for p in local.processes if p.role == "rollout"}
+    assert threads == {"1"} or not gpus

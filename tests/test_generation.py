@@ -118,3 +118,23 @@ async def test_routing_is_sticky_then_least_loaded_and_waits_for_new_weights(poo
     release.set()
     await asyncio.gather(*tasks)
     assert newer == [links[2]]
+
+
+async def test_a_replica_is_given_as_many_requests_as_it_says_that_its_engine_runs(pool):
+    router, add = pool
+    member, leased = (await add()).node.member, []
+
+    async def hold():
+        async with router.lease(Route(0)) as link:
+            leased.append(link)
+            await asyncio.Event().wait()
+
+    tasks = [asyncio.create_task(hold()) for _ in range(9)]
+    await asyncio.sleep(0)
+    assert len(leased) == 2
+    member.capacity = 7
+    router.heard_from(member)
+    await asyncio.sleep(0)
+    assert len(leased) == 7
+    for task in tasks:
+        task.cancel()

@@ -206,6 +206,7 @@ def test_a_preset_fills_in_what_is_not_set(load):
         ("algorithm.name=sft", "tasks.0.rewards: has no effect with sft"),
         ("tasks.0.data.messagesField=talk", "messagesField: has no effect except in a task that sft trains"),
         ("trainer={offload: true}", "trainer.offload: has no effect without gpus"),
+        ("trainer={compile: false}", "trainer.compile: has no effect without gpus"),
         ("reward.gpus=1", "reward.gpus: has no effect unless a reward is a model"),
         ("storage={uri: 's3://runs', size: 1Gi}", "storage.size: has no effect with uri"),
     ],

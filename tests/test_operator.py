@@ -339,3 +339,15 @@ def test_the_claim_of_the_run_that_a_job_starts_from_is_needed_only_until_its_fi
     assert claims_of_coordinator(world.plan(progress=JobStatus(step=1, steps=9))) == ["j-runs"]
     world.claims["first-runs"] = world.claims["j-runs"]
     assert claims_of_coordinator(world.plan()) == ["j-runs", "first-runs"]
+
+
+def test_a_job_that_an_older_crd_filled_in_keeps_its_revision():
+    """Or an upgrade would restart every running job, and reopen every finished one."""
+
+    def revision(**training):
+        filled = {"training": {"steps": 9} | training, "trainer": {"replicas": 2, "offload": False}}
+        return World(**filled).step().revision
+
+    former = {"maxTokensPerMicroBatch": 4096, "gradientCheckpointing": False}
+    assert revision(**former) == "0da0afd74c"
+    assert len({revision(**former), revision(), revision(gradientCheckpointing=False)}) == 3

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from kuberl.weights.layout import covers
 from tests.support import ranks, reference, tiny
 from tests.support.jobs import Project
+from tests.support.ranks import flat
 
 LORA = "model.lora={rank: 3, alpha: 12}"
 ALGORITHMS = {
@@ -27,8 +29,8 @@ OWN = """
 def loss(logprobs, proximal_logprobs, advantages):
     return (logprobs - proximal_logprobs).square() - advantages * logprobs
 """
-# Ranks, and tokens in a micro-batch.
-LAYOUTS = [(1, 1), (1, 4096), (2, 4096), (3, 40)]
+# Ranks, tokens in a micro-batch, and whether weights and gradients stay gathered through an update.
+LAYOUTS = [(1, 1, True), (1, 4096, True), (2, 4096, False), (3, 40, False), (2, 20, True)]
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +48,16 @@ def cases(home):
 
 @pytest.fixture(scope="module")
 def computed(home, cases):
-    def on(count, size):
+    def on(count, size, keeps_gathered):
         sized = {name: (*case, size, STEPS.get(name, 1)) for name, case in cases.items()}
-        return ranks.run(home.folder / f"{count}-{size}", count, ranks.gradients, sized)
+        return ranks.run(
+            home.folder / f"{count}-{size}",
+            count,
+            functools.partial(ranks.gradients, keeps_gathered=keeps_gathered),
+            sized,
+        )
 
     return {layout: on(*layout) for layout in LAYOUTS}
-
-
-def flat(tensors):
-    return torch.cat([each.detach().flatten() for each in tensors])
 
 
 @pytest.mark.parametrize("name", [*ALGORITHMS, "one sample"])

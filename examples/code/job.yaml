@@ -11,6 +11,6 @@ spec:
       data: {python: "mbpp.py:rows"}
       systemPrompt: Answer with one block of Python.
       rewards: [{builtin: code}]
-  training: {steps: 100, learningRate: 2e-6, gradientCheckpointing: true}
+  training: {steps: 100, learningRate: 2e-6}
   trainer: {gpus: 2}
   rollout: {replicas: 2, gpus: 1}

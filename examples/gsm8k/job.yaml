@@ -1,4 +1,4 @@
-# GRPO on GSM8K (Cobbe et al., 2021; MIT licence), sized for eight GPUs of 40 GB or more.
+# GRPO on GSM8K (Cobbe et al., 2021; MIT licence), on eight GPUs. Its memory settings are planned for the cards.
 # It has not been run on GPUs. On fewer of them, `kuberl run` fits the roles to the machine.
 apiVersion: kuberl.dev/v1alpha1
 kind: RLJob
@@ -25,13 +25,7 @@ spec:
     steps: 300
     learningRate: 2e-6
     warmupSteps: 10
-    maxTokensPerMicroBatch: 16384
-    gradientCheckpointing: true
   checkpoint: {everySteps: 50, keep: 2}
   trainer: {gpus: 2}
   broadcast: {gpus: 1}
-  rollout:
-    replicas: 5
-    gpus: 1
-    # What is left of the GPU holds the replica's NCCL communicator.
-    engineArgs: {gpu_memory_utilization: 0.85, max_model_len: 1536}
+  rollout: {replicas: 5, gpus: 1}

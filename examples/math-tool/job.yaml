@@ -14,7 +14,7 @@ spec:
       maxTurns: 4
       rewards: [{builtin: math}]
   sampling: {maxNewTokens: 512, maxResponseTokens: 2048}
-  training: {steps: 200, learningRate: 2e-6, gradientCheckpointing: true}
+  training: {steps: 200, learningRate: 2e-6}
   sandbox:
     limits: {seconds: 5}
   trainer: {gpus: 2}

@@ -13,6 +13,12 @@ from kuberl_operator.observed import Observed, holds_resources
 from kuberl_operator.status import Autoscaled, Images, Loss, Phase, Reason, Slot, Status, with_conditions
 
 _MESSAGE_LIMIT = 4000
+# An older CRD wrote these into every job. Such a job must keep its revision, or an upgrade would restart it.
+_FORMER_DEFAULTS = {
+    ("training", "maxTokensPerMicroBatch"): 4096,
+    ("training", "gradientCheckpointing"): False,
+    ("trainer", "offload"): False,
+}
 
 
 def revision(spec: JobSpec) -> str:
@@ -22,7 +28,13 @@ def revision(spec: JobSpec) -> str:
         settings.pop(key, None)
     for role in roles.ELASTIC:
         settings.get(role, {}).pop("replicas", None)
-    return digest([{key: value for key, value in settings.items() if value != {}}, spec.sandbox_in_use is None])
+    unset = []
+    for (section, key), value in _FORMER_DEFAULTS.items():
+        if key not in settings.get(section, {}):
+            unset.append(key)
+        elif settings[section][key] == value:
+            del settings[section][key]
+    return digest([{key: value for key, value in settings.items() if value != {}}, spec.sandbox_in_use is None, *unset])
 
 
 def digest(value: object) -> str:

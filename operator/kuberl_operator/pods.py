@@ -108,6 +108,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     env = [
         {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "KUBERL_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+        {"name": "KUBERL_MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}},
         {"name": "HOME", "value": f"{POD_ROOT}/home"},
         {"name": "USER", "value": "kuberl"},
     ]

@@ -19,11 +19,21 @@ def cores() -> int:
     return min(present, int(os.environ.get("KUBERL_CPU_LIMIT") or present))
 
 
-def default_environment(role: str, processes: int) -> dict[str, str]:
-    """For one of a role's `processes` on this machine."""
+def memory() -> int:
+    """In bytes. The operator passes on a pod's limit here too."""
+    present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(present, int(os.environ.get("KUBERL_MEMORY_LIMIT") or present))
+
+
+def default_environment(role: str, processes: int, gpus: int) -> dict[str, str]:
+    """For one of a role's `processes` on this machine. `gpus` is a replica's."""
     # Generation and training mostly take turns, so each role may use every core.
-    threads = cores() // processes if role in ("trainer", "rollout") else 1
-    return {**TUNING, "OMP_NUM_THREADS": str(max(1, threads)), "PYTHONUNBUFFERED": "1"}
+    # A replica on a GPU only launches kernels, and further threads would compete with vLLM's busy loops.
+    computes = role == "trainer" or (role == "rollout" and not gpus)
+    threads = max(1, cores() // processes) if computes else 1
+    # Micro-batches differ in size, which would fragment fixed segments.
+    allocator = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if role == "trainer" and gpus else {}
+    return {**TUNING, **allocator, "OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
 
 
 def keep_freed_memory() -> None:
@@ -53,3 +63,10 @@ def visible_gpus() -> list[str]:
 
     count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
+
+
+def gpu_memory(index: int) -> int:
+    """The whole size of a visible GPU, in bytes."""
+    import torch
+
+    return int(torch.cuda.get_device_properties(index).total_memory)

@@ -4,8 +4,6 @@ import pytest
 
 from tests.support import audit, tiny
 
-EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": False}
-
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
@@ -16,7 +14,7 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
         ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
         ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
         ("gpt2", {}),
-        ("qwen3_moe", EXPERTS),
+        ("qwen3_moe", tiny.EXPERTS),
     ],
 )
 def test_log_probabilities_and_updates(project, kind, settings):

@@ -26,15 +26,21 @@ from tests.support.services import Mesh
 
 # Longer than a block of vLLM's prefix cache.
 PROMPT = list(range(10, 80))
+# Of the contract's sequences. A replica on a GPU is planned for exactly this.
+LONGEST = len(PROMPT) + 1900
 
 
 @contextlib.contextmanager
-def serve_replica(folder, env=None, **sections):
-    project = Project(folder, tiny.save(folder / "first", max_position_embeddings=2048))
-    models = [tiny.plain(project.model), tiny.plain(tiny.save(folder / "second", seed=1))]
+def serve_replica(folder, env=None, *, patch="", kind="llama", sizes=(), **sections):
+    sizes = dict(sizes, max_position_embeddings=4096)
+    project = Project(folder, tiny.save(folder / "first", kind, **sizes))
+    models = [tiny.plain(project.model), tiny.plain(tiny.save(folder / "second", kind, seed=1, **sizes))]
     project.manifest(**{"model": {"name": str(project.model), "dtype": "float32"}} | sections)
-    mesh = Mesh(folder / "mesh")
-    with mesh.process("rollout", project.path, env) as address:
+    mesh, plans = Mesh(folder / "mesh"), project.job().spec.rollout.gpus
+    with (
+        mesh.telling_lengths(LONGEST) if plans else contextlib.nullcontext(),
+        mesh.process("rollout", project.path, env, patch) as address,
+    ):
         yield Replica(mesh, address, models)
 
 
@@ -57,6 +63,9 @@ class Replica:
         async with link.channel:
             with calling():
                 yield RolloutStub(link.channel)
+
+    def log(self):
+        return (self._mesh.folder / "rollout.log").read_text()
 
     def weights(self, model, leave_out=None):
         tensors = [(name, p.detach()) for name, p in model.named_parameters() if name != leave_out]

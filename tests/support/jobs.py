@@ -32,6 +32,14 @@ def letters(completion):
 '''
 
 
+def pretend_gpus(count, gibibytes):
+    """A patch under which the machine seems to have these. Nothing can compute on them."""
+    return f"""
+from kuberl import host
+host.visible_gpus, host.gpu_memory = lambda: list(map(str, range({count}))), lambda index: {gibibytes} << 30
+"""
+
+
 def until(condition, seconds=240, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -143,12 +151,16 @@ class Project:
         listed = json.loads((self.run / "processes.json").read_text())
         return {f"{entry['role']}-{entry['index']}": entry["pid"] for entry in listed}
 
-    def is_ready(self, name):
+    def get(self, name, path):
+        """One of a service's HTTP pages, or None if it does not give it."""
         listed = json.loads((self.run / "processes.json").read_text())
         url = next((each["metrics_url"] for each in listed if f"{each['role']}-{each['index']}" == name), None)
         with contextlib.suppress(OSError):
-            return bool(url and urllib.request.urlopen(url.replace("/metrics", "/readyz"), timeout=1))
-        return False
+            return url and urllib.request.urlopen(url.replace("/metrics", path), timeout=1).read().decode()
+        return None
+
+    def is_ready(self, name):
+        return self.get(name, "/readyz") is not None
 
     def log(self, name):
         return (self.run / "logs" / f"{name}.log").read_text()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from kuberl.algorithms.schedules import step_settings
+from kuberl.memory.needs import TrainerSettings
 from kuberl.trainer import head
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
@@ -71,6 +72,10 @@ def step(learner, spec, batch, size=40):
     return learner.step(shares[dist.get_rank()], settings_of(spec))
 
 
+def flat(tensors):
+    return torch.cat([each.detach().flatten() for each in tensors])
+
+
 def whole(tensors):
     return {name: each.full_tensor().detach().cpu().clone() for name, each in tensors.items()}
 
@@ -81,7 +86,7 @@ def shards(learner):
     return found
 
 
-def gradients(device, cases):
+def gradients(device, cases, **planned):
     """For each case of (spec, samples, micro-batch size, steps): the metrics, and the gradient of every update."""
     real, found = Optimiser.step, {}
 
@@ -92,7 +97,7 @@ def gradients(device, cases):
 
     Optimiser.step = recording
     for name, (spec, batch, size, steps) in cases.items():
-        learner, updates = Learner(spec, device), []
+        learner, updates = Learner(spec, device, dataclasses.replace(TrainerSettings.unplanned(spec), **planned)), []
         first = whole(learner.optimiser.parameters)
         metrics = [step(learner, spec, batch, size) for _ in range(steps)]
         found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": shards(learner)}

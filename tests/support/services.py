@@ -6,11 +6,15 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
 
 from kuberl.mesh import identity
 from kuberl.mesh.client import connect
 from kuberl.mesh.node import Node, Placement
 from kuberl.spec.roles import ROLES
+from kuberl.v1.coordinator_pb2 import SequenceLengths
 from tests.support.jobs import until
 
 
@@ -38,10 +42,26 @@ class Mesh:
         return connect(identity.Identity.read(self.folder / caller), role, address, incarnation)
 
     @contextlib.contextmanager
-    def process(self, role, job, env=None):
-        """`kuberl serve`, with no coordinator to talk to. Yields its address."""
+    def telling_lengths(self, longest):
+        """As much of a coordinator as a role on a GPU needs in order to start."""
+        keys, server = identity.Identity.read(self.folder / "coordinator"), grpc.server(ThreadPoolExecutor(1))
+        lengths = SequenceLengths(expected=longest, longest=longest).SerializeToString()
+        methods = {"GetLengths": grpc.unary_unary_rpc_method_handler(lambda *_: lengths)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("kuberl.v1.Coordinator", methods)])
+        credentials = grpc.ssl_server_credentials([(keys.key, keys.certificate)])
+        server.add_secure_port(f"127.0.0.1:{self.coordinator_port}", credentials)
+        server.start()
+        try:
+            yield
+        finally:
+            server.stop(None).wait()
+
+    @contextlib.contextmanager
+    def process(self, role, job, env=None, patch=""):
+        """`kuberl serve`, with no coordinator to talk to. `patch` is code that runs first. Yields its address."""
         port, http_port, log = self.port(), self.port(), self.folder / f"{role}.log"
-        command = [sys.executable, "-m", "kuberl", "serve", role, f"--job={job}", f"--identity={self.folder / role}"]
+        command = [sys.executable, "-c", f"{patch}\nfrom kuberl.cli.main import main\nmain()", "serve", role]
+        command += [f"--job={job}", f"--identity={self.folder / role}"]
         command += [f"--coordinator=127.0.0.1:{self.coordinator_port}", f"--port={port}", f"--http-port={http_port}"]
 
         def ready():

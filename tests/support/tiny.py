@@ -9,6 +9,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 VOCABULARY, END_OF_TURN = 301, 2
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": False}
 
 
 def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), tags=()):

@@ -1084,16 +1084,14 @@ spec:
                     - rule: self == oldSelf
                       message: cannot change once the job exists
                   maxTokensPerMicroBatch:
-                    description: Bounds a rank's memory, and does not change the gradient.
-                      A longer sequence goes alone.
+                    description: 'Bounds a rank''s memory, and changes no gradient.
+                      A longer sequence goes alone. Unset: planned; 4096 on a CPU.'
                     type: integer
                     minimum: 1
-                    default: 4096
                   gradientCheckpointing:
-                    description: Saves memory by computing each layer's activations
-                      again in the backward pass.
+                    description: 'Saves memory by computing each layer''s activations
+                      again in the backward pass. Unset: if the GPU needs it.'
                     type: boolean
-                    default: false
                   maxFailedFraction:
                     description: The job stops when more than this share of recent
                       episodes could not be scored.
@@ -1279,10 +1277,14 @@ spec:
                     type: integer
                     minimum: 1
                   offload:
-                    description: Keeps weights, gradients and the optimiser in host
-                      memory. It saves GPU memory, and is slower.
+                    description: 'Keeps weights, gradients and the optimiser in host
+                      memory, which is slower. Unset: if nothing else fits.'
                     type: boolean
-                    default: false
+                  compile:
+                    description: Compiles the head, and each block of a dense model
+                      that runs on flash attention, with `torch.compile`.
+                    type: boolean
+                    default: true
                 x-kubernetes-validations:
                 - rule: self.gpus == 0 || !has(self.processes) || self.processes ==
                     self.gpus
@@ -1291,7 +1293,7 @@ spec:
                   env: []
                   replicas: 1
                   gpus: 0
-                  offload: false
+                  compile: true
               broadcast:
                 description: The service that carries weights from the trainer to
                   the replicas.
@@ -1425,7 +1427,8 @@ spec:
                     - transformers
                     default: auto
                   engineArgs:
-                    description: vLLM's own engine arguments, such as `gpu_memory_utilization`.
+                    description: vLLM's own engine arguments, such as `max_num_seqs`.
+                      Those that set its memory are planned, unless given.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}

@@ -1,22 +1,24 @@
 """`kuberl check`, and what it shows of a sound job: a prompt, the lengths, the roles and their memory."""
 
+import dataclasses
 import itertools
 import json
 import sys
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-
-from transformers import PreTrainedModel
 
 from kuberl import host
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
 from kuberl.cli import fit
-from kuberl.cli.preflight import preflight, summary
-from kuberl.data.tasks import TaskRows, context_length
-from kuberl.models import memory
+from kuberl.cli.preflight import Checked, preflight, summary
+from kuberl.data.tasks import TaskRows
+from kuberl.errors import InputError
+from kuberl.memory import report
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.plan import Plan, Problem, plan
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -25,11 +27,15 @@ from kuberl.text import printable, without_middle
 _SHOWN_CHARACTERS = 3000
 
 
-def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> None:
-    checked, tasks, chat, built = preflight(spec, folder, run)
-    if checked != spec:
+def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card: int | None = None) -> None:
+    """`card` is the size of the GPUs to plan for."""
+    if card and not roles.total_gpus(spec):
+        raise InputError("--gpu-memory: the job asks for no GPU; set trainer.gpus and rollout.gpus")
+    checked = preflight(spec, folder, run)
+    if checked.spec != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
-    for line in (*summary(tasks), *([] if show_rows else _preview(checked, tasks, chat, built))):
+    tasks, preview = checked.tasks, [] if show_rows else _preview(checked)
+    for line in itertools.chain(summary(tasks), preview, _memory(checked, card) if card or not show_rows else []):
         print(line, file=sys.stderr if show_rows else sys.stdout)
     for each in tasks if show_rows else ():
         for row in each.rows.values():
@@ -37,29 +43,37 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool) -> No
             print(json.dumps(shown | ({"evaluation": True} if each.evaluation else {})))
 
 
-def _preview(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat, built: PreTrainedModel) -> Iterator[str]:
-    yield "\nTokens in a prompt, after templating:"
-    for each in tasks:
-        yield f"  {each.task.name}: {distribution(each.lengths)}"
-    yield from _first_prompt(spec, tasks[0], chat)
+def role_lines(problem: Problem, made: Plan) -> Iterator[str]:
+    """Each role, with its memory and the settings that were planned for it."""
+    for workload in roles.workloads(problem.spec, problem.mode):
+        first, *rest = report.describe(problem, made, workload.role) or [""]
+        yield f"  {fit.describe(workload):<26}{first}".rstrip()
+        yield from (f"  {'':<26}{line}" for line in rest)
 
-    sampling, context = spec.sampling, context_length(spec, chat)
-    reply = sampling.max_response_tokens or (spec.interacts and context) or sampling.max_new_tokens
-    supervised = spec.algorithm.supervised
-    longest = max(max(each.lengths) + (0 if supervised and not each.evaluation else reply) for each in tasks)
-    longest = min(longest, context or longest)
-    weights, activations = memory.of_trainer(spec, built, longest)
-    served, cache = memory.of_replica(spec, built, longest)
-    trainer = f"{_size(weights + activations)} on each {'GPU' if spec.trainer.gpus else 'rank'}"
-    replica = f"{_size(served)} on each {'GPU' if spec.rollout.gpus else 'replica'}"
-    needs = {
-        "trainer": f"{trainer}: {_size(weights)} of weights and optimiser, {_size(activations)} of activations",
-        "rollout": f"{replica} for weights, and {_size(cache)} for each open sequence",
-    }
-    yield f"\nRoles, and roughly their memory with sequences of {longest:,} tokens:"
-    for workload in roles.workloads(spec):
-        yield f"  {fit.describe(workload):<26}{needs.get(workload.role, '')}".rstrip()
-    yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
+
+def _preview(checked: Checked) -> Iterator[str]:
+    yield "\nTokens in a prompt, after templating:"
+    for each in checked.tasks:
+        yield f"  {each.task.name}: {distribution(each.lengths)}"
+    yield from _first_prompt(checked.spec, checked.tasks[0], checked.chat)
+
+
+def _memory(checked: Checked, card: int | None) -> Iterator[str]:
+    spec = checked.spec
+    problem = checked.problem(Hardware(card, card), vllm=spec.rollout.prefers_vllm)
+    made = report.require_fit(problem, proven=False, warn=print)
+    on = f" on GPUs of {report.size(card)}," if card else ""
+    yield f"\nRoles, and roughly their memory{on} with sequences of {problem.lengths.longest:,} tokens:"
+    yield from role_lines(problem, made)
+    if not card:
+        yield from ["Add --gpu-memory, as in 24Gi, for the settings that fit a card."] if roles.total_gpus(spec) else []
+        yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
+    elif roles.total_gpus(spec) > 1:
+        alone = fit.fit(spec, 1, host.cores()).spec
+        problem = dataclasses.replace(problem, spec=alone, hardware=fit.hardware(alone, [card], None))
+        made = plan(problem)
+        yield "\nAs `kuberl run` would fit it to a machine with one such GPU:"
+        yield from role_lines(problem, made) if made.fits else [f"  {report.refusal(problem, made)}"]
 
 
 def distribution(lengths: Counter[int]) -> str:
@@ -78,7 +92,3 @@ def _first_prompt(spec: JobSpec, source: TaskRows, chat: Chat) -> Iterator[str]:
     text = without_middle(chat.raw_text(token_ids), _SHOWN_CHARACTERS)
     yield printable(f"\nAs the model sees {row.where}:")
     yield from (f"  │ {line}" for line in printable(text).split("\n"))
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -2,7 +2,7 @@
 
 EXAMPLES = {
     "run": ("job.yaml", "job.yaml --dir runs/trial --set training.steps=5 --set tasks.0.data.limit=8"),
-    "check": ("job.yaml", "job.yaml --rows --set tasks.0.data.limit=3"),
+    "check": ("job.yaml", "job.yaml --gpu-memory 24Gi", "job.yaml --rows --set tasks.0.data.limit=3"),
     "score": ("job.yaml replies.jsonl",),
     "eval": ("job.yaml --set model.name=runs/gsm8k/model",),
     "submit": ("job.yaml -n research --set rollout.replicas=8",),

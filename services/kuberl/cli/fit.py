@@ -1,13 +1,14 @@
 """A job fitted to this machine's GPUs and cores."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kuberl.memory.hardware import Hardware
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 
-# vLLM's share of a GPU that it has in common with the trainer.
-_SHARED_GPU_FRACTION = 0.3
 _GPU_ROLES = ("trainer", "broadcast", "rollout")
 
 
@@ -19,11 +20,7 @@ class Fit:
 
 def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") -> Fit:
     """The job with roles that this many GPUs can hold. With one GPU, the trainer and a replica share it."""
-
-    def wanted(candidate: JobSpec) -> int:
-        return sum(each.replicas * each.gpus for each in roles.workloads(candidate, mode))
-
-    asked = wanted(spec)
+    asked = roles.total_gpus(spec, mode)
     if asked <= gpus:
         unused = gpus and not asked
         return Fit(
@@ -37,24 +34,29 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
     broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
     settings["reward"]["gpus"] = 0
     if not gpus:
-        trainer["offload"] = False
+        trainer.update(offload=None, compile=True)
         for role in (trainer, rollout):
             role.update(gpus=0, replicas=min(role["replicas"], cpu_cores) if role["gpus"] else role["replicas"])
-    while wanted(fitted := JobSpec.model_validate(settings)) > gpus:
+    while roles.total_gpus(fitted := JobSpec.model_validate(settings), mode) > gpus:
         if not _shrink(rollout, None if mode == "evaluate" else trainer):
-            rollout["engineArgs"] = (
-                {}
-                if rollout["engine"] == "transformers"
-                else {**rollout["engineArgs"], "gpu_memory_utilization": _SHARED_GPU_FRACTION}
-            )
-            fitted = JobSpec.model_validate(settings)
             break
     shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
     layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
-    sharing = ", sharing the GPU" if wanted(fitted) > gpus else ""
+    sharing = ", sharing the GPU" if roles.total_gpus(fitted, mode) > gpus else ""
     return Fit(
         fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
     )
+
+
+def hardware(fitted: JobSpec, cards: Sequence[int], host_memory: int | None, mode: roles.Mode = "train") -> Hardware:
+    """What each role gets of cards of these sizes, which are handed out in the order of the roles."""
+    sizes = itertools.cycle(cards)
+    smallest = {
+        each.role: min(itertools.islice(sizes, each.replicas * each.gpus), default=None)
+        for each in roles.workloads(fitted, mode)
+    }
+    shared = roles.total_gpus(fitted, mode) > len(cards)
+    return Hardware(smallest.get("trainer"), smallest.get("rollout"), shared, host_memory)
 
 
 def _shrink(rollout: dict[str, Any], trainer: dict[str, Any] | None) -> bool:

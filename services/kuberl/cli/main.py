@@ -4,6 +4,7 @@ import argparse
 import errno
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -51,6 +52,12 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--dir", help="the run folder, or an s3:// URI (default: runs/NAME)")
     check = command("check", "Check a job's manifest, data, template and rewards, without loading weights.")
     check.add_argument("--rows", action="store_true", help="print each row as it was understood, as JSON lines")
+    check.add_argument(
+        "--gpu-memory",
+        type=_card,
+        metavar="SIZE",
+        help="plan memory for such a GPU, as in 24Gi; exit 2 if it cannot fit",
+    )
     score = command("score", "Score completions with the first task's rewards.")
     score.add_argument("file", type=Path, metavar="FILE", help='JSON lines of {"row": INDEX, "completion": TEXT}')
     command("eval", "Run a job's evaluation on its model, without training.")
@@ -85,6 +92,15 @@ def parser() -> argparse.ArgumentParser:
             if action.dest in ("job", "file", "run", "dir", "to"):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
     return root
+
+
+def _card(size: str) -> int:
+    """A card's "24 GB" means GiB, so both spellings do."""
+    found = re.fullmatch(r"\s*(\d{1,7}(?:\.\d+)?)\s*([mg])i?b?\s*", size.lower())
+    count = int(float(found[1]) * 2 ** {"m": 20, "g": 30}[found[2]]) if found else 0
+    if not count:
+        raise argparse.ArgumentTypeError(f"{size!r} is not the size of a GPU; write it with its unit, as in 24Gi")
+    return count
 
 
 def _shown(examples: Iterable[str]) -> str:
@@ -132,7 +148,7 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
     elif args.command == "check":
         from kuberl.cli.check import check
 
-        check(job.spec, args.job.parent.resolve(), RunFolder.default(job), show_rows=args.rows)
+        check(job.spec, args.job.parent.resolve(), RunFolder.default(job), show_rows=args.rows, card=args.gpu_memory)
     elif args.command == "submit":
         from kuberl.cli.submit import submit
 

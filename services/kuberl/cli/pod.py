@@ -20,7 +20,7 @@ from typing import NoReturn
 from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER
 from kuberl.errors import CRASHED, InputError, OutageError
 from kuberl.host import default_environment
-from kuberl.spec import manifest
+from kuberl.spec import manifest, roles
 
 _PIP_SECONDS = 3600
 FROZEN_SECONDS = 60
@@ -33,7 +33,7 @@ def start(args: argparse.Namespace) -> NoReturn:
     os.chdir(args.manifest_folder)
     python = install(spec.code.requirements, Path.home() / "venv") if spec.code.requirements else sys.executable
     ranks = spec.trainer.ranks_per_replica if args.role == "trainer" else 1
-    env = {**default_environment(args.role, ranks), **os.environ}
+    env = {**default_environment(args.role, ranks, roles.gpus(spec, args.role)), **os.environ}
     command = [python, "-P", "-m", "kuberl", *(word for word in sys.argv[1:] if word != "--pod")]
     if ranks == 1:
         os.execve(python, command, env)

@@ -15,15 +15,19 @@ from kuberl.algorithms import functions
 from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.rows import Row, answer_field
-from kuberl.data.tasks import TaskRows, load_tasks
+from kuberl.data.tasks import TaskRows, load_tasks, sequence_lengths
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
 from kuberl.host import reward_workers
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.plan import Problem
+from kuberl.memory.shape import ModelShape
 from kuberl.models import lora
 from kuberl.models.source import skeleton
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
+from kuberl.rollout.choice import check_engine_args
 from kuberl.runs import origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
@@ -41,14 +45,20 @@ class Checked(NamedTuple):
     chat: Chat
     skeleton: PreTrainedModel
 
+    def problem(self, hardware: Hardware, *, vllm: bool, mode: Mode = "train") -> Problem:
+        """What the memory plan starts from."""
+        lengths = sequence_lengths(self.spec, self.tasks, self.chat)
+        return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, vllm, mode)
+
 
 def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
     """`folder` is the manifest's."""
     built = skeleton(model := origin.described(spec, run))
     if model.lora:
-        lora.targets(built, model.lora)
+        lora.targets(lora.linear_layers(built), model.lora)
     if mode == "train":
         functions.check(spec.algorithm)
+    check_engine_args(spec, mode)
     try:
         with _variables(spec.environment.plain_env):
             kits = asyncio.run(catalogue.load(spec, folder))

@@ -146,6 +146,7 @@ class LocalJob:
             f"--dir={run.path.absolute()}",
             f"--coordinator={self.coordinator_address}",
             f"--mode={mode}",
+            *(["--shared-gpu"] if roles.total_gpus(fitted, mode) > len(gpus) else []),
         ]
         own = {
             "coordinator": [*common, *(f"--{role}={HOST}:{port}" for (role, _), port in ports.items())],
@@ -217,7 +218,7 @@ class LocalJob:
 
 
 def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, str]:
-    defaults = default_environment(workload.role, workload.replicas * workload.processes)
+    defaults = default_environment(workload.role, workload.replicas * workload.processes, workload.gpus)
     required = {
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,

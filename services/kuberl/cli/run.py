@@ -14,13 +14,14 @@ from pathlib import Path
 
 from kuberl import host
 from kuberl.cli import forks
-from kuberl.cli.fit import fit
+from kuberl.cli.fit import fit, hardware
 from kuberl.cli.processes import LocalJob
 from kuberl.cli.progress import Progress, summary
 from kuberl.cli.supervisor import Supervisor
 from kuberl.errors import InputError, JobError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
+from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.roles import Mode
 
@@ -103,15 +104,18 @@ def _template() -> forks.Template | None:
 def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
     from kuberl.cli import preflight
+    from kuberl.cli.check import role_lines
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
+    from kuberl.memory.report import require_fit
     from kuberl.rollout.choice import choose_engine
     from kuberl.runs import origin
 
     here = fit(spec, len(host.visible_gpus()), host.cores(), mode)
     engine = choose_engine(here.spec)
     tracking.check(spec)
-    fitted, tasks, *_ = preflight.preflight(here.spec, folder, run, mode)
+    checked = preflight.preflight(here.spec, folder, run, mode)
+    fitted, tasks = checked.spec, checked.tasks
     if mode == "train":
         origin.check_rows(spec, run, digests(tasks))
     for line in (*here.notes, *preflight.summary(tasks)):
@@ -119,6 +123,11 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         unused = "; rollout.engineArgs do not apply" * bool(spec.rollout.engine_args)
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
+    if roles.total_gpus(fitted, mode):
+        cards = [host.gpu_memory(index) for index in range(len(host.visible_gpus()))]
+        problem = checked.problem(hardware(fitted, cards, host.memory(), mode), vllm=engine == "vllm", mode=mode)
+        made = require_fit(problem, proven=bool(run.last_step()), warn=_say)
+        _say("\n".join(role_lines(problem, made)))
     return fitted, digests(tasks)
 
 

@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fitted", type=Path, help=argparse.SUPPRESS)
     add("--manifest-folder", type=Path, help=argparse.SUPPRESS)
     add("--mode", default="train", help=argparse.SUPPRESS)
+    add("--shared-gpu", action="store_true", help=argparse.SUPPRESS)
     add("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -130,7 +131,7 @@ async def _serve(args: argparse.Namespace) -> tuple[int, str]:
 
 
 def _check_gpus(role: str, spec: JobSpec) -> None:
-    if wanted := sum(workload.gpus for workload in roles.workloads(spec) if workload.role == role):
+    if wanted := roles.gpus(spec, role):
         found = len(visible_gpus())
         # Not bad input: another node may do better.
         if found < wanted:
@@ -186,12 +187,14 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "trainer" if run:
             import torch
 
+            from kuberl.rollout.choice import choose_engine
             from kuberl.trainer import main as trainer
             from kuberl.trainer.gang import Rank
 
             gpus = spec.trainer.gpus
             device = torch.device("cuda", args.rank % gpus) if gpus else torch.device("cpu")
-            await trainer.main(node, spec, run, Rank(args.gang, args.rank, spec.trainer.ranks, device))
+            rank = Rank(args.gang, args.rank, spec.trainer.ranks, device)
+            await trainer.main(node, spec, run, rank, choose_engine(spec) if args.shared_gpu else None)
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 
@@ -199,7 +202,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, run, args.mode)
+            await rollout.main(node, spec, run, args.mode, shares_gpu=args.shared_gpu)
         case "reward":
             from kuberl.reward import main as reward
 

@@ -27,7 +27,7 @@ from kuberl.coordinator.sessions import describe_tools, find_sandboxes
 from kuberl.coordinator.supply import Supply
 from kuberl.coordinator.timesheet import LONG_STEP
 from kuberl.coordinator.tracking import Tracking
-from kuberl.data.tasks import TaskRows, context_length, digests, load_tasks
+from kuberl.data.tasks import TaskRows, context_length, digests, load_tasks, sequence_lengths
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError, SupersededError
 from kuberl.mesh.node import Node
@@ -59,7 +59,8 @@ class Coordinator:
     ) -> None:
         self._node, self._spec, self._fence = node, spec, fence
         self._history = History(run, fence)
-        self.service = CoordinatorService(node, self._history, spec, self._standing, self.status)
+        lengths = sequence_lengths(spec, tasks, chat)
+        self.service = CoordinatorService(node, self._history, spec, lengths, self._standing, self.status)
         runner, sampling = GroupRunner(spec, chat, self.service.routers, endpoint, self._history.sheet), spec.sampling
         limits = (sampling.max_response_tokens, context_length(spec, chat))
         decoding = Decoding(sampling.temperature, 1.0, sampling.max_new_tokens, sampling.stop, *limits)

@@ -1,9 +1,13 @@
 """The coordinator of `kuberl replay`: the journal is already whole, so it has only to see the trainer through."""
 
+import asyncio
+
 from kuberl.coordinator.history import History
 from kuberl.coordinator.orders import Standing
 from kuberl.coordinator.service import CoordinatorService
+from kuberl.memory.shape import Lengths
 from kuberl.mesh.node import Node
+from kuberl.runs import journal
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import JobStatus
@@ -20,7 +24,8 @@ async def main(node: Node, spec: JobSpec, run: RunFolder) -> None:
     def status() -> JobStatus:
         return JobStatus(activity="training", step=history.recorded, steps=history.journalled)
 
-    service = CoordinatorService(node, history, spec, standing, status)
+    longest = await asyncio.to_thread(journal.longest_sequence, run)
+    service = CoordinatorService(node, history, spec, Lengths(longest, longest), standing, status)
     add_CoordinatorServicer_to_server(service, node.server)
     await node.serve("kuberl.v1.Coordinator")
     while not node.stopping:

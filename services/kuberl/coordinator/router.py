@@ -34,7 +34,10 @@ class _Replica:
 
 class Router:
     def __init__(self, node: Node, role: str, capacity: int) -> None:
-        """Beyond `capacity` calls to each replica, requests wait here, where any replica can still take them."""
+        """Beyond a replica's capacity, requests wait here, where any replica can still take them.
+
+        `capacity` is that of a replica that does not state its own.
+        """
         self._node, self._role, self._capacity = node, role, capacity
         self._replicas: dict[str, _Replica] = {}
         self._waiting: deque[tuple[Route, asyncio.Future[_Replica]]] = deque()
@@ -93,7 +96,9 @@ class Router:
 
     def _choose(self, route: Route) -> _Replica | None:
         def fit(replica: _Replica) -> bool:
-            return replica.sound and replica.load < self._capacity and replica.serves(route)
+            return (
+                replica.sound and replica.load < (replica.member.capacity or self._capacity) and replica.serves(route)
+            )
 
         if (last := self._replicas.get(route.last_replica or "")) and fit(last):
             return last

@@ -16,6 +16,8 @@ from kuberl.coordinator.router import Router
 from kuberl.coordinator.sessions import SANDBOX_CAPACITY
 from kuberl.coordinator.setbacks import Setbacks
 from kuberl.episodes import Episode
+from kuberl.memory.needs import DEFAULT_MICRO_BATCH_TOKENS
+from kuberl.memory.shape import Lengths
 from kuberl.mesh.guard import Context, RefusedError, caller_role
 from kuberl.mesh.members import Members
 from kuberl.mesh.node import Node
@@ -23,7 +25,7 @@ from kuberl.spec.job import JobSpec
 from kuberl.v1 import coordinator_pb2 as pb
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 
-# Streams in flight to one rollout replica.
+# Streams in flight to a rollout replica that does not say how many it takes.
 ROLLOUT_CAPACITY = 256
 ORDER_WAIT_SECONDS = 2.0
 _PART_TOKENS = 65_536
@@ -36,10 +38,12 @@ class CoordinatorService(CoordinatorServicer):
         node: Node,
         history: History,
         spec: JobSpec,
+        lengths: Lengths,
         standing: Callable[[], Standing],
         status: Callable[[], pb.JobStatus],
     ) -> None:
         self._node, self._history, self._spec, self._standing, self._status = node, history, spec, standing, status
+        self._lengths = lengths
         self.members = Members()
         self.routers = {
             "rollout": Router(node, "rollout", ROLLOUT_CAPACITY),
@@ -53,7 +57,7 @@ class CoordinatorService(CoordinatorServicer):
         # Set whenever there is news for the main loop.
         self.news = False
         self.finished = False
-        self._setbacks = Setbacks(spec.training.max_tokens_per_micro_batch)
+        self._setbacks = Setbacks(spec.training.max_tokens_per_micro_batch or DEFAULT_MICRO_BATCH_TOKENS)
         self._failure: Exception | None = None
 
     @property
@@ -115,6 +119,7 @@ class CoordinatorService(CoordinatorServicer):
         if self.trainer is None or request.saved != self.trainer.saved:
             self._last_checkpoint = time.monotonic()
         self.trainer, self.trainer_idle = request, True
+        self._setbacks.max_tokens = request.micro_batch_tokens or self._setbacks.max_tokens
         self._history.sheet.trainer_begins(None)
         self.tell_main_loop()
 
@@ -152,6 +157,9 @@ class CoordinatorService(CoordinatorServicer):
         folder = Path(self._spec.model.location)
         paths = [path for pattern in ("config.json", "generation_config.json", "*.py") for path in folder.glob(pattern)]
         return pb.ModelFiles(files={path.name: path.read_bytes() for path in paths})
+
+    async def GetLengths(self, request: pb.LengthsRequest, context: Context) -> pb.SequenceLengths:
+        return pb.SequenceLengths(**dataclasses.asdict(self._lengths), step=self._history.journalled)
 
     @contextlib.contextmanager
     def _failing_the_job(self) -> Iterator[None]:

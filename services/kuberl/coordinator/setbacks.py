@@ -5,11 +5,15 @@ from kuberl.errors import JobError
 
 class Setbacks:
     def __init__(self, max_tokens: int) -> None:
-        # For the first try and each later one. One death is most often a pre-emption, so the second try is the same.
-        self._sizes = (None, None, max(max_tokens // 4, 1), 1)
+        self.max_tokens = max_tokens  # in a micro-batch, as the trainer has it
         self._step, self._deaths = 0, 0
         self._unfinished: int | None = None  # the incarnation that was given the step, and has not been back
         self._working_on: dict[str, list[str]] = {}
+
+    @property
+    def _sizes(self) -> tuple[int | None, ...]:
+        """For the first try and each later one. One death is most often a pre-emption, so the second is the same."""
+        return (None, None, max(self.max_tokens // 4, 1), 1)
 
     def heard(self, name: str, episodes: list[str]) -> None:
         """What a rank is computing. It says so only on the last try."""

@@ -16,6 +16,7 @@ from kuberl.data.rows import read_records
 from kuberl.data.store import RowStore
 from kuberl.errors import InputError
 from kuberl.host import cores
+from kuberl.memory.shape import Lengths
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.spec.tasks import Task
@@ -53,6 +54,28 @@ def context_length(spec: JobSpec, chat: Chat) -> int | None:
     if isinstance(engine := spec.rollout.engine_args.get("max_model_len"), int) and engine > 0:
         return min(chat.context or engine, engine)
     return chat.context
+
+
+def sequence_lengths(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat) -> Lengths:
+    sampling, context = spec.sampling, context_length(spec, chat)
+    expected = longest = 0
+    for source in tasks:
+        task, prompt = source.task, max(source.lengths)
+        if spec.algorithm.supervised and not source.evaluation:
+            expected, longest = max(expected, prompt), max(longest, prompt)
+            continue
+        response = sampling.longest_response if task.interacts else sampling.max_new_tokens
+        if not task.interacts:
+            most = prompt + response
+        elif sampling.max_response_tokens and not (task.environment or task.agent):
+            # A template that rewrites history has the replies tokenised anew, which can lengthen them.
+            most = prompt + response + sampling.max_new_tokens
+        else:
+            # Observations have no limit here, and an environment or agent adds a prompt of its own.
+            most = context or prompt + task.max_turns * response
+        expected = max(expected, min(prompt + response, context or most))
+        longest = max(longest, min(most, context or most))
+    return Lengths(expected, longest)
 
 
 def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:

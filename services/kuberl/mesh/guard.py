@@ -24,6 +24,7 @@ CALLERS: dict[str, Collection[str]] = {
     "/kuberl.v1.Coordinator/Heartbeat": set(ROLES) - {"sandbox"},
     "/kuberl.v1.Coordinator/NextOrder": ["trainer"],
     "/kuberl.v1.Coordinator/GetModel": ["rollout"],
+    "/kuberl.v1.Coordinator/GetLengths": ["trainer", "rollout"],
     "/kuberl.v1.Coordinator/Status": [OBSERVER],
     "/kuberl.v1.Broadcast/Publish": ["trainer"],
     "/kuberl.v1.Rollout/Generate": ["coordinator"],

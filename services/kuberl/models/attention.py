@@ -5,6 +5,7 @@
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from transformers import AttentionInterface
 
 IMPLEMENTATION = "kuberl"
 SHORT_REPLIES = 64  # tokens, in all
+# The kernel has always taken fewer key heads than query heads. Newer versions of torch want to be told.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,31 @@ class Bundle:
     replies: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Flash:
+    """All of a packed batch in one kernel. It holds only tensors and numbers, so that torch.compile can trace it.
+
+    Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of its prompt's.
+    """
+
+    seen: Tensor  # the places of the keys that each sequence sees, end to end
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        queries = query[0].transpose(0, 1).contiguous()
+        keys, values = (each[0].transpose(0, 1).index_select(0, self.seen) for each in (key, value))
+        bounds = (self.query_starts, self.key_starts, self.most_queries, self.most_keys)
+        # Flash attention lines a sequence's last query up with its last key.
+        window = (layer.window - 1 if layer.window else -1, 0)
+        options: dict[str, Any] = {"scale": layer.scale, "window_size": window, **_GROUPED_HEADS}
+        output: Any = varlen_attn(queries, keys, values, *bounds, **options)
+        result: Tensor = output.transpose(0, 1)[None]
+        return result
+
+
 class Packed:
     def __init__(self, bundles: Sequence[Bundle], device: torch.device) -> None:
         self._bundles = bundles
@@ -51,8 +79,8 @@ class Packed:
         self._masks: dict[tuple[Bundle, int | None], Tensor] = {}  # the same for every layer
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if has_flash(query) and not layer.softcap:
-            return self._in_one_kernel(layer, query, key, value)
+        if has_flash(query.device, query.dtype) and suits_flash(query.shape[-1], layer.softcap):
+            return self.flash(layer, query, key, value)
         if query.is_cuda or layer.softcap:  # only the CPU's kernel takes grouped heads together with a mask
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         # split(), since the backward pass of each slice would fill a tensor of the full size.
@@ -92,21 +120,8 @@ class Packed:
             self._masks[call, layer.window] = _mask(layer, call, query)
         return masked(layer, query, key, value, self._masks[call, layer.window])
 
-    def _in_one_kernel(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of its prompt's."""
-        seen, bounds = self._sequences[0], self._sequences[1:]
-        groups = query.shape[1] // key.shape[1]
-        keys, values = (each[0].transpose(0, 1)[seen].repeat_interleave(groups, 1) for each in (key, value))
-        # Flash attention lines a sequence's last query up with its last key.
-        window = (layer.window - 1 if layer.window else -1, 0)
-        queries = query[0].transpose(0, 1).contiguous()
-        output: Any = varlen_attn(queries, keys, values, *bounds, scale=layer.scale, window_size=window)
-        result: Tensor = output.transpose(0, 1)[None]
-        return result
-
     @functools.cached_property
-    def _sequences(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        """The keys that each sees, end to end; where each one's queries and keys begin; and the most of either."""
+    def flash(self) -> Flash:
         segments, seen = iter(torch.arange(sum(self._lengths)).split(self._lengths)), []
         for bundle in self._bundles:
             seen.append(prompt := next(segments))
@@ -116,12 +131,16 @@ class Packed:
         def starts(lengths: list[int]) -> Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
-        return torch.cat(seen).to(device, non_blocking=True), starts(queries), starts(keys), max(queries), max(keys)
+        places = torch.cat(seen).to(device, non_blocking=True)
+        return Flash(places, starts(queries), starts(keys), max(queries), max(keys))
 
 
-def has_flash(query: Tensor) -> bool:
-    suits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 128
-    return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def suits_flash(head_size: int, softcap: float | None) -> bool:
+    return head_size % 8 == 0 and head_size <= 128 and not softcap
 
 
 def _mask(layer: Layer, call: Bundle, query: Tensor) -> Tensor:
@@ -152,7 +171,8 @@ def _dispatch(
 ) -> tuple[Tensor, None]:
     owner: Any = module
     layer = Layer(
-        owner.layer_idx,
+        # Only a cache needs it, and compiled blocks would otherwise each need code of their own.
+        0 if isinstance(attend, Flash) else owner.layer_idx,
         options.get("scaling") or query.shape[-1] ** -0.5,
         options.get("sliding_window", getattr(owner.config, "sliding_window", None)) or None,
         options.get("softcap"),

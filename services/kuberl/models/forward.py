@@ -41,16 +41,27 @@ def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     return Scaling.of(model)(model.get_output_embeddings()(hidden))
 
 
+def blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Its decoder layers. FSDP puts a subclass in the place of their own class."""
+    names = set(model._no_split_modules or ())
+    return [each for each in model.modules() if any(kind.__name__ in names for kind in type(each).__mro__)]
+
+
 def fuse_norms(model: nn.Module) -> None:
-    """For a GPU: one kernel in place of eight, in each norm that a trial shows to be the usual RMSNorm."""
-    for norm in model.modules():
-        epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
-        is_rms = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
-        if is_rms and epsilon and weight is not None and weight.dim() == 1:
-            inputs, trial = torch.linspace(-1, 3, 2 * len(weight)).view(2, -1), torch.linspace(1, 2, len(weight))
-            own = torch.func.functional_call(norm, {"weight": trial}, inputs)
-            if torch.allclose(own, rms_norm(inputs, trial.shape, trial, epsilon), atol=1e-5):
-                norm.forward = functools.partial(_rms_norm, norm)
+    """For a GPU: one kernel in place of eight, in each norm that is the usual RMSNorm."""
+    for norm in filter(is_plain_rms_norm, model.modules()):
+        norm.forward = functools.partial(_rms_norm, norm)
+
+
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    """By trial, since some that have the name add 1 to their weight."""
+    epsilon, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+    is_rms = type(module).__name__.endswith("RMSNorm") and len(inspect.signature(module.forward).parameters) == 1
+    if not (is_rms and epsilon and weight is not None and weight.dim() == 1):
+        return False
+    inputs, trial = torch.linspace(-1, 3, 2 * len(weight)).view(2, -1), torch.linspace(1, 2, len(weight))
+    own = torch.func.functional_call(module, {"weight": trial}, inputs)
+    return torch.allclose(own, rms_norm(inputs, trial.shape, trial, epsilon), atol=1e-5)
 
 
 def _rms_norm(norm: Any, inputs: Tensor) -> Tensor:

@@ -1,17 +1,23 @@
 """Building a model that runs packed sequences."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.attention import IMPLEMENTATION, Bundle, Packed
-from kuberl.models.forward import hidden_states, logits
+from kuberl.models.forward import blocks, hidden_states, logits
 from kuberl.models.source import hub_options, load_config
 from kuberl.spec.model import Model
+
+MOST_PACKED_GAP = 1e-3
 
 
 def pretrained(model: Model, dtype: torch.dtype) -> PreTrainedModel:
@@ -54,14 +60,58 @@ def hollow(model: Model, dtype: torch.dtype) -> PreTrainedModel:
 
 def check_packed(built: PreTrainedModel, name: str, device: torch.device) -> None:
     """Holds our attention and logits to the model's own forward pass, on a few tokens, and leaves it with ours."""
-    built.config._attn_implementation = "eager"
-    own = built(torch.tensor([[1, 2, 3, 6, 7]], device=device), use_cache=False).logits[0, -2:].float().log_softmax(-1)
-    built.config._attn_implementation = IMPLEMENTATION
-    packed = Packed([Bundle(3, (2, 2))], device)
-    hidden = hidden_states(built, torch.arange(1, 8, device=device), packed.positions, packed)
-    gap = (logits(built, hidden[-2:]).log_softmax(-1) - own).abs().mean().item()
-    if not gap < (1e-3 if built.get_input_embeddings().weight.dtype == torch.float32 else 0.25):
+    with computing_in_float32(built):
+        gap = packed_gap(built, torch.arange(1, 8, device=device))
+    if not gap < MOST_PACKED_GAP:
         raise InputError(
             f"spec.model.name: {name} cannot be trained: packed, its log-probabilities are off by {gap:.2g}; "
             "it does something to attention or logits that KubeRL does not reproduce"
         )
+
+
+def packed_gap(built: PreTrainedModel, token_ids: Tensor) -> float:
+    """The mean difference in log-probabilities. The seven tokens are a prompt of three, and two replies of two."""
+    built.config._attn_implementation = "eager"
+    alone = torch.cat([token_ids[:3], token_ids[5:]])
+    own = built(alone[None], use_cache=False).logits[0, -2:].float().log_softmax(-1)
+    built.config._attn_implementation = IMPLEMENTATION
+    packed = Packed([Bundle(3, (2, 2))], token_ids.device)
+    hidden = hidden_states(built, token_ids, packed.positions, packed)
+    return float((logits(built, hidden[-2:]).log_softmax(-1) - own).abs().mean())
+
+
+@contextlib.contextmanager
+def computing_in_float32(built: PreTrainedModel) -> Iterator[None]:
+    """In bfloat16 two sound ways to compute attention differ by as much as a sound and a wrong one.
+
+    Each block's weights are widened only while it runs, so this takes little memory, and works on a sharded model.
+    """
+
+    def widened(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _widened(block.modules()):
+            return forward(*args, **kwargs)
+
+    forwards = {block: block.forward for block in blocks(built)}
+    inside = {module for block in forwards for module in block.modules()}
+    try:
+        for block, forward in forwards.items():
+            block.forward = functools.partial(widened, block, forward)
+        with _widened(module for module in built.modules() if module not in inside):
+            yield
+    finally:
+        for block, forward in forwards.items():
+            block.forward = forward
+
+
+@contextlib.contextmanager
+def _widened(modules: Iterable[nn.Module]) -> Iterator[None]:
+    own = {module: dict(module._parameters) for module in modules}
+    # By identity, so that a tied head is widened once.
+    wide = {each: each.float() for held in own.values() for each in held.values() if each is not None}
+    try:
+        for module, held in own.items():
+            module._parameters.update({name: wide[each] for name, each in held.items() if each is not None})  # type: ignore[misc]
+        yield
+    finally:
+        for module, held in own.items():
+            module._parameters.update(held)

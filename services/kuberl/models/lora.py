@@ -1,7 +1,7 @@
 """Low-rank adapters. Replicas and exports get them merged, so only the trainer knows of them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -12,23 +12,27 @@ from kuberl.spec.model import Lora
 from kuberl.text import suggest
 
 
-def targets(model: PreTrainedModel, settings: Lora) -> list[str]:
+def linear_layers(model: PreTrainedModel) -> list[str]:
+    """Those that may be adapted: all but the head."""
     head = model.get_output_embeddings()
-    linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+
+
+def targets(linear: Collection[str], settings: Lora) -> list[str]:
     chosen = []
     for index, target in enumerate(settings.targets):
         if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
             cure = suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
             raise InputError(f"spec.model.lora.targets.{index}: no linear layer but the head is {target!r}; {cure}")
         chosen += found
-    return chosen or linear
+    return chosen or list(linear)
 
 
 def adapt(model: PreTrainedModel, settings: Lora) -> PreTrainedModel:
     """Adds adapters that have no memory yet, and freezes all else."""
     import peft  # slow to import, and most jobs do not need it
 
-    names = targets(model, settings)
+    names = targets(linear_layers(model), settings)
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.scale * settings.rank,  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -70,4 +71,17 @@ def as_published(
     keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
     for name, tensor in parameters:
         key = keys.get(id(whole[name]))
-        yield from [(key, tensor)] if key else revert_weight_conversion(built, {name: tensor}).items()
+        yield from [(key, tensor)] if key else published_parts(built, name, tensor).items()
+
+
+def published_parts(built: PreTrainedModel, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The checkpoint's tensors that make up a parameter. Slices of it, such as experts, come as views."""
+    with _NoPacking():
+        return dict(revert_weight_conversion(built, {name: tensor}))
+
+
+class _NoPacking(TorchFunctionMode):
+    """transformers copies each slice to make it contiguous, which only a file needs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.contiguous else func(*args, **kwargs or {})

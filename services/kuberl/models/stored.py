@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
 from kuberl.errors import InputError, check_reachable
+from kuberl.models.source import published_parts
 from kuberl.spec.model import Model
 
 _ALL = slice(None)
@@ -36,23 +37,31 @@ class StoredWeights:
         key = next(filter(None, map(self._key, [self._plain.get(id(parameter), name), *tied])), None)
         if key is None and id(parameter) not in self._plain:
             return self._assemble(name, parameter.shape, rows)
-        return self._tensor(key or name, parameter.shape, rows)
+        return self._mapped(key or name, parameter.shape)[rows].to(torch.float32, copy=True)
 
     def _assemble(self, name: str, shape: torch.Size, rows: slice) -> Tensor:
-        """A parameter made of several stored tensors, as fused experts are. Numbered places show where each is."""
-        places = torch.arange(shape.numel(), dtype=torch.int32 if shape.numel() < 2**31 else torch.int64).view(shape)
+        """A parameter made of several stored tensors, as fused experts are. Each is copied straight to its place."""
         whole = torch.empty(shape)  # pages that are never written take no memory
-        if (wanted := places[rows].flatten()).numel():
-            for stored, part in revert_weight_conversion(self._skeleton, {name: places}).items():
-                if part.max() >= wanted[0] and part.min() <= wanted[-1]:
-                    whole.view(-1)[part.flatten()] = self._tensor(self._key(stored) or stored, part.shape).flatten()
+        parts = published_parts(self._skeleton, name, whole)
+        if not all(part is whole or part._base is whole for part in parts.values()):
+            return self._permuted(name, shape)[rows]
+        for stored, part in parts.items():
+            if _overlap(part, whole[rows]):
+                part.copy_(self._mapped(self._key(stored) or stored, part.shape))
         return whole[rows]
+
+    def _permuted(self, name: str, shape: torch.Size) -> Tensor:
+        """A parameter whose stored tensors are not slices of it. Numbered places show where each value belongs."""
+        whole = torch.empty(shape)
+        for stored, places in published_parts(self._skeleton, name, torch.arange(shape.numel()).view(shape)).items():
+            whole.view(-1)[places] = self._mapped(self._key(stored) or stored, places.shape).float()
+        return whole
 
     def _key(self, name: str) -> str | None:
         bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
         return next((key for key in (name, bare) if key in self._files), None)
 
-    def _tensor(self, key: str, shape: torch.Size, rows: slice = _ALL) -> Tensor:
+    def _mapped(self, key: str, shape: torch.Size) -> Tensor:
         where = f"spec.model.name: {self._model.location}"
         if key not in self._files:
             raise InputError(f"{where} lacks some of its tensors, such as {key}")
@@ -63,7 +72,7 @@ class StoredWeights:
                 whole = file.get_tensor(key)  # mapped, not read
         if whole.shape != shape:
             raise InputError(f"{where} has {key} as {tuple(whole.shape)}, but its configuration says {tuple(shape)}")
-        return whole[rows].to(torch.float32, copy=True)
+        return whole
 
     def _download(self) -> Iterator[str]:
         fetch = functools.partial(cached_file, self._model.location, revision=self._model.revision)
@@ -76,6 +85,20 @@ class StoredWeights:
                     yield from (str(fetch(part)) for part in sorted(set(json.load(file)["weight_map"].values())))
                 return
         raise OSError("it has neither model.safetensors nor pytorch_model.bin")
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether the stretches of memory that two views of one tensor span have anything in common."""
+
+    def span(view: Tensor) -> range:
+        extent = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        return range(int(view.storage_offset()), int(view.storage_offset()) + extent + 1)
+
+    return (
+        bool(one.numel() and other.numel())
+        and span(one).start < span(other).stop
+        and span(other).start < span(one).stop
+    )
 
 
 def _keys(path: str) -> list[str]:

@@ -12,7 +12,9 @@ KeysValues = dict[int, tuple[Tensor, Tensor]]
 class Cache:
     """The rows in use are always the first ones, so a decoding step reads them through a view."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int) -> None:
+        """It reserves at most twice `most_tokens`, unless more than that are in use."""
+        self._most_reserved = 2 * most_tokens
         self._layers: KeysValues = {}  # each [rows, heads, tokens, width]
         self._rows = self._tokens = 0
         self._positions = torch.empty(0)
@@ -20,10 +22,11 @@ class Cache:
         self._masks: dict[int | None, Tensor] = {}  # by window
 
     def put(self, row: int, prompt: KeysValues) -> None:
+        """Into a row that has been reserved."""
         if not self._layers:
-            self._layers = {index: (k[None, :, :0], v[None, :, :0]) for index, (k, v) in prompt.items()}
+            empty = {index: (k[None, :, :0], v[None, :, :0]) for index, (k, v) in prompt.items()}
+            self._layers = {index: (self._resized(k), self._resized(v)) for index, (k, v) in empty.items()}
         length = next(iter(prompt.values()))[0].shape[1]
-        self._reserve(row + 1, length)
         for index, pair in prompt.items():
             for stored, new in zip(self._layers[index], pair, strict=True):
                 stored[row, :, :length] = new
@@ -36,7 +39,7 @@ class Cache:
     def begin_step(self, positions: Tensor) -> None:
         """Each of the first rows is about to get one token, at these positions."""
         self._positions, self._length, self._masks = positions, int(positions.max()) + 1, {}
-        self._reserve(len(positions), self._length)
+        self.reserve(len(positions), self._length)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = len(self._positions)
@@ -52,18 +55,23 @@ class Cache:
             mask = self._masks[layer.window] = bias(layer, self._positions, keys, query.dtype)[:, None, None]
         return masked(layer, grouped, seen[0], seen[1], mask).reshape(rows, query.shape[1], -1).transpose(0, 1)[None]
 
-    def _reserve(self, rows: int, tokens: int) -> None:
+    def reserve(self, rows: int, tokens: int) -> None:
+        """Room for all that is in use or about to be. What lies beyond that may be dropped."""
         if rows <= self._rows and tokens <= self._tokens:
             return
         if rows > self._rows:
             self._rows = max(rows, self._rows * 3 // 2, 8)
         if tokens > self._tokens:
             self._tokens = tokens + max(tokens // 4, 32)
+        if self._rows * self._tokens > self._most_reserved:
+            # As when a few long sequences follow many short ones.
+            self._rows, self._tokens = rows, tokens + tokens // 4
         for index, (keys, values) in self._layers.items():
-            self._layers[index] = (self._grown(keys), self._grown(values))
+            self._layers[index] = (self._resized(keys), self._resized(values))
 
-    def _grown(self, old: Tensor) -> Tensor:
+    def _resized(self, old: Tensor) -> Tensor:
         # Zeros, since a masked NaN would still reach the output.
         new = old.new_zeros(self._rows, old.shape[1], self._tokens, old.shape[3])
-        new[: len(old), :, : old.shape[2]] = old
+        kept = old[: self._rows, :, : self._tokens]
+        new[: len(kept), :, : kept.shape[2]] = kept
         return new

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
 from kuberl.models.attention import Bundle, Layer, Packed
 from kuberl.models.forward import fuse_norms, hidden_states, logits
 from kuberl.rollout.cache import Cache, KeysValues
@@ -23,10 +24,7 @@ from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 
-MAX_ROWS = 128
-# Rows times the longest of them, which is what the cache comes to.
-MAX_CACHE_TOKENS = 65_536
-MAX_PREFILL_TOKENS = 2048
+MAX_ROWS, MAX_PREFILL_TOKENS = EMBEDDED_SEQUENCES, EMBEDDED_BATCHED_TOKENS
 # A group's requests do not arrive at the same instant, so recent prompts are kept.
 MAX_PROMPT_TOKENS_KEPT = 4096
 
@@ -54,7 +52,9 @@ def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 
 class EmbeddedEngine:
-    def __init__(self, model: PreTrainedModel, layout: Layout) -> None:
+    def __init__(self, model: PreTrainedModel, layout: Layout, cache_tokens: int = EMBEDDED_CACHE_TOKENS) -> None:
+        """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to."""
+        self.capacity, self._cache_tokens = MAX_ROWS, cache_tokens
         self.staging = torch.empty(layout.size, dtype=torch.uint8)
         self._model, self._layout = model.requires_grad_(False), layout
         for layer in model.modules() if model.device.type == "cpu" else ():
@@ -67,7 +67,7 @@ class EmbeddedEngine:
         self._work = asyncio.Event()
         # Only the engine's thread changes these.
         self._rows: list[_Request] = []
-        self._cache = Cache()
+        self._cache = Cache(cache_tokens)
         self._prompts: dict[tuple[int, ...], tuple[KeysValues, Tensor]] = {}
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
@@ -110,7 +110,7 @@ class EmbeddedEngine:
                 rows = len(staying) + len(joining) + 1
                 longest = max(longest, len(request.prompt) + request.asked.max_new_tokens)
                 prompts.add(request.prompt)
-                full = rows > MAX_ROWS or rows * longest > MAX_CACHE_TOKENS
+                full = rows > MAX_ROWS or rows * longest > self._cache_tokens
                 if (rows > 1 and full) or (len(prompts) > 1 and sum(map(len, prompts)) > MAX_PREFILL_TOKENS):
                     break
                 joining.append(request)
@@ -141,13 +141,15 @@ class EmbeddedEngine:
                     self._cache.move(len(self._rows), row, last.cached)
                     self._rows[row] = last
         if not self._rows:
-            self._cache = Cache()
+            self._cache = Cache(self._cache_tokens)
 
     def _prefill(self, joining: list[_Request]) -> Tensor:
         if new := list(dict.fromkeys(request.prompt for request in joining if request.prompt not in self._prompts)):
             self._compute_prompts(new)
         asked = sum(len(request.prompt) for request in joining)
         metrics.count_prompt(asked, cached=asked - sum(map(len, new)))
+        longest = max([*(request.cached for request in self._rows), *(len(request.prompt) for request in joining)])
+        self._cache.reserve(len(self._rows) + len(joining), longest)
         for request in joining:
             self._cache.put(len(self._rows), self._prompts[request.prompt][0])
             self._rows.append(request)

@@ -11,6 +11,8 @@ from kuberl.v1.rollout_pb2 import GenerateRequest
 class Engine(Protocol):
     # Host memory in which the next version is put together, laid out as the model's Layout says.
     staging: Tensor
+    # How many requests it runs at once.
+    capacity: int
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
         """Yields new token ids and their log-probabilities, up to a stop token or the limit. Closing it aborts."""

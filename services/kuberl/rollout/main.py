@@ -8,12 +8,17 @@ import tempfile
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
+from kuberl import host
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.plan import EMBEDDED_CACHE_TOKENS, ReplicaPlan
+from kuberl.memory.process import plan_here
 from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.models import loading, source
-from kuberl.rollout.choice import choose_engine
+from kuberl.rollout.choice import check_engine_args, choose_engine
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
 from kuberl.rollout.replica import RolloutService
@@ -28,21 +33,23 @@ from kuberl.weights.layout import Layout
 log = logging.getLogger(__name__)
 
 
-def build_engine(spec: JobSpec, layout: Layout, host: str, *, pretrained: bool) -> Engine:
+def build_engine(
+    spec: JobSpec, layout: Layout, address: str, planned: ReplicaPlan | None, *, pretrained: bool
+) -> Engine:
     """Unless `pretrained`, the engine has no weights until it is sent some, like any replica that joins later."""
     name = choose_engine(spec)
     log.info("engine %s, %s", name, layout.dtype)
     if name == "vllm":
         # Left to itself, vLLM reaches for outside addresses. And a process that has used gRPC must not fork.
         os.environ.update(
-            VLLM_HOST_IP=host, VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
+            VLLM_HOST_IP=address, VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
         )
         from kuberl.rollout.vllm_engine import VllmEngine
 
-        return VllmEngine(spec, layout, pretrained=pretrained)
+        return VllmEngine(spec, layout, planned.engine_args if planned else {}, pretrained=pretrained)
     model = (loading.pretrained if pretrained else loading.uninitialised)(spec.model, layout.torch_dtype)
     torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
-    return EmbeddedEngine(model, layout)
+    return EmbeddedEngine(model, layout, planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS)
 
 
 async def _model_files(node: Node) -> Path:
@@ -58,16 +65,32 @@ async def _model_files(node: Node) -> Path:
     return folder
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode = "train") -> None:
+async def _plan(
+    node: Node, spec: JobSpec, skeleton: PreTrainedModel, mode: roles.Mode, shares_gpu: bool
+) -> ReplicaPlan | None:
+    if not spec.rollout.gpus:
+        return None
+    card = await asyncio.to_thread(lambda: min(map(host.gpu_memory, range(spec.rollout.gpus))))
+    hardware = Hardware(card if shares_gpu else None, card, shares_gpu, host.memory())
+    made = await plan_here(node, spec, skeleton, hardware, vllm=choose_engine(spec) == "vllm", mode=mode)
+    return made.replica
+
+
+async def main(
+    node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode = "train", *, shares_gpu: bool = False
+) -> None:
     """`run` is for the storage transport, and for evaluating another run's weights."""
+    check_engine_args(spec, mode)
     alone = mode == "evaluate"  # with no trainer to send it weights
     if spec.model.origin:
         folder = await _model_files(node)
         spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
     skeleton = await asyncio.to_thread(source.skeleton, spec.model)
     layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
-    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, pretrained=alone)
+    planned = await _plan(node, spec, skeleton, mode, shares_gpu)
+    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, planned, pretrained=alone)
     try:
+        node.member.capacity = engine.capacity
         if alone:
             node.member.weights.SetInParent()  # the model as published is version 0
         service = RolloutService(node, engine, layout, skeleton.config.vocab_size, run.weights if run else None)

@@ -2,8 +2,9 @@
 
 import asyncio
 import dataclasses
+import logging
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -11,6 +12,7 @@ import grpc
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -24,10 +26,17 @@ from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights import shared
 from kuberl.weights.layout import Layout
 
+log = logging.getLogger(__name__)
+
 
 class VllmEngine:
-    def __init__(self, spec: JobSpec, layout: Layout, *, pretrained: bool) -> None:
-        self._llm = AsyncLLM.from_engine_args(_arguments(spec, layout.dtype, pretrained))
+    def __init__(self, spec: JobSpec, layout: Layout, planned: Mapping[str, Any], *, pretrained: bool) -> None:
+        arguments = _arguments(spec, layout.dtype, planned, pretrained)
+        # With no context vLLM runs 128 sequences at once. In this one it chooses for throughput, by the card.
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        scheduler = self._llm.vllm_config.scheduler_config
+        self.capacity: int = scheduler.max_num_seqs
+        log.info("vLLM runs up to %d sequences and %d tokens at once", self.capacity, scheduler.max_num_batched_tokens)
         self.staging, memory = shared.allocate(layout.size)
         assert memory
         self._source: dict[str, Any] | None = {
@@ -81,12 +90,12 @@ class VllmEngine:
         self._llm.shutdown(timeout=2)
 
 
-def _arguments(spec: JobSpec, dtype: str, pretrained: bool) -> Any:
+def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained: bool) -> Any:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for key in spec.rollout.engine_args.keys() - known:
         raise InputError(f"spec.rollout.engineArgs.{key}: vLLM has no such argument; {suggest(key, known)}")
     return AsyncEngineArgs(
-        **{"disable_log_stats": True, "enable_prefix_caching": True, **spec.rollout.engine_args},
+        **{"disable_log_stats": True, "enable_prefix_caching": True, **spec.rollout.engine_args, **planned},
         model=spec.model.location,
         revision=spec.model.revision,
         trust_remote_code=spec.model.trust_remote_code,

@@ -82,7 +82,10 @@ class RunFolder:
         return manifest.read(self._job)
 
     def has_completed(self, job: RLJob) -> bool:
-        return self.exists() and self.state().state == "complete" and self.job() == job and self.model.is_dir()
+        if not (self.exists() and self.state().state == "complete" and self.model.is_dir()):
+            return False
+        recorded = self.job()
+        return recorded.metadata == job.metadata and continuation.same_work(recorded.spec, job.spec)
 
     def has_base(self) -> bool:
         return (self.base / "config.json").exists()

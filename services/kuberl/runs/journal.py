@@ -130,6 +130,11 @@ def copy(source: RunFolder, target: RunFolder, through: int) -> None:
         write(target, Batch(through, [], {}))
 
 
+def longest_sequence(run: RunFolder) -> int:
+    masks = (_table(_path(run, step), ["loss_mask"])["loss_mask"] for step in run.journalled_steps())
+    return max((len(mask) for column in masks for mask in column), default=1)
+
+
 def settled(run: RunFolder) -> set[GroupId]:
     return _groups([run.journal / _PRUNED, *(_path(run, step) for step in run.journalled_steps())])
 

@@ -9,6 +9,12 @@ from kuberl.text import excerpt
 # What shapes the episodes and the gradient. All other sections may change freely.
 FIXED_SECTIONS = ("model", "tasks", "algorithm", "sampling", "training")
 FREE_IN_TRAINING = ("steps", "epochs", "learningRate", "maxTokensPerMicroBatch", "gradientCheckpointing")
+PLANNED = {"training": {"max_tokens_per_micro_batch", "gradient_checkpointing"}, "trainer": {"offload"}}
+
+
+def same_work(before: JobSpec, after: JobSpec) -> bool:
+    """Whether they differ at most in the planned settings, which older runs recorded even where nobody set them."""
+    return before.model_dump(exclude=PLANNED) == after.model_dump(exclude=PLANNED)
 
 
 def forbidden_changes(before: JobSpec, after: JobSpec, moved: tuple[str, str]) -> list[str]:

@@ -92,10 +92,10 @@ class Training(Section):
     """AdamW's weight decay."""
     max_grad_norm: float = Field(1.0, gt=0)
     """The gradient is clipped to this norm."""
-    max_tokens_per_micro_batch: int = Field(4096, ge=1)
-    """Bounds a rank's memory, and does not change the gradient. A longer sequence goes alone."""
-    gradient_checkpointing: bool = False
-    """Saves memory by computing each layer's activations again in the backward pass."""
+    max_tokens_per_micro_batch: int | None = Field(None, ge=1)
+    """Bounds a rank's memory, and changes no gradient. A longer sequence goes alone. Unset: planned; 4096 on a CPU."""
+    gradient_checkpointing: bool | None = None
+    """Saves memory by computing each layer's activations again in the backward pass. Unset: if the GPU needs it."""
     max_failed_fraction: float = Field(0.1, ge=0, lt=1)
     """The job stops when more than this share of recent episodes could not be scored."""
     seed: int = Field(0, ge=0, lt=2**31)

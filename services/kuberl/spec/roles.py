@@ -39,6 +39,15 @@ def workloads(spec: JobSpec, mode: Mode = "train") -> list[Workload]:
     return every[:2] if mode == "replay" else every
 
 
+def gpus(spec: JobSpec, role: str) -> int:
+    """Of one replica."""
+    return sum(workload.gpus for workload in workloads(spec) if workload.role == role)
+
+
+def total_gpus(spec: JobSpec, mode: Mode = "train") -> int:
+    return sum(workload.replicas * workload.gpus for workload in workloads(spec, mode))
+
+
 def uses_run_folder(spec: JobSpec, role: str) -> bool:
     return role in ("coordinator", "trainer") or (role in ("broadcast", "rollout") and transport(spec) == "storage")
 

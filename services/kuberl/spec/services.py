@@ -75,15 +75,17 @@ class ReplicatedRole(Role):
 
 class Trainer(ReplicatedRole):
     CEL: ClassVar = {
-        "self.gpus == 0 || !has(self.processes) || self.processes == self.gpus": "processes must equal gpus"
+        "self.gpus == 0 || !has(self.processes) || self.processes == self.gpus": "processes must equal gpus",
     }
 
     gpus: int = Field(0, ge=0)
     """GPUs per replica."""
     processes: int | None = Field(None, ge=1)
     """Ranks per replica. Unset: `gpus`, or 1."""
-    offload: bool = False
-    """Keeps weights, gradients and the optimiser in host memory. It saves GPU memory, and is slower."""
+    offload: bool | None = None
+    """Keeps weights, gradients and the optimiser in host memory, which is slower. Unset: if nothing else fits."""
+    compile: bool = True
+    """Compiles the head, and each block of a dense model that runs on flash attention, with `torch.compile`."""
 
     @property
     def ranks_per_replica(self) -> int:
@@ -98,7 +100,9 @@ class Trainer(ReplicatedRole):
         if self.gpus and self.ranks_per_replica != self.gpus:
             raise FieldError(("processes",), f"each rank takes one GPU; set gpus to {self.processes}, or to 0")
         if not self.gpus:
-            self.refuse("offload", "without gpus")
+            self.refuse("compile", "without gpus")
+            if self.offload:
+                self.refuse("offload", "without gpus")
         return self
 
 
@@ -125,9 +129,14 @@ class Rollout(ReplicatedRole):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is `vllm` where it is installed and has a GPU, else `transformers`."""
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """vLLM's own engine arguments, such as `gpu_memory_utilization`."""
+    """vLLM's own engine arguments, such as `max_num_seqs`. Those that set its memory are planned, unless given."""
     autoscale: Autoscale | None = None
     """Adds replicas while the trainer waits for them, and removes idle ones. `replicas` is the number to start with."""
+
+    @property
+    def prefers_vllm(self) -> bool:
+        """Whether its engine is vLLM wherever that is installed."""
+        return self.engine == "vllm" or (self.engine == "auto" and self.gpus > 0)
 
     @model_validator(mode="after")
     def _rules(self) -> Self:

@@ -74,6 +74,12 @@ class Gang:
         dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.size, timeout=TIMEOUT)
         self._control = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
+    async def least(self, number: int) -> int:
+        """The smallest of the ranks' numbers."""
+        found = torch.tensor(number)
+        await self.call(lambda: dist.all_reduce(found, dist.ReduceOp.MIN, self._control))
+        return int(found)
+
     async def scatter(self, items: list[T] | None) -> T:
         """Each rank gets its own of rank 0's items."""
         received: list[Any] = [None]

@@ -1,8 +1,6 @@
-"""From hidden states to log-probabilities and entropies, with only a chunk of the logits in memory at once."""
+"""From hidden states to log-probabilities and entropies, with only a chunk of the softmax in memory at once."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,29 +8,44 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from kuberl.models.forward import Scaling
+from kuberl.trainer.compiler import compiled
 
-# 256 MiB of float32. A GPU's fused kernel keeps them in bfloat16 and makes no copies, so it takes four times as many.
+# 256 MiB of float32. The compiled kernel keeps them in bfloat16 and makes no copies, so it takes four times as many.
 CHUNK_LOGITS = 1 << 26
 
 
-def logprobs_and_entropy(
-    model: PreTrainedModel, hidden: Tensor, targets: Tensor, temperature: float, entropy_learns: bool
-) -> tuple[Tensor, Tensor]:
-    fuses = hidden.is_cuda and hidden.dtype == torch.bfloat16
+@dataclass(frozen=True)
+class Head:
+    compiles: bool
+    # Whether the backward pass computes the logits again. Else they are kept, in the compute precision.
+    recomputes: bool
 
-    def head(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        # torch would compile no row, and one row, as cases of their own.
-        function = _fused() if fuses and len(targets) > 1 else _from_scores
-        raw = model.get_output_embeddings()(hidden)
-        return function(raw, targets, Scaling.of(model), temperature, entropy_learns and torch.is_grad_enabled())
+    def __call__(
+        self, model: PreTrainedModel, hidden: Tensor, targets: Tensor, temperature: float, entropy_learns: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability of each target, and the entropy of the distribution that it came from."""
+        project = model.get_output_embeddings()
+        settings = (Scaling.of(model), temperature, entropy_learns and torch.is_grad_enabled())
 
-    rows = max(1, CHUNK_LOGITS * (4 if fuses else 1) // model.config.vocab_size)
-    if len(targets) <= rows:
-        return head(hidden, targets)
-    count = -(-len(targets) // rows)
-    chunks = zip(hidden.chunk(count), targets.chunk(count), strict=True)
-    logprobs, entropy = zip(*(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)
+        def from_scores(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            # torch would compile no row, and one row, as cases of their own.
+            function = compiled(_from_scores) if self.compiles and len(targets) > 1 else _from_scores
+            return function(raw, targets, *settings)
+
+        def from_hidden(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return from_scores(project(hidden), targets)
+
+        rows = max(1, CHUNK_LOGITS * (4 if self.compiles else 1) // model.config.vocab_size)
+        if len(targets) <= rows:
+            return from_hidden(hidden, targets)
+        count, results = -(-len(targets) // rows), []
+        for states, chosen in zip(hidden.chunk(count), targets.chunk(count), strict=True):
+            if self.recomputes:
+                results.append(checkpoint(from_hidden, states, chosen, use_reentrant=False))
+            else:
+                results.append(checkpoint(from_scores, project(states), chosen, use_reentrant=False))
+        logprobs, entropy = zip(*results, strict=True)
+        return torch.cat(logprobs), torch.cat(entropy)
 
 
 def _from_scores(
@@ -45,17 +58,3 @@ def _from_scores(
         chosen = torch.arange(raw.shape[-1], device=raw.device) == targets[:, None]
         return torch.where(chosen, logprobs, 0).sum(-1), entropy
     return logprobs.gather(-1, targets[:, None]).sum(-1), entropy
-
-
-@functools.cache
-def _fused() -> Callable[..., tuple[Tensor, Tensor]]:
-    compiled = torch.compile(_from_scores)
-
-    def call(raw: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        for tensor in (raw, targets):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        # Without a C compiler it warns, and runs as it is.
-        with torch._dynamo.config.patch(suppress_errors=True):
-            return compiled(raw, targets, *rest)
-
-    return call

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.algorithms import advantages, functions, losses
+from kuberl.memory.needs import TrainerSettings
 from kuberl.models import lora, source
 from kuberl.runs.checkpoints import for_torch
 from kuberl.spec import roles
@@ -44,14 +45,15 @@ class Known:
 
 
 class Learner:
-    def __init__(self, spec: JobSpec, device: torch.device) -> None:
+    def __init__(self, spec: JobSpec, device: torch.device, planned: TrainerSettings | None = None) -> None:
         self._spec, self._device, self._ranks = spec, device, dist.get_world_size()
-        self._mesh = init_device_mesh(device.type, (self._ranks,))
+        self.planned = planned or TrainerSettings.unplanned(spec)
+        self._builder = networks.Builder(spec, self.planned, init_device_mesh(device.type, (self._ranks,)), device)
         self._watcher: Watcher | None = None
         self.layout = Layout.of(source.skeleton(spec.model).named_parameters(), roles.serving_dtype(spec))
-        self._policy = networks.policy(spec, self._mesh, device)
+        self._policy = self._builder.policy()
         self.optimiser = Optimiser(self._policy)
-        self._critic = networks.critic(spec, self._mesh, device) if spec.algorithm.critic else None
+        self._critic = self._builder.critic() if spec.algorithm.critic else None
         self._critic_optimiser = Optimiser(self._critic) if self._critic else None
 
     def step(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
@@ -118,7 +120,7 @@ class Learner:
                 )
                 loss, sums = objective(function, tokens, settings)
                 if learns:
-                    self._backward(loss)
+                    self._backward(self._policy, loss, last=batch is update[-1])
             total += sums
         self._policy.release()
         return total
@@ -129,7 +131,8 @@ class Learner:
         for batch in self._watched(update):
             places = self._tensor(batch.places)
             errors = losses.value_loss(self._values(batch), known.values[places], known.returns[places])
-            self._backward(loss := (errors * self._tensor(batch.weights)).sum())
+            loss = (errors * self._tensor(batch.weights)).sum()
+            self._backward(self._critic, loss, last=batch is update[-1])
             total += loss.detach()
         self._critic.release()
         dist.all_reduce(total)
@@ -137,9 +140,11 @@ class Learner:
 
     @functools.cached_property
     def _reference(self) -> networks.Policy:
-        return networks.reference(self._spec, self._mesh, self._device)
+        return self._builder.reference()
 
-    def _backward(self, loss: Tensor) -> None:
+    def _backward(self, network: networks.Network, loss: Tensor, *, last: bool) -> None:
+        """Micro-batches that learn come after those that do not, so an update's last one is never skipped."""
+        network.reduce_gradients(last or not self.planned.keeps_gathered)
         (loss * self._ranks).backward()  # FSDP averages over ranks, and we want their sum
 
     def _logprobs(self, policy: networks.Network, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from torch.distributed.checkpoint.api import CheckpointException
 
+from kuberl import host
 from kuberl.errors import JobError
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.needs import TrainerSettings
+from kuberl.memory.process import plan_here
 from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
+from kuberl.models import source
 from kuberl.runs import checkpoints, files, origin, space
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
@@ -44,8 +49,9 @@ class Instruction:
 class Trainer:
     def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
         self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
-        self._publisher = Publisher(node, learner.layout, gang.rank.index, gang.rank.size, learner.shard_bytes)
-        self._state = TrainerState(incarnation=gang.incarnation)
+        rank, on_gpu = gang.rank, gang.rank.device.type == "cuda"
+        self._publisher = Publisher(node, learner.layout, rank.index, rank.size, learner.shard_bytes, snapshots=on_gpu)
+        self._state = TrainerState(incarnation=gang.incarnation, micro_batch_tokens=learner.planned.micro_batch_tokens)
 
     async def run(self) -> None:
         await self._restore()
@@ -92,8 +98,8 @@ class Trainer:
         if order.action != Order.TRAIN:
             return [Instruction(uuid.uuid4().hex, order)] * ranks
         samples = [_sample(sequence, state.version) for part in rest for sequence in part.sequences]
-        most = self._spec.training.max_tokens_per_micro_batch
-        most, own_loss = min(most, order.max_tokens_per_micro_batch or most), self._spec.algorithm.loss is not None
+        most = min(state.micro_batch_tokens, order.max_tokens_per_micro_batch or state.micro_batch_tokens)
+        own_loss = self._spec.algorithm.loss is not None
         shares = await self._gang.call(lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss))
         return [Instruction("", order, share) for share in shares]
 
@@ -168,12 +174,26 @@ def _sample(sequence: TrainingSequence, version: int) -> Sample:
     )
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank) -> None:
+async def _plan(node: Node, spec: JobSpec, gang: Gang, neighbour: str | None) -> TrainerSettings:
+    if not spec.trainer.gpus:
+        return TrainerSettings.unplanned(spec)
+    # Ranks must agree on their collectives, so all plan for the smallest card and host among them.
+    card = await gang.least(await gang.call(host.gpu_memory, gang.rank.device.index))
+    hardware = Hardware(card, card if neighbour else None, bool(neighbour), await gang.least(host.memory()))
+    skeleton = await gang.call(source.skeleton, spec.model)
+    made = await plan_here(node, spec, skeleton, hardware, vllm=neighbour == "vllm")
+    assert made.trainer
+    return made.trainer.settings
+
+
+async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, neighbour: str | None = None) -> None:
+    """`neighbour` is the engine of a replica that shares its GPU."""
+
     async def train() -> None:
         gang = Gang(rank)
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
-        learner = await gang.call(Learner, resolved, rank.device)
+        learner = await gang.call(Learner, resolved, rank.device, await _plan(node, resolved, gang, neighbour))
         await Trainer(node, resolved, run, gang, learner).run()
 
     async def heartbeats() -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,19 +21,23 @@ from torch.distributed.fsdp import (
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from kuberl.models import loading, lora, source
+from kuberl.memory.needs import TrainerSettings
+from kuberl.memory.shape import ModelShape
+from kuberl.models import attention, loading, lora, source
 from kuberl.models.attention import Bundle, Packed
-from kuberl.models.forward import fuse_norms, hidden_states
+from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.stored import StoredWeights
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-from kuberl.trainer.head import logprobs_and_entropy
+from kuberl.trainer.compiler import compiled
+from kuberl.trainer.head import Head
 
 
 class Network(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
+        self.has_compiled_blocks = False
 
     def release(self) -> None:
         """Without a backward pass nothing else frees the gathered weights, and the next pass would reuse them."""
@@ -40,12 +45,21 @@ class Network(nn.Module):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
+    def reduce_gradients(self, now: bool) -> None:
+        """Whether the next backward pass reduces them over the ranks. Else each rank adds up whole ones, in float32."""
+        cast(FSDPModule, self).set_requires_gradient_sync(now)
+
     def _hidden(self, token_ids: Tensor, bundles: list[Bundle], sources: Tensor) -> Tensor:
         packed = Packed(bundles, token_ids.device)
-        return hidden_states(self.model, token_ids, packed.positions, packed)[sources]
+        attend = packed.flash if self.has_compiled_blocks else packed
+        return hidden_states(self.model, token_ids, packed.positions, attend)[sources]
 
 
 class Policy(Network):
+    def __init__(self, model: PreTrainedModel, head: Head) -> None:
+        super().__init__(model)
+        self._head = head
+
     def forward(
         self,
         token_ids: Tensor,
@@ -56,8 +70,7 @@ class Policy(Network):
         entropy_learns: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
-        hidden = self._hidden(token_ids, bundles, sources)
-        return logprobs_and_entropy(self.model, hidden, targets, temperature, entropy_learns)
+        return self._head(self.model, self._hidden(token_ids, bundles, sources), targets, temperature, entropy_learns)
 
     def check_packed(self, name: str, device: torch.device) -> None:
         loading.check_packed(self.model, name, device)
@@ -70,29 +83,92 @@ class Critic(Network):
         return values.float().sum(-1)
 
 
-def policy(spec: JobSpec, mesh: DeviceMesh, device: torch.device) -> Policy:
-    network = Policy(_body(spec, torch.float32))
-    _shard_and_fill(network, spec, mesh, device)
-    register_fsdp_forward_method(network, "check_packed")
-    with torch.no_grad():
-        network.check_packed(spec.model.location, device)
-    network.release()
-    return network
+class Builder:
+    """Makes a job's networks, all sharded and run in the same way."""
 
+    def __init__(self, spec: JobSpec, settings: TrainerSettings, mesh: DeviceMesh, device: torch.device) -> None:
+        self._spec, self._settings, self._mesh, self._device = spec, settings, mesh, device
+        self._skeleton = source.skeleton(spec.model)
+        self._dtype = getattr(torch, roles.compute_dtype(spec))
+        compiles = spec.trainer.compile and attention.has_flash(device, self._dtype)
+        self._head = Head(compiles, recomputes=settings.gradient_checkpointing)
+        # Other attention loops over sequences, and experts over their tokens, so neither makes one graph.
+        shape = ModelShape.of(self._skeleton)
+        traceable = shape.flash and not shape.experts_per_token and self._skeleton._can_compile_fullgraph
+        self._compiles_blocks = compiles and traceable
 
-def reference(spec: JobSpec, mesh: DeviceMesh, device: torch.device) -> Policy:
-    network = Policy(_body(spec, getattr(torch, roles.compute_dtype(spec)))).requires_grad_(False)
-    _shard_and_fill(network, spec, mesh, device)
-    return network
+    def policy(self) -> Policy:
+        network = Policy(self._body(torch.float32), self._head)
+        self._shard_and_fill(network)
+        register_fsdp_forward_method(network, "check_packed")
+        with torch.no_grad():
+            network.check_packed(self._spec.model.location, self._device)
+        network.release()
+        self._wrap_blocks(network)
+        return network
 
+    def reference(self) -> Policy:
+        network = Policy(self._body(self._dtype), self._head).requires_grad_(False)
+        self._shard_and_fill(network)
+        self._wrap_blocks(network)
+        return network
 
-def critic(spec: JobSpec, mesh: DeviceMesh, device: torch.device) -> Critic:
-    """The policy's first weights, under a head that begins by saying 0."""
-    model = _body(spec, torch.float32)
-    model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
-    network = Critic(model)
-    _shard_and_fill(network, spec, mesh, device, next(name for name, each in model.named_modules() if each is head))
-    return network
+    def critic(self) -> Critic:
+        """The policy's first weights, under a head that begins by saying 0."""
+        model = self._body(torch.float32)
+        model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
+        network = Critic(model)
+        self._shard_and_fill(network, next(name for name, each in model.named_modules() if each is head))
+        self._wrap_blocks(network)
+        return network
+
+    def _body(self, dtype: torch.dtype) -> PreTrainedModel:
+        model, adapters = loading.hollow(self._spec.model, dtype), self._spec.model.lora
+        return lora.adapt(model, adapters).eval() if adapters else model
+
+    def _wrap_blocks(self, network: Network) -> None:
+        """Inside FSDP's hooks, so that neither the compiler nor the recomputation meets a collective."""
+        for block in blocks(network.model):
+            if self._compiles_blocks:
+                block.forward = functools.partial(compiled(_run_block), block.forward)
+            # Around the compiled code, since transformers' layers have side effects that it refuses to recompute.
+            if self._settings.gradient_checkpointing:
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        network.has_compiled_blocks = self._compiles_blocks
+
+    def _shard_and_fill(self, network: Network, blank: str = "") -> None:
+        """Parameters keep their precision, and are cast as they are gathered. The module `blank` starts at 0."""
+        model, buffers, device, settings = network.model, dict(network.named_buffers()), self._device, self._settings
+        # The compiler fuses them itself, and would take each block with replaced norms for a new one.
+        if not self._compiles_blocks and device.type == "cuda":
+            fuse_norms(model)
+        # Inputs are left alone: the model chooses the precision of its position embeddings.
+        precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
+        shard = functools.partial(fully_shard, mesh=self._mesh, mp_policy=precision, offload_policy=offload)
+        for block in blocks(model):
+            shard(block, reshard_after_forward=not settings.keeps_gathered)
+        shard(network, reshard_after_forward=False)
+        cast(FSDPModule, network).set_reshard_after_backward(not settings.keeps_gathered)
+        network.to_empty(device="cpu" if settings.offload else device)
+        for name, buffer in buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(owner), attribute, buffer.to(device))
+        self._fill(model, blank)
+
+    def _fill(self, model: PreTrainedModel, blank: str) -> None:
+        stored, seed = StoredWeights(self._spec.model, self._skeleton), self._spec.training.seed
+        for name, parameter in model.named_parameters():
+            rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
+            if ".lora_A." in name:
+                # As peft draws them, but the same for any number of ranks.
+                draw = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed}/{name}".encode()))
+                bound = parameter.shape[1] ** -0.5
+                part.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=draw)[rows])
+            elif ".lora_B." in name or name.rpartition(".")[0] == blank:
+                part.zero_()
+            else:
+                part.copy_(stored.read(lora.own_name(name), rows))
 
 
 def local(tensor: Any) -> Tensor:
@@ -105,41 +181,6 @@ def first_row(parameter: Tensor) -> int:
     return dist.get_rank() * math.ceil(len(parameter) / dist.get_world_size())
 
 
-def _body(spec: JobSpec, dtype: torch.dtype) -> PreTrainedModel:
-    model = loading.hollow(spec.model, dtype)
-    return lora.adapt(model, spec.model.lora).eval() if spec.model.lora else model
-
-
-def _shard_and_fill(network: Network, spec: JobSpec, mesh: DeviceMesh, device: torch.device, blank: str = "") -> None:
-    """Parameters keep their precision, and are cast as they are gathered. Those of the module `blank` start at 0."""
-    model, buffers = network.model, dict(network.named_buffers())
-    if device.type == "cuda":
-        fuse_norms(model)
-    # Inputs are left alone: the model chooses the precision of its position embeddings.
-    compute = getattr(torch, roles.compute_dtype(spec))
-    precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if spec.trainer.offload else OffloadPolicy()
-    shard = functools.partial(fully_shard, mesh=mesh, mp_policy=precision, offload_policy=offload)
-    reshard = spec.trainer.offload or mesh.size() > 1
-    for layer in [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]:
-        if spec.training.gradient_checkpointing:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        shard(layer, reshard_after_forward=reshard)
-    shard(network, reshard_after_forward=False)
-    network.to_empty(device="cpu" if spec.trainer.offload else device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(network.get_submodule(owner), attribute, buffer.to(device))
-
-    stored = StoredWeights(spec.model, source.skeleton(spec.model))
-    for name, parameter in model.named_parameters():
-        rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
-        if ".lora_A." in name:
-            # As peft draws them, but the same for any number of ranks.
-            draw = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{spec.training.seed}/{name}".encode()))
-            bound = parameter.shape[1] ** -0.5
-            part.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=draw)[rows])
-        elif ".lora_B." in name or name.rpartition(".")[0] == blank:
-            part.zero_()
-        else:
-            part.copy_(stored.read(lora.own_name(name), rows))
+def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """One function for all blocks, so that they share its compiled code."""
+    return forward(*args, **kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.node import Node
-from kuberl.trainer.staging import Piece, Staging
+from kuberl.trainer.staging import Piece, Staging, snapshot
 from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader, SharedRange
 from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Member
@@ -19,8 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class Publisher:
-    def __init__(self, node: Node, layout: Layout, rank: int, ranks: int, size: int) -> None:
-        """`size` is that of this rank's shards, in bytes."""
+    def __init__(
+        self, node: Node, layout: Layout, rank: int, ranks: int, size: int, *, snapshots: bool = False
+    ) -> None:
+        """`size` is that of this rank's shards, in bytes.
+
+        With `snapshots`, training waits only for a copy of them, and they are compared in the background. That suits a
+        GPU, which would stand idle meanwhile. On a CPU the comparison would take the same cores either way.
+        """
+        self._snapshots, self._snapshot = snapshots, list[tuple[int, Tensor]]()
         self._node, self._layout, self._rank, self._ranks = node, layout, rank, ranks
         self._staging, self._pieces = Staging(size), list[Piece]()
         self._shares_memory = self._staging.memory is not None
@@ -43,7 +50,10 @@ class Publisher:
         """Blocks. It is all that training waits for."""
         self._base = self._taken[1] if self._taken[0] == broadcast.id else ""
         self._taken = ("", "")
-        self._pieces = self._staging.update(shards, compare=bool(self._base))
+        if self._snapshots:
+            self._snapshot = snapshot(shards)
+        else:
+            self._pieces = self._staging.update(shards, compare=bool(self._base))
 
     def start(self, broadcast: Member, version: int, publication: str) -> None:
         beside = self._shares_memory and broadcast.address.rpartition(":")[0].strip("[]") == self._node.placement.host
@@ -73,6 +83,9 @@ class Publisher:
                 yield part
 
     async def _send(self, broadcast: Member, header: ShardHeader) -> None:
+        if self._snapshots:
+            self._pieces = await asyncio.to_thread(self._staging.update, self._snapshot, compare=bool(self._base))
+            self._snapshot = []
         header.checksum = await asyncio.to_thread(checksum, self._staging.data)
         if self._link and self._link.address != broadcast.address:
             await self._hang_up()

@@ -1,6 +1,6 @@
 """This rank's one copy of its shards on the host. Each version is written over the last, and its changes noted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -28,12 +28,12 @@ class Staging:
         self.data, self.memory = shared.allocate(size)
 
     def update(self, shards: Iterable[tuple[int, Tensor]], *, compare: bool) -> list[Piece]:
-        """`shards` are bytes, each with its offset, and come in the same order every time."""
+        """`shards` are bytes on the host, each with its offset, and come in the same order every time."""
         pieces, source = list[Future[Piece]](), 0
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
-            for offset, bucket in _on_the_host(shards):
-                for start in range(0, len(bucket), FRAME_BYTES):
-                    new = bucket[start : start + FRAME_BYTES]
+            for offset, data in shards:
+                for start in range(0, len(data), FRAME_BYTES):
+                    new = data[start : start + FRAME_BYTES]
                     pieces.append(threads.submit(self._write, new, offset + start, source, compare))
                     source += len(new)
                     if len(pieces) > _FRAMES_AHEAD:
@@ -48,18 +48,13 @@ class Staging:
         return Piece(offset, source, len(new), frame)
 
 
-def _on_the_host(shards: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[int, Tensor]]:
-    """From a GPU, each bucket crosses into pinned memory while the one before it is being compared."""
-    crossing: list[tuple[int, Tensor]] = []
-    for offset, data in shards:
-        for start in range(0, len(data), BUCKET_BYTES):
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            arrived, crossing = (
-                crossing,
-                [(offset + start, data[start : start + BUCKET_BYTES].to("cpu", non_blocking=True))],
-            )
-            yield from arrived
+def snapshot(shards: Iterable[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+    """A copy on the host. From a GPU it goes to pinned memory at the speed of the bus, with one wait at the end."""
+    copies = [
+        (offset + start, data[start : start + BUCKET_BYTES].to("cpu", non_blocking=True, copy=True))
+        for offset, data in shards
+        for start in range(0, len(data), BUCKET_BYTES)
+    ]
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    yield from crossing
+    return copies

@@ -34,6 +34,7 @@ class Member(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     WORKING_ON_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique to one start of one process."""
     role: _builtins.str
@@ -47,6 +48,8 @@ class Member(_message.Message):
     """Set on the last heartbeat of a process that is about to exit."""
     stopping: _builtins.bool
     """Trainer: it has been told to stop, and would like its gang to save first."""
+    capacity: _builtins.int
+    """Rollout: how many requests its engine runs at once. 0 leaves that to the coordinator."""
     @_builtins.property
     def weights(self) -> Global___WeightsId:
         """Rollout: the weights that it serves."""
@@ -73,10 +76,11 @@ class Member(_message.Message):
         leaving: _builtins.bool = ...,
         stopping: _builtins.bool = ...,
         working_on: _abc.Iterable[_builtins.str] | None = ...,
+        capacity: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,6 +180,7 @@ class TrainerState(_message.Message):
     EXPORTED_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
+    MICRO_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The steps that its weights have taken."""
     saved: _builtins.int
@@ -185,6 +190,8 @@ class TrainerState(_message.Message):
     exported: _builtins.bool
     """Whether it has written this version as the run's final model."""
     incarnation: _builtins.int
+    micro_batch_tokens: _builtins.int
+    """The most tokens that it puts in a micro-batch, unless an order says fewer."""
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepReport]:
         """Steps that the coordinator has not yet acknowledged with Order.recorded."""
@@ -198,10 +205,11 @@ class TrainerState(_message.Message):
         exported: _builtins.bool = ...,
         reports: _abc.Iterable[Global___StepReport] | None = ...,
         incarnation: _builtins.int = ...,
+        micro_batch_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exported", b"exported", "incarnation", b"incarnation", "published_to", b"published_to", "reports", b"reports", "saved", b"saved", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exported", b"exported", "incarnation", b"incarnation", "micro_batch_tokens", b"micro_batch_tokens", "published_to", b"published_to", "reports", b"reports", "saved", b"saved", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,7 +292,7 @@ class Order(_message.Message):
     recorded: _builtins.int
     """The last step in metrics.jsonl."""
     max_tokens_per_micro_batch: _builtins.int
-    """For TRAIN, if set: a lower limit than the manifest's, since this step has killed a trainer."""
+    """For TRAIN, if set: a lower limit than the trainer's own, since this step has killed a trainer."""
     @_builtins.property
     def settings(self) -> Global___StepSettings:
         """For TRAIN."""
@@ -511,6 +519,51 @@ class ModelFiles(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelFiles: _TypeAlias = ModelFiles  # noqa: Y015
+
+@_typing.final
+class LengthsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LengthsRequest: _TypeAlias = LengthsRequest  # noqa: Y015
+
+@_typing.final
+class SequenceLengths(_message.Message):
+    """In tokens, prompt included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPECTED_FIELD_NUMBER: _builtins.int
+    LONGEST_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    expected: _builtins.int
+    """The longest prompt with a whole response."""
+    longest: _builtins.int
+    """The most that any sequence can have."""
+    step: _builtins.int
+    """The run's last journalled step."""
+    def __init__(
+        self,
+        *,
+        expected: _builtins.int = ...,
+        longest: _builtins.int = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected", "longest", b"longest", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SequenceLengths: _TypeAlias = SequenceLengths  # noqa: Y015
 
 @_typing.final
 class StatusRequest(_message.Message):

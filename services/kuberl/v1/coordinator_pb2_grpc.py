@@ -50,6 +50,11 @@ class CoordinatorStub:
                 request_serializer=kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.SerializeToString,
                 response_deserializer=kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.FromString,
                 _registered_method=True)
+        self.GetLengths = channel.unary_unary(
+                '/kuberl.v1.Coordinator/GetLengths',
+                request_serializer=kuberl_dot_v1_dot_coordinator__pb2.LengthsRequest.SerializeToString,
+                response_deserializer=kuberl_dot_v1_dot_coordinator__pb2.SequenceLengths.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/kuberl.v1.Coordinator/Status',
                 request_serializer=kuberl_dot_v1_dot_coordinator__pb2.StatusRequest.SerializeToString,
@@ -82,6 +87,13 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLengths(self, request, context):
+        """What a trainer rank or a replica needs to know of the data in order to plan its GPU's memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -105,6 +117,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.GetModel,
                     request_deserializer=kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.FromString,
                     response_serializer=kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.SerializeToString,
+            ),
+            'GetLengths': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLengths,
+                    request_deserializer=kuberl_dot_v1_dot_coordinator__pb2.LengthsRequest.FromString,
+                    response_serializer=kuberl_dot_v1_dot_coordinator__pb2.SequenceLengths.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -194,6 +211,33 @@ class Coordinator:
             '/kuberl.v1.Coordinator/GetModel',
             kuberl_dot_v1_dot_coordinator__pb2.ModelRequest.SerializeToString,
             kuberl_dot_v1_dot_coordinator__pb2.ModelFiles.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLengths(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kuberl.v1.Coordinator/GetLengths',
+            kuberl_dot_v1_dot_coordinator__pb2.LengthsRequest.SerializeToString,
+            kuberl_dot_v1_dot_coordinator__pb2.SequenceLengths.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class CoordinatorStub:
     """Tells the trainer what to do next, after a short wait if there is nothing. A TRAIN order is followed by its batch."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.ModelRequest, _coordinator_pb2.ModelFiles]
     """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
+    GetLengths: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.LengthsRequest, _coordinator_pb2.SequenceLengths]
+    """What a trainer rank or a replica needs to know of the data in order to plan its GPU's memory."""
     Status: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.StatusRequest, _coordinator_pb2.JobStatus]
 
 @_typing.type_check_only
@@ -52,6 +54,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """Tells the trainer what to do next, after a short wait if there is nothing. A TRAIN order is followed by its batch."""
     GetModel: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.ModelRequest, _coordinator_pb2.ModelFiles]  # type: ignore[assignment]
     """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
+    GetLengths: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.LengthsRequest, _coordinator_pb2.SequenceLengths]  # type: ignore[assignment]
+    """What a trainer rank or a replica needs to know of the data in order to plan its GPU's memory."""
     Status: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.StatusRequest, _coordinator_pb2.JobStatus]  # type: ignore[assignment]
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
@@ -80,6 +84,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.ModelFiles, _abc.Awaitable[_coordinator_pb2.ModelFiles]]:
         """For a job with model.from: what a replica needs in order to build the model. It has no weights in it."""
+
+    @_abc_1.abstractmethod
+    def GetLengths(
+        self,
+        request: _coordinator_pb2.LengthsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.SequenceLengths, _abc.Awaitable[_coordinator_pb2.SequenceLengths]]:
+        """What a trainer rank or a replica needs to know of the data in order to plan its GPU's memory."""
 
     @_abc_1.abstractmethod
     def Status(

@@ -6,8 +6,9 @@ It stands apart from any default process group, and is thrown away and rebuilt r
 import asyncio
 import os
 import socket
+import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any
 
@@ -37,17 +38,17 @@ def join_rendezvous(address: str, timeout: timedelta) -> dist.TCPStore:
 
 
 class Collective:
-    """Blocking calls run in a thread of its own, and write only to its buckets.
+    """All that can block, every use of a GPU included, runs in a thread of its own and writes only to its own buckets.
 
-    So a caller can walk away from a collective that hangs, and at once use its memory for something else.
+    So heartbeats go on while a collective hangs, and a caller can walk away from it and at once reuse its memory.
     """
 
     def __init__(self, seat: Seat, host: str, store: dist.Store | None = None) -> None:
         self.seat = seat
-        self._device = torch.device("cuda", 0) if seat.backend == "nccl" else torch.device("cpu")
-        self._buckets = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, device=self._device)
         self._thread = ThreadPoolExecutor(1, "collective")
         self._group: Any = None
+        self._buckets = torch.empty(0)  # on the host
+        self._on_device: Tensor | None = None  # for NCCL
         self._closed = False
         self._joined = self._thread.submit(self._join, host, store)
 
@@ -57,12 +58,10 @@ class Collective:
         sends, crossing = self.seat.rank == 0, deque[tuple[Future[None], Tensor, Tensor]]()
         for index, part in enumerate([*data.split(BUCKET_BYTES), None]):
             if part is not None:
-                bucket = self._buckets[index % 2][: len(part)]
-                if sends:
-                    # A sender's data is only read, so gloo can have it as it is.
-                    bucket = part if part.device == bucket.device else bucket.copy_(part)
+                # A sender's data is only read, so the thread can have it as it is.
+                bucket = part if sends else self._buckets[index % 2][: len(part)]
                 crossing.append((self._thread.submit(self._broadcast, bucket), part, bucket))
-            # One bucket is copied while the other crosses.
+            # One bucket is copied out while the other crosses.
             if index:
                 crossed, target, bucket = crossing.popleft()
                 await asyncio.wrap_future(crossed)
@@ -70,30 +69,46 @@ class Collective:
                     target.copy_(bucket)
 
     def close(self) -> None:
+        """Returns at once. The abort has a thread of its own, since the call that it ends holds the other."""
         self._closed = True
-        self._thread.submit(self._leave)
-        self._thread.shutdown(wait=False)
+        threading.Thread(target=self._leave, name="collective-abort", daemon=True).start()
 
     def _join(self, host: str, store: dist.Store | None) -> None:
-        seat = self.seat
+        seat, nccl = self.seat, self.seat.backend == "nccl"
         store = dist.PrefixStore(seat.group, store or join_rendezvous(seat.rendezvous, TIMEOUT))
-        if seat.backend == "nccl":
+        if nccl:
             # By default a time-out ends the whole process; 2 ends only the communicator.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
-            torch.cuda.set_device(self._device)
-            nccl = dist.ProcessGroupNCCL.Options()
-            nccl._timeout = TIMEOUT
-            self._group = dist.ProcessGroupNCCL(store, seat.rank, seat.size, nccl)
+            torch.cuda.set_device(0)
+            # On the default stream, an engine's kernels would wait for the broadcast too.
+            torch.cuda.set_stream(torch.cuda.Stream())
+            self._on_device = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cuda")
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = TIMEOUT
+            self._group = dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)
         else:
             gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             gloo._devices, gloo._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], TIMEOUT
             self._group = dist.ProcessGroupGloo(store, seat.rank, seat.size, gloo)
+        if seat.rank:
+            self._buckets = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, pin_memory=nccl)
 
     def _broadcast(self, bucket: Tensor) -> None:
-        if not self._closed:  # or one that was queued behind a failure would wait out a time-out of its own
+        if self._closed:  # or one that was queued behind a failure would wait out a time-out of its own
+            return
+        if self._on_device is None:
             self._group.broadcast(bucket, 0).wait(TIMEOUT)
+            return
+        on_device, sends = self._on_device[: len(bucket)], self.seat.rank == 0
+        if sends:
+            on_device.copy_(bucket)
+        self._group.broadcast(on_device, 0).wait(TIMEOUT)
+        if not sends:
+            bucket.copy_(on_device)
 
     def _leave(self) -> None:
+        wait([self._joined])
         if self._group is not None:
             self._group.abort()
-        self._group = None
+        self._thread.shutdown()
+        self._group = self._on_device = None

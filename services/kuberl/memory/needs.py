@@ -1,0 +1,152 @@
+"""Estimates of what a role holds at its peak, given its settings. All sizes are in bytes."""
+
+import math
+from dataclasses import dataclass
+
+from kuberl.memory.shape import ModelShape
+from kuberl.models import lora
+from kuberl.spec import roles
+from kuberl.spec.job import JobSpec
+
+GIB = 1 << 30
+# Of each process on a GPU: the CUDA context, the libraries' workspaces and NCCL's buffers.
+CUDA_RUNTIME = GIB
+# Python, torch and the model's code, in each process.
+HOST_RUNTIME = 2 * GIB
+DEFAULT_MICRO_BATCH_TOKENS = 4096
+_CUDA_GRAPHS = GIB
+# The most that one chunk of the trainer's logits takes, with its temporaries.
+_LOGIT_CHUNK = 5 * GIB // 4
+_WIDTH = {"float32": 4, "bfloat16": 2}
+
+# Bytes, by what they are for.
+Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    offload: bool
+    # Whole weights and gradients stay on each rank, so that an update gathers and reduces them once.
+    keeps_gathered: bool
+
+    @classmethod
+    def unplanned(cls, spec: JobSpec) -> "TrainerSettings":
+        """With no card to plan for, as on a CPU."""
+        offload = bool(spec.trainer.offload)
+        return cls(
+            spec.training.max_tokens_per_micro_batch or DEFAULT_MICRO_BATCH_TOKENS,
+            bool(spec.training.gradient_checkpointing),
+            offload,
+            keeps_gathered=spec.trainer.ranks == 1 and not offload,
+        )
+
+
+def tokens_in_an_update(spec: JobSpec, longest: int) -> int:
+    """The most that one rank can be given."""
+    episodes = spec.algorithm.groups_per_step * spec.algorithm.group_size
+    return math.ceil(episodes / spec.trainer.ranks) * longest
+
+
+def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, longest: int) -> Parts:
+    """Of one rank."""
+    width = _WIDTH[roles.compute_dtype(spec)]
+    if settings.keeps_gathered:
+        other_ranks_gradients = 4 * _trained(shape, spec) * (spec.trainer.ranks - 1) // spec.trainer.ranks
+        gathered = width * (shape.parameters + _adapters(shape, spec)) + other_ranks_gradients
+    else:
+        gathered = width * (shape.embedding_parameters + 2 * shape.block_parameters)
+    # Gradients come in the compute precision, and are then copied to float32.
+    in_flight = (width + 4) * min(shape.embedding_parameters + shape.block_parameters, _trained(shape, spec))
+
+    packed = min(settings.micro_batch_tokens, tokens_in_an_update(spec, longest))
+    activations = max(
+        _activations(shape, spec, settings, packed, longest, replies=spec.algorithm.group_size),
+        _activations(shape, spec, settings, longest, longest, replies=1),
+    )
+    state = 0 if settings.offload else _trainer_state(shape, spec)
+    return {"weights and optimiser": state + gathered + in_flight, "activations": activations}
+
+
+def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
+    """Of one rank, beside what it has on its device."""
+    # From a GPU a version is first copied to pinned memory, whose blocks are rounded up to a power of two.
+    copies = 3 if spec.trainer.gpus else 1
+    staging = copies * served_bytes(shape, spec) // spec.trainer.ranks if spec.generates else 0
+    return HOST_RUNTIME + staging + (_trainer_state(shape, spec) if offload else 0)
+
+
+def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, replies: int) -> int:
+    """For the backward pass, of each token. `replies` is how many may share a prompt."""
+    width = _WIDTH[roles.compute_dtype(spec)]
+    flash = shape.flash and width == 2
+    queries = shape.heads * shape.head_size
+    keys = shape.key_heads * shape.head_size if flash else queries
+    # Each reply's keys and values begin with a copy of its prompt's.
+    attention = 3 * queries + 2 * keys * (1 + replies)
+    mlp = 4 * shape.mlp + 3 * shape.experts_per_token * shape.hidden
+    scores = shape.heads * longest * (2 * width + 4) if shape.softcap else 0
+    return width * (shape.norm_values + 3 * shape.hidden + attention + mlp) + scores
+
+
+def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tokens: int, *, vllm: bool) -> Parts:
+    """Of one GPU, without the KV cache. The engine runs so many sequences and tokens at once."""
+    width, gpus, arguments = _WIDTH[roles.serving_dtype(spec)], max(spec.rollout.gpus, 1), spec.rollout.engine_args
+    offloaded = arguments.get("cpu_offload_gb") if vllm else 0
+    weights = served_bytes(shape, spec) // gpus - int(offloaded * GIB if isinstance(offloaded, int | float) else 0)
+    forward = width * batched_tokens * (3 * shape.mlp // gpus + (6 + shape.experts_per_token) * shape.hidden)
+    # Sampling with top-p sorts a float32 copy of the logits, with 64-bit indices.
+    working = forward + 24 * sequences * shape.vocabulary
+    if vllm:
+        # An update builds each layer anew before it overwrites the old one.
+        working += width * max(shape.block_parameters, shape.vocabulary * shape.hidden) // gpus
+        working += 0 if arguments.get("enforce_eager") else _CUDA_GRAPHS
+    return {"weights": max(weights, 0), "working memory": working}
+
+
+def cache_bytes(shape: ModelShape, spec: JobSpec, tokens: int, beyond_window: int | None = None) -> int:
+    """Of one sequence on one GPU. With `beyond_window`, a sliding layer keeps only so many tokens past its window."""
+    quantised = str(spec.rollout.engine_args.get("kv_cache_dtype")).startswith("fp8")
+    width = 1 if quantised else _WIDTH[roles.serving_dtype(spec)]
+    key_heads = math.ceil(shape.key_heads / max(spec.rollout.gpus, 1))
+    kept = (
+        min(tokens, window + beyond_window) if window and beyond_window is not None else tokens
+        for window in shape.windows
+    )
+    return 2 * width * key_heads * shape.head_size * sum(kept)
+
+
+def served_bytes(shape: ModelShape, spec: JobSpec) -> int:
+    return _WIDTH[roles.serving_dtype(spec)] * shape.parameters
+
+
+def _adapters(shape: ModelShape, spec: JobSpec) -> int:
+    if not (settings := spec.model.lora):
+        return 0
+    return settings.rank * sum(shape.linear_layers[name] for name in lora.targets(shape.linear_layers, settings))
+
+
+def _trained(shape: ModelShape, spec: JobSpec) -> int:
+    return _adapters(shape, spec) or shape.parameters
+
+
+def _trainer_state(shape: ModelShape, spec: JobSpec) -> int:
+    """One rank's shards: float32 weights and, for those that learn, a gradient and AdamW's two moments."""
+    networks = 2 if spec.algorithm.critic else 1
+    state = networks * (4 * (shape.parameters + _adapters(shape, spec)) + 12 * _trained(shape, spec))
+    if spec.algorithm.kl_coefficient and not spec.model.lora:
+        state += _WIDTH[roles.compute_dtype(spec)] * shape.parameters
+    return state // spec.trainer.ranks
+
+
+def _activations(
+    shape: ModelShape, spec: JobSpec, settings: TrainerSettings, tokens: int, longest: int, replies: int
+) -> int:
+    width, block = _WIDTH[roles.compute_dtype(spec)], kept_by_a_block(shape, spec, longest, replies)
+    # One block more than is kept, for the gradients of the block that the backward pass has reached.
+    if settings.gradient_checkpointing:
+        of_a_token = shape.layers * width * shape.hidden + 2 * block
+    else:
+        of_a_token = (shape.layers + 1) * block + width * shape.vocabulary
+    return tokens * of_a_token + min(20 * tokens * shape.vocabulary, _LOGIT_CHUNK)

@@ -1,0 +1,218 @@
+"""The memory plan: the fastest settings with which a job fits its cards. No I/O here.
+
+A plan changes speed and memory, and never a row, an episode or a gradient. It goes by a card's whole size and not by
+what is free, so every process of a job arrives at the same plan.
+"""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from kuberl.memory import needs
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.needs import CUDA_RUNTIME, GIB, HOST_RUNTIME, Parts, TrainerSettings
+from kuberl.memory.shape import Lengths, ModelShape
+from kuberl.spec.job import JobSpec
+from kuberl.spec.roles import Mode
+
+# The share of a card that a plan fills. The rest is for fragmentation, and for the error of the estimates.
+FILL = 0.9
+# Below the middle size, kernels are so short that checkpointing with larger micro-batches is faster.
+SMALLEST_MICRO_BATCH, EFFICIENT_MICRO_BATCH, LARGEST_MICRO_BATCH = 256, 2048, 32_768
+# The KV cache's share of a card that the trainer is on too, unless that would force the trainer to offload.
+SHARED_CACHE = 0.15
+# The embedded engine's limits. Its cache reserves up to twice the tokens that are in use.
+EMBEDDED_SEQUENCES, EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS = 128, 2048, 65_536
+# vLLM hands out its cache in blocks, and keeps one back.
+_BLOCK_SLACK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a plan depends on."""
+
+    shape: ModelShape
+    spec: JobSpec
+    lengths: Lengths
+    hardware: Hardware
+    vllm: bool  # else the embedded engine
+    mode: Mode = "train"
+
+
+@dataclass(frozen=True)
+class TrainerPlan:
+    settings: TrainerSettings
+    longest: int  # the longest sequence that it is planned for
+    device: Parts  # of each rank
+    host: int
+    fits: bool = True
+
+
+@dataclass(frozen=True)
+class ReplicaPlan:
+    engine_args: dict[str, JsonValue]  # for vLLM, beside the user's own
+    cache_tokens: int
+    device: Parts  # of each GPU
+    host: int
+    fits: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    trainer: TrainerPlan | None
+    replica: ReplicaPlan | None
+    broadcast_host: int
+
+    @property
+    def fits(self) -> bool:
+        return all(role.fits for role in (self.trainer, self.replica) if role)
+
+
+def plan(problem: Problem) -> Plan:
+    """What the user has set is kept. If nothing fits, the plan has the leanest settings that are allowed."""
+    spec, shared = problem.spec, problem.hardware.shared
+    engine = _Engine(problem) if spec.generates and problem.mode != "replay" else None
+    trainer = None
+    if problem.mode != "evaluate":
+        trainer = _plan_trainer(problem, engine.claims() if engine and shared else [0])
+    replica = engine.plan(trainer if shared else None) if engine else None
+    # Broadcast holds a second version while a push is slower than a step.
+    return Plan(trainer, replica, 2 * needs.served_bytes(problem.shape, spec) + HOST_RUNTIME)
+
+
+def allocator_share(problem: Problem, made: Plan, role: str) -> float:
+    """The share of a shared card that a role's tensors may take: its own part, and half of what nobody was given."""
+    card = problem.hardware.trainer_card
+    assert card and made.trainer and made.replica
+    spare = card - total(made.trainer.device) - total(made.replica.device)
+    own = made.trainer.device if role == "trainer" else made.replica.device
+    return (total(own) - own["CUDA"] + spare / 2) / card
+
+
+def total(parts: Parts) -> int:
+    return sum(parts.values())
+
+
+def _plan_trainer(problem: Problem, claims: Sequence[int]) -> TrainerPlan:
+    """`claims` is what a replica on the same card would take, from the most to the least."""
+    shape, spec, lengths, host = problem.shape, problem.spec, problem.lengths, problem.hardware.host
+    card = problem.hardware.trainer_card if spec.trainer.gpus else None
+
+    def planned(longest: int, settings: TrainerSettings) -> TrainerPlan:
+        device = needs.trainer_device(shape, spec, settings, longest) | ({"CUDA": CUDA_RUNTIME} if card else {})
+        return TrainerPlan(settings, longest, device, needs.trainer_host(shape, spec, offload=settings.offload))
+
+    def peak(longest: int, settings: TrainerSettings) -> int:
+        return total(planned(longest, settings).device)
+
+    if card is None:
+        return planned(lengths.longest, TrainerSettings.unplanned(spec))
+    can_offload = not host or needs.trainer_host(shape, spec, offload=True) * spec.trainer.ranks_per_replica <= host
+    offloads = [False, True] if spec.trainer.offload is None and can_offload else [bool(spec.trainer.offload)]
+    for offload, claim in itertools.product(offloads, claims):
+        for longest, rising in _candidates(spec, lengths, offload):
+            if fitting := bisect.bisect(rising, FILL * card - claim, key=functools.partial(peak, longest)):
+                return dataclasses.replace(planned(longest, rising[fitting - 1]), fits=can_offload or not offload)
+    # These are the leanest settings. An estimate that only eats into the margin is no reason to refuse a job.
+    fits = peak(longest, rising[0]) + claims[-1] <= card and (can_offload or not offload)
+    return dataclasses.replace(planned(longest, rising[0]), fits=fits)
+
+
+def _candidates(spec: JobSpec, lengths: Lengths, offload: bool) -> Iterator[tuple[int, list[TrainerSettings]]]:
+    """From the fastest way to train to the leanest. Each comes at rising micro-batch sizes, with a sequence length."""
+    training = spec.training
+    update = needs.tokens_in_an_update(spec, lengths.longest)
+    largest = min(math.ceil(update / SMALLEST_MICRO_BATCH) * SMALLEST_MICRO_BATCH, LARGEST_MICRO_BATCH)
+
+    def sized(smallest: int, checkpointing: bool, keeps_gathered: bool) -> list[TrainerSettings]:
+        given = training.max_tokens_per_micro_batch
+        sizes = [given] if given else range(min(smallest, largest), largest + 1, SMALLEST_MICRO_BATCH)
+        return [TrainerSettings(size, checkpointing, offload, keeps_gathered) for size in sizes]
+
+    # With offload every micro-batch moves the whole model, so larger ones are worth the recomputation.
+    checkpointings = [True] if offload else [False, True]
+    if training.gradient_checkpointing is not None:
+        checkpointings = [training.gradient_checkpointing]
+    for checkpointing, keeps_gathered in itertools.product(checkpointings, [False] if offload else [True, False]):
+        yield lengths.longest, sized(EFFICIENT_MICRO_BATCH, checkpointing, keeps_gathered)
+    # Episodes with no limit of their own seldom fill the context, so that case alone forces no offload.
+    for longest in dict.fromkeys([lengths.longest, lengths.expected]):
+        yield longest, sized(SMALLEST_MICRO_BATCH, checkpointings[-1], False)
+
+
+class _Engine:
+    """What a replica needs whatever its neighbour does, and its plan once that is known."""
+
+    def __init__(self, problem: Problem) -> None:
+        shape, spec, lengths, vllm = problem.shape, problem.spec, problem.lengths, problem.vllm
+        card = problem.hardware.rollout_card if spec.rollout.gpus else None
+        self._spec, self._card, self._vllm = spec, card, vllm
+        self._host = needs.served_bytes(shape, spec) + HOST_RUNTIME * (1 + spec.rollout.gpus * vllm)
+        self._token = needs.cache_bytes(shape, spec, 1)
+        self._context = int(self._given("max_model_len") or lengths.longest)
+        if vllm:
+            # vLLM's own defaults for batch work.
+            large = card is not None and card >= 70 * GIB
+            sequences = int(self._given("max_num_seqs") or (1024 if large else 256))
+            batched = int(self._given("max_num_batched_tokens") or (16_384 if large else 8192))
+            # It will not start unless its cache holds one sequence of max_model_len.
+            self._least = needs.cache_bytes(shape, spec, self._context + _BLOCK_SLACK_TOKENS, batched)
+            self._most = max(sequences * self._context * self._token, self._least)
+        else:
+            sequences, batched = EMBEDDED_SEQUENCES, max(EMBEDDED_BATCHED_TOKENS, lengths.expected)
+            self._token *= 2
+            self._least = lengths.expected * self._token
+            self._most = max(EMBEDDED_CACHE_TOKENS * self._token, self._least)
+        self._parts = needs.replica_device(shape, spec, sequences, batched, vllm=vllm)
+        if card:
+            # With NCCL the replica's own process has a context too, beside vLLM's worker.
+            self._parts["CUDA"] = CUDA_RUNTIME * (1 + (vllm and spec.broadcast.gpus > 0))
+
+    def claims(self) -> list[int]:
+        """How much of a shared card it takes: what it would like, then ever less, down to the least."""
+        assert self._card
+        wanted = min(max(int(SHARED_CACHE * self._card), self._least), self._most)
+        given = self._given_cache()
+        # vLLM wants this share to be free when it starts, whatever its cache.
+        checked = int((self._given("gpu_memory_utilization") or 0) * self._card)
+        caches = [max(wanted >> halvings, self._least) for halvings in range(5)] + [self._least]
+        return [max(total(self._parts) + cache, checked) for cache in (caches if given is None else [given])]
+
+    def plan(self, beside: TrainerPlan | None) -> ReplicaPlan:
+        if self._card is None:
+            return ReplicaPlan({}, EMBEDDED_CACHE_TOKENS, self._parts | {"KV cache": self._least}, self._host)
+        left = int(FILL * self._card) - total(self._parts) - (total(beside.device) if beside else 0)
+        given = self._given_cache()
+        # What vLLM does not need for open sequences keeps prefixes, such as those of episodes that are calling a tool.
+        usable = left if self._vllm else min(left, self._most)
+        cache = max(usable, self._least) if given is None else given
+        parts = self._parts | {"KV cache": max(cache, self._least)}
+        fits = total(parts) <= self._card and (cache >= self._least or bool(self._given("kv_cache_memory_bytes")))
+        arguments: dict[str, JsonValue] = {"max_model_len": self._context}
+        # On a card of its own, vLLM can measure what a user's gpu_memory_utilization leaves for the cache.
+        if beside or not self._given("gpu_memory_utilization"):
+            arguments["kv_cache_memory_bytes"] = cache
+            # It then only checks that this share is free once it has a CUDA context.
+            share = (total(parts) - parts["CUDA"]) / self._card
+            arguments["gpu_memory_utilization"] = max(math.floor(100 * share), 1) / 100
+        own = self._spec.rollout.engine_args
+        planned = {name: value for name, value in arguments.items() if self._vllm and own.get(name) is None}
+        return ReplicaPlan(planned, cache // self._token, parts, self._host, fits)
+
+    def _given_cache(self) -> int | None:
+        assert self._card
+        if size := self._given("kv_cache_memory_bytes"):
+            return int(size)
+        if share := self._given("gpu_memory_utilization"):
+            return max(int(share * self._card) - total(self._parts), 0)
+        return None
+
+    def _given(self, name: str) -> float | None:
+        value = self._spec.rollout.engine_args.get(name) if self._vllm else None
+        return value if isinstance(value, int | float) and value > 0 else None

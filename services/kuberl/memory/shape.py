@@ -1,0 +1,88 @@
+"""What memory depends on: the sizes of the model, and the lengths of the job's sequences."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from kuberl.models import lora
+from kuberl.models.attention import suits_flash
+from kuberl.models.forward import blocks, is_plain_rms_norm
+
+# Any other norm keeps its input and its normalised output in float32, which is four bfloat16 values for each one.
+_UNFUSED_NORM_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of the job's sequences, in tokens. They differ where only the model's context is sure to end an episode."""
+
+    expected: int  # the longest prompt with a whole response
+    longest: int
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    linear_layers: Mapping[str, int]  # those that LoRA may adapt, each with its inputs plus outputs
+    block_parameters: int  # of the largest block
+    embedding_parameters: int  # all that is outside the blocks
+    layers: int
+    hidden: int
+    mlp: int  # the width of the MLP, or of all the experts that one token goes through
+    experts_per_token: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    norm_values: int  # what a block's norms keep of each token for the backward pass
+    windows: tuple[int | None, ...]  # each layer's sliding window
+    softcap: bool
+    flash: bool  # whether flash attention can run it
+
+    @classmethod
+    def of(cls, skeleton: PreTrainedModel) -> "ModelShape":
+        config, layers = skeleton.config, blocks(skeleton)
+        block_sizes = [sum(each.numel() for each in layer.parameters()) for layer in layers]
+        linear = {name: sum(skeleton.get_parameter(f"{name}.weight").shape) for name in lora.linear_layers(skeleton)}
+
+        def setting(name: str) -> int:
+            return int(getattr(config, name, None) or 0)
+
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        key_heads, head_size = setting("num_key_value_heads") or heads, setting("head_dim") or hidden // heads
+        mlp, experts = setting("intermediate_size") or 4 * hidden, setting("num_experts_per_tok")
+        if experts:
+            mlp = experts * (setting("moe_intermediate_size") or mlp) + setting("shared_expert_intermediate_size")
+        window = setting("sliding_window") or None
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        softcap = getattr(config, "attn_logit_softcapping", None)
+        return cls(
+            parameters=skeleton.num_parameters(),
+            linear_layers=linear,
+            block_parameters=max(block_sizes, default=0),
+            embedding_parameters=skeleton.num_parameters() - sum(block_sizes),
+            layers=config.num_hidden_layers,
+            hidden=hidden,
+            mlp=mlp,
+            experts_per_token=experts,
+            heads=heads,
+            key_heads=key_heads,
+            head_size=head_size,
+            vocabulary=config.vocab_size,
+            norm_values=_norm_values(layers[0], hidden, heads * head_size, key_heads * head_size) if layers else 0,
+            windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+            softcap=bool(softcap),
+            flash=suits_flash(head_size, softcap),
+        )
+
+
+def _norm_values(block: nn.Module, hidden: int, queries: int, keys: int) -> int:
+    total = 0
+    for name, norm in block.named_modules():
+        if type(norm).__name__.endswith("Norm"):
+            width = {"q_norm": queries, "k_norm": keys}.get(name.rpartition(".")[2], hidden)
+            fused = isinstance(norm, nn.LayerNorm) or is_plain_rms_norm(norm)
+            total += width if fused else _UNFUSED_NORM_COPIES * width
+    return total

@@ -1,0 +1,93 @@
+"""Whole jobs on the real vLLM."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from tests.support import audit, tiny
+from tests.support.jobs import pretend_gpus
+from tests.support.stage import call
+from tests.vllm.on_cpu import ENV, PLANNED, ROLLOUT
+
+
+def test_the_whole_loop_as_it_is_planned_for_a_card(project):
+    # A role with a GPU is started afresh, and not forked from the patched launcher.
+    project.patch = pretend_gpus(1, 2)
+    site = project.write("site/sitecustomize.py", project.patch).parent
+    variables = ENV | {"PYTHONPATH": f"{site}:{ENV['PYTHONPATH']}"}
+    project.manifest(
+        model={"name": str(project.model), "dtype": "float32"},
+        algorithm={"groupSize": 4, "groupsPerStep": 4, "maxStaleness": 1},
+        sampling={"temperature": 0.7, "maxNewTokens": 40},
+        training={"epochs": 2, "learningRate": 2e-3},
+        evaluation={"tasks": [project.task()]},
+        checkpoint={"everySteps": 1},
+        rollout=PLANNED | {"env": [{"name": name, "value": value} for name, value in variables.items()]},
+    )
+    planned = re.search(r"max_model_len (\d+), kv_cache_memory_bytes \d+", project.train().stderr)
+    assert "engine vllm" in project.log("rollout-0") and planned[0] in project.log("rollout-0")
+    rows = [row for step in project.journal().values() for row in step]
+    assert max(len(row["token_ids"]) for row in rows) == int(planned[1])
+    assert all(sum(row["loss_mask"]) == 40 for row in rows if row["ending"] == "length")
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
+    audit.assert_each_row_once(project, rows=12, epochs=2, group_size=4)
+    # Here vLLM reads the weights from the exported folder itself.
+    alone = json.loads(project.kuberl("eval", "job.yaml", "--set=model.name=run/model").stdout)
+    assert alone["reward_mean"] == pytest.approx(project.lines("evaluations.jsonl")[-1]["reward_mean"], abs=0.02)
+
+
+def test_a_misspelt_engine_argument_is_refused(project):
+    project.manifest(rollout=ROLLOUT)
+    assert "did you mean 'max_num_seqs'?" in project.train("rollout.engineArgs.max_num_seq=4", status=2).stderr
+
+
+def test_adapted_weights_and_fused_experts_reach_vllm(project):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    project.model = tiny.save(project.folder / "experts", "qwen3_moe", **experts)
+    project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
+    project.train("model.lora.rank=4")
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in project.lines())
+    audit.assert_sampler_is_exact(project)
+
+
+def test_an_episode_with_tools_and_the_sandbox_is_exact_to_the_token(project, chat_models):
+    # A random model calls no tool, so the prefill does it.
+    task = project.task(tools=[{"builtin": "python"}], prefill=call("python", code="print(6 * 7)"))
+    project.model = chat_models["chatml"]
+    project.manifest(tasks=[task], checkpoint={"everySteps": 1}, rollout=ROLLOUT)
+    project.train()
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
+    for row in (row for step in project.journal().values() for row in step):
+        _, _, observation, reply = json.loads(row["messages"])
+        assert (observation["role"], observation["content"].strip(), reply["role"]) == ("tool", "42", "assistant")
+        assert re.fullmatch("0+1+0+1+", "".join(str(int(trained)) for trained in row["loss_mask"]))
+
+
+def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
+    def metric(name):
+        found = re.search(rf"^kuberl_rollout_{name}{{.*}} (\S+)", project.get("rollout-0", "/metrics") or "", re.M)
+        return float(found[1]) if found else 0
+
+    project.model = tiny.save(project.folder / "long", max_position_embeddings=1024)
+    project.manifest(
+        algorithm={"groupSize": 4, "groupsPerStep": 4, "maxStaleness": 1},
+        sampling={"temperature": 0.7, "maxNewTokens": 300},
+        training={"epochs": 2, "learningRate": 1e-3},
+        checkpoint={"everySteps": 1},
+        rollout=ROLLOUT,
+    )
+    project.start()
+    project.wait_for(lambda: project.lines() and metric("open_requests") >= 4)
+    os.kill(killed := project.pids()["rollout-0"], signal.SIGKILL)
+    project.wait_for(lambda: project.pids().get("rollout-0") not in (killed, None) and metric("sampled_tokens_total"))
+    project.finish()
+    assert "rollout-0 caught up to version" in project.log("broadcast-0")
+    assert not any(line["failed_episodes"] for line in project.lines())
+    audit.assert_each_row_once(project, rows=12, epochs=2, group_size=4)
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
