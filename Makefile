@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-cluster test-images bench bench-trl bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-faults test-monitoring test-models test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -26,6 +26,15 @@ help:
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM_BIN)/python $(VLLM_INSTALL) pip
 	$(VLLM_BIN)/python $(VLLM_INSTALL) --editable '.[vllm]' --group test
+	touch $@
+
+# The lower bounds are read from pyproject.toml. What depends on them is left unpinned.
+OLDEST := $(shell sed -En 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+.venv-oldest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-oldest
+	grep -Ev '^(torch|triton|nvidia|cuda|setuptools|transformers|tokenizers|huggingface|kernels)' constraints.txt >.venv-oldest/pins.txt
+	.venv-oldest/bin/python $(INSTALL) pip
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[train]' --group test $(OLDEST)
 	touch $@
 
 .venv-openenv/installed: tests/support/openenv.txt
@@ -58,13 +67,21 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install .venv-openenv/installed ## Unit and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults monitoring vllm gpu cluster)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults monitoring models vllm gpu cluster)
 
 test-faults: install $(STORE) ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
 	$(BIN)/pytest --numprocesses 2 tests/faults
 
 test-monitoring: install $(PROMTOOL) ## The alerts in promtool, and the report in Chromium, which must be installed
 	$(BIN)/pytest tests/monitoring
+
+test-models: install ## The compiled trainer, and a published model, which it downloads
+	$(BIN)/pytest --numprocesses 2 tests/models
+
+test-oldest: .venv-oldest/installed ## What touches models, on the oldest torch and transformers that pyproject.toml allows
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
+OLDEST_TESTS := tests/e2e/test_architectures.py \
+  $(foreach name,attention classifier collective conversation embedded_engine memory norms stored trainer,tests/test_$(name).py)
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest --numprocesses 2 --dist loadscope tests/vllm
@@ -82,6 +99,9 @@ bench-trl: install .venv-trl/installed ## Side by side with TRL, on a GPU if the
 
 bench-training: install ## The trainer alone, and its model FLOP utilisation, on a GPU if there is one
 	$(BIN)/python -m benchmarks.training
+
+bench-operations: install ## The operations and collectives that the trainer launches for a token; needs no GPU
+	$(BIN)/python -m benchmarks.operations
 
 bench-operator: install ## The operator's latency, memory and writes with many jobs (as root)
 	tests/cluster/node/run.sh $(BIN)/python -m benchmarks.operator_scale

@@ -3,9 +3,12 @@
 import argparse
 import contextlib
 import json
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +16,24 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from kuberl import host
+from kuberl.memory.hardware import Hardware
+from kuberl.memory.plan import Problem, TrainerPlan, plan, total
+from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.packing import Sample
-from kuberl.trainer.staging import Staging
-from tests.support import ranks
+from kuberl.trainer.staging import Staging, snapshot
+from tests.support import ranks, shapes
 from tests.support.jobs import Project
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {
-    "SmolLM2-135M": ("llama", 49152, (576, 1536, 30, 9, 3)),
-    "Qwen2.5-1.5B": ("qwen2", 151936, (1536, 8960, 28, 12, 2)),
-}
 # Groups of 8, and tokens in a prompt and in a reply.
-WORK = [(16, 128, 512), (16, 2048, 128), (2, 128, 4096)] if GPU else [(4, 40, 8), (4, 90, 128), (4, 550, 32)]
+GPU_WORK = {"Qwen2.5-1.5B": [(16, 128, 512), (16, 2048, 128), (2, 128, 4096)], "Qwen3-0.6B": [(1, 1, 16_383)]}
+CPU_WORK = {"SmolLM2-135M": [(4, 40, 8), (4, 90, 128), (4, 550, 32)]}
+# Dense bfloat16 FLOP/s by NVIDIA's data sheets, for the SXM cards.
+PEAKS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
 
 def matmul_rate() -> float:
@@ -45,10 +50,13 @@ def matmul_rate() -> float:
 def forward_flops(config, prompt: float, reply: float) -> float:
     """For a group of 8: its prompt once, the head only where a token is sampled, and causal attention."""
     width, layers = config.hidden_size, config.num_hidden_layers
-    keys = width * config.num_key_value_heads // config.num_attention_heads
-    body = layers * width * (2 * width + 2 * keys + 3 * config.intermediate_size)
+    head = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
+    body = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
     pairs = prompt**2 / 2 + 8 * (reply - 1) * (prompt + reply / 2)
-    return 2 * (body * (prompt + 8 * (reply - 1)) + width * config.vocab_size * 8 * reply + 2 * layers * width * pairs)
+    return 2 * (
+        body * (prompt + 8 * (reply - 1)) + width * config.vocab_size * 8 * reply + 2 * layers * queries * pairs
+    )
 
 
 def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, reply: int) -> list[Sample]:
@@ -62,51 +70,81 @@ def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, 
     return made
 
 
-def measure(folder: Path, options: argparse.Namespace) -> None:
-    kind, vocabulary, sizes = SHAPES[options.shape]
-    settings = dict(zip(_SIZES, sizes, strict=True))
-    config = AutoConfig.for_model(kind, vocab_size=vocabulary, tie_word_embeddings=True, **settings)
-    with DEVICE:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
-    project = Project(folder, folder / "model")
-    gpus = {"gpus": int(GPU)}
-    project.manifest(trainer=gpus, rollout=gpus, training={"steps": 1, "learningRate": 1e-6}, sampling={})
-    spec, draw, rate = project.job(*options.set).spec, np.random.default_rng(0), matmul_rate()
-    Gang(Rank("", 0, 1, DEVICE)).join(dist.HashStore())
-    learner = Learner(spec, DEVICE)
-    (staging := Staging(learner.shard_bytes)).update(learner.shards(), compare=False)
-    for work in WORK[: 1 if options.profile else None]:
-        steps, stalls = [], []
-        for step in range(4):
-            samples, profiles = batch(draw, vocabulary, *work), options.profile and step == 3
-            with torch.profiler.profile() if profiles else contextlib.nullcontext() as profile:
-                started = time.monotonic()
-                ranks.step(learner, spec, samples, spec.training.max_tokens_per_micro_batch)
-                steps.append(time.monotonic() - started)
+def planned_for(spec, config, card: int | None, longest: int) -> TrainerPlan:
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    return plan(Problem(ModelShape.of(skeleton), spec, Lengths(longest, longest), Hardware(card), vllm=False)).trainer
+
+
+def measure(device: torch.device, project: Project, work: tuple[int, int, int], options: argparse.Namespace) -> None:
+    config, draw, rate = AutoConfig.from_pretrained(project.model), np.random.default_rng(0), matmul_rate()
+    spec = project.job(f"algorithm.groupsPerStep={work[0]}", *options.set).spec
+    planned = planned_for(spec, config, host.gpu_memory(0) if GPU else None, sum(work[1:]))
+    learner, steps, stalls, comparisons = Learner(spec, device, planned.settings), [], [], []
+    (staging := Staging(learner.shard_bytes)).update(snapshot(learner.shards()), compare=False)
+    for step in range(4):
+        samples, profiles = batch(draw, config.vocab_size, *work), options.profile and step == 3
+        with torch.profiler.profile() if profiles else contextlib.nullcontext() as profile:
             started = time.monotonic()
-            pieces = staging.update(learner.shards(), compare=True)
-            stalls.append(time.monotonic() - started)
-        seconds, flops = statistics.median(steps[1:]), 3 * work[0] * forward_flops(config, *work[1:])
-        figures = {
-            "seconds": seconds,
-            "sampled tokens/s": 8 * work[0] * work[2] / seconds,
-            "TFLOP/s": flops / seconds / 1e12,
-            "of the matmul rate": flops / seconds / rate,
-            "stall": statistics.median(stalls[1:]),
-            "times fewer bytes": learner.shard_bytes / sum(p.delta.ByteSize() if p.delta else p.length for p in pieces),
-        } | ({"peak GiB": torch.cuda.max_memory_allocated() / 2**30} if GPU else {})
-        print(f"{work[0]} x 8 x ({work[1]} + {work[2]}):", json.dumps({k: round(v, 3) for k, v in figures.items()}))
-        if profile:
-            order = "self_device_time_total" if GPU else "self_cpu_time_total"
-            print(profile.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=70))
-    print(f"{options.shape} on {torch.cuda.get_device_name() if GPU else 'CPU'}, at {rate / 1e12:.3g} TFLOP/s")
+            ranks.step(learner, spec, samples, planned.settings.micro_batch_tokens)
+            if GPU:
+                torch.cuda.synchronize()
+            steps.append(time.monotonic() - started)
+        # As the publisher does: on a GPU, training waits only for the snapshot.
+        started = time.monotonic()
+        shards = snapshot(learner.shards()) if GPU else learner.shards()
+        copied = time.monotonic()
+        pieces = staging.update(shards, compare=True)
+        comparisons.append(time.monotonic() - copied)
+        stalls.append((copied if GPU else time.monotonic()) - started)
+        del shards
+    seconds, flops = statistics.median(steps[1:]), 3 * work[0] * forward_flops(config, *work[1:])
+    figures = {
+        "seconds": seconds,
+        "first step": steps[0],
+        "sampled tokens/s": 8 * work[0] * work[2] / seconds,
+        "TFLOP/s": flops / seconds / 1e12,
+        "of the matmul rate": flops / seconds / rate,
+        "stall": statistics.median(stalls[1:]),
+        "comparison": statistics.median(comparisons[1:]),
+        "times fewer bytes": learner.shard_bytes / sum(p.delta.ByteSize() if p.delta else p.length for p in pieces),
+    }
+    if GPU:
+        figures |= {"peak GiB": torch.cuda.max_memory_reserved() / 2**30, "planned GiB": total(planned.device) / 2**30}
+        if peak := PEAKS.get(torch.cuda.get_device_name()):
+            figures["MFU"] = flops / seconds / peak
+    name = torch.cuda.get_device_name() if GPU else "CPU"
+    print(f"{work[0]} x 8 x ({work[1]} + {work[2]}) on {name}, at {rate / 1e12:.3g} TFLOP/s, with {planned.settings}:")
+    print(" ", json.dumps({key: round(value, 3) for key, value in figures.items()}), flush=True)
+    if profile:
+        order = "self_device_time_total" if GPU else "self_cpu_time_total"
+        print(profile.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=70))
+
+
+def in_a_process(*args) -> None:
+    Gang(Rank("", 0, 1, DEVICE)).join(dist.HashStore())
+    measure(DEVICE, *args)
     dist.destroy_process_group()
+
+
+def main(folder: Path, shape: str, options: argparse.Namespace) -> None:
+    print(shape, flush=True)
+    AutoModelForCausalLM.from_config(shapes.config(shape), dtype=torch.bfloat16).save_pretrained(folder / "model")
+    project, gpus = Project(folder, folder / "model"), {"gpus": int(GPU)}
+    project.manifest(trainer=gpus, rollout=gpus, algorithm={}, training={"steps": 1}, sampling={})
+    # Each kind of step has a plan of its own, and so a process with the memory and variables that a trainer would have.
+    os.environ.update(host.default_environment("trainer", 1, int(GPU)) | os.environ)
+    for work in (GPU_WORK | CPU_WORK)[shape][: 1 if options.profile else None]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(in_a_process, project, work, options).result()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default=list(SHAPES)[GPU])
+    parser.add_argument("--shape", choices=GPU_WORK | CPU_WORK, help="default: all that suit this machine")
     parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
     parser.add_argument("--profile", action="store_true", help="show where the first kind of step spends its time")
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), parser.parse_args())
+    arguments = parser.parse_args()
+    for chosen in [arguments.shape] if arguments.shape else GPU_WORK if GPU else CPU_WORK:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch), chosen, arguments)

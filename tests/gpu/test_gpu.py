@@ -1,16 +1,24 @@
 import asyncio
+import functools
 import importlib.util
 import os
+import re
+import signal
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from benchmarks.training import batch, planned_for
+from kuberl import host
+from kuberl.memory.plan import total
 from kuberl.models.forward import Scaling
 from kuberl.reward.classifier import Classifier
 from kuberl.spec.tasks import Reward
 from kuberl.trainer import head
-from tests.support import audit, ranks, reference, tiny
+from kuberl.trainer.learner import Learner
+from tests.support import audit, ranks, reference, shapes, tiny
 from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
 
@@ -25,13 +33,20 @@ needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ne
 pytestmark = needs(1)
 
 
-@pytest.fixture(scope="class", params=["transformers", pytest.param("vllm", marks=needs_vllm)])
+ENGINES = [
+    pytest.param(("transformers", 1), id="embedded"),
+    pytest.param(("vllm", 1), id="vllm", marks=needs_vllm),
+    pytest.param(("vllm", 2), id="vllm-tensor-parallel", marks=[needs_vllm, needs(2)]),
+]
+
+
+@pytest.fixture(scope="class", params=ENGINES)
 def replica(request, tmp_path_factory):
-    arguments = {"gpu_memory_utilization": 0.2} if request.param == "vllm" else {}
-    rollout = {"engine": request.param, "gpus": 1, "engineArgs": arguments}
+    rollout = dict(zip(("engine", "gpus"), request.param, strict=True))
     # TF32 would round away the agreement that these tests ask for.
-    env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
-    with serve_replica(tmp_path_factory.mktemp("replica"), env, rollout=rollout) as served:
+    env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee", "NCCL_SOCKET_IFNAME": "lo"}
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    with serve_replica(tmp_path_factory.mktemp("replica"), env, sizes=sizes, rollout=rollout) as served:
         yield served
 
 
@@ -50,6 +65,47 @@ def test_the_gradient_is_that_of_plain_transformers(project, count, dtype, toler
     for report in ranks.run(project.folder / "ranks", count, ranks.gradients, cases, gpus=True)[0].values():
         for name, gradient in report["updates"][0].items():
             assert (gradient - expected[name]).norm() < tolerance * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=needs(2))])
+@pytest.mark.parametrize("settings", [[], ["training.gradientCheckpointing=true"], ["trainer.compile=false"]])
+def test_gathering_once_gives_that_gradient_too(project, count, settings):
+    spec = project.job(f"trainer.gpus={count}", *settings).spec
+    (expected,), _ = reference.gradients(spec, ranks.samples(), 1, {})
+    gathered, cases = functools.partial(ranks.gradients, keeps_gathered=True), {"": (spec, ranks.samples(), 20, 1)}
+    (found,) = ranks.run(project.folder / "ranks", count, gathered, cases, gpus=True)[0][""]["updates"]
+    assert all((found[name] - each).norm() < 0.1 * each.norm() for name, each in expected.items())
+
+
+def peak_of_a_step(device, spec, settings):
+    head.CHUNK_LOGITS = 1 << 26  # as outside the tests
+    ranks.step(Learner(spec, device, settings), spec, batch(np.random.default_rng(0), 1000, 4, 400, 624), 8192)
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("settings", [[], ["training.gradientCheckpointing=true"], ["model.lora={}"]])
+def test_a_step_stays_within_its_plan(project, settings):
+    config = shapes.config("Qwen3-0.6B", num_hidden_layers=8)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(project.folder / "wide")
+    project.manifest(model={"name": "./wide"}, trainer={"gpus": 1}, algorithm={})
+    spec = project.job("training.maxTokensPerMicroBatch=8192", *settings).spec
+    planned = planned_for(spec, config, host.gpu_memory(0), 1024)
+    (peak,) = ranks.run(project.folder / "ranks", 1, peak_of_a_step, spec, planned.settings, gpus=True)
+    assert 0.4 < peak / (total(planned.device) - planned.device["CUDA"]) <= 1
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+def test_trainer_and_replica_share_a_card_and_the_replica_comes_back_to_its_part(project, monkeypatch, engine):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": engine}, training={"steps": 4})
+    project.hold_at(1)
+    project.start()
+    project.wait_for(project.lines)
+    os.kill(project.pids()["rollout-0"], signal.SIGKILL)
+    project.hold_at(None)
+    project.finish()
+    first, second = re.findall("planned: .*", project.log("rollout-0"))
+    assert first == second and "sharing the GPU" in (project.folder / "launcher.log").read_text()
 
 
 @pytest.mark.parametrize("window", [None, 4])

@@ -4,6 +4,8 @@ from pathlib import Path
 
 ENV = {
     "PYTHONPATH": str(Path(__file__).parents[2]),
+    # vLLM inspects each architecture once, in a process of its own that takes as long as a start.
+    "VLLM_CACHE_ROOT": str(Path(__file__).parents[2] / ".cache/vllm"),
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
