@@ -41,10 +41,10 @@ def shape_of(name):
     return ModelShape.of(skeleton)
 
 
-def problem(name, gibibytes, *settings, shared=False, lengths=(1536, 1536), vllm=True, host=None):
+def problem(name, gibibytes, *settings, shared=False, lengths=(1536, 1536), vllm=True, **host):
     card = int(gibibytes * GIB)
     spec = manifest.load(RECIPE, [*ONE_EACH, *settings]).spec
-    return Problem(shape_of(name), spec, Lengths(*lengths), Hardware(card, card, shared, host), vllm)
+    return Problem(shape_of(name), spec, Lengths(*lengths), Hardware(card, card, shared, **host), vllm)
 
 
 # The smaller of each pair is what a card that is sold as the larger reports.
@@ -116,7 +116,7 @@ def test_any_plan_keeps_what_was_set_and_stays_within_its_card(seed):
     ("name", "gibibytes", "settings", "options", "cures"),
     [
         ("Qwen2.5-1.5B", 24, ["trainer.offload=false"], {"shared": True}, ["lora", "trainer.offload", "2 for the"]),
-        ("Qwen2.5-7B", 48, [], {"host": 64 * GIB}, ["model.lora", "more host memory", "4 for the trainer"]),
+        ("Qwen2.5-7B", 48, [], {"host": 64 * GIB}, ["model.lora", "GiB of host memory", "4 for the trainer"]),
         ("Qwen2.5-32B", 48, ["trainer.gpus=8", "trainer.replicas=4"], {}, ["2 for each replica"]),
         ("Qwen3-0.6B", 24, [], {"lengths": (2000, 262_144)}, ["2 for each replica", "sequences of at most 1"]),
         ("Qwen2.5-1.5B", 80, ["training.maxTokensPerMicroBatch=500000"], {}, ["maxTokensPer", "4 for", "512"]),
@@ -141,6 +141,34 @@ def test_episodes_that_could_fill_the_context_force_no_offload():
     made = plan(asked)
     assert made.fits and made.trainer.settings.gradient_checkpointing and not made.trainer.settings.offload
     assert "more than 1,500 tokens may not fit" in report.describe(asked, made, "trainer")[-1]
+
+
+def test_the_cache_of_a_shared_card_shrinks_before_long_episodes_are_given_up():
+    made = plan(problem("Qwen2.5-1.5B", 48, shared=True, lengths=(1024, 16_384)))
+    assert (made.trainer.longest, made.trainer.settings.offload) == (16_384, False)
+
+
+def test_offload_is_chosen_only_where_the_host_holds_every_role_that_is_on_it():
+    def fits(gibibytes, local):
+        return plan(problem("Qwen2.5-1.5B", 24, shared=True, host=gibibytes * GIB, local=local)).fits
+
+    assert (fits(40, local=False), fits(40, local=True), fits(64, local=True)) == (True, False, True)
+
+
+def test_pinned_memory_is_counted_as_torch_rounds_it():
+    """Qwen2.5-7B's MLP matrices are 259 MiB in float32, so each takes 512."""
+    offloaded = plan(problem("Qwen2.5-7B", 48)).trainer
+    assert offloaded.settings.offload and offloaded.host > 16 * shape_of("Qwen2.5-7B").parameters + 75 * GIB
+
+
+def test_a_job_with_large_groups_and_the_former_defaults_is_not_refused():
+    former = ["training.maxTokensPerMicroBatch=4096", "training.gradientCheckpointing=false", "trainer.offload=false"]
+    assert plan(problem("Qwen3-0.6B", 40, *former, "algorithm.groupSize=64")).fits
+
+
+def test_there_is_room_for_the_comparison_at_start_up():
+    shape, made = shape_of("Qwen2.5-7B"), plan(problem("Qwen2.5-7B", 31.4, "model.lora={}", shared=True))
+    assert total(made.trainer.device) > 6 * (shape.embedding_parameters + shape.block_parameters) + needs.CUDA_RUNTIME
 
 
 class KeepsOnlyItsInput(torch.autograd.Function):
@@ -187,7 +215,7 @@ def test_the_estimate_bounds_what_a_block_keeps_for_the_backward_pass(tmp_path, 
     packed = Packed([Bundle(120, (1,) * 8)], torch.device("cpu"))
     forward.hidden_states(built, torch.arange(128), packed.positions, packed)
     measured = sum(storage.nbytes() for storage in kept.values()) / 128
-    estimate = needs.kept_by_a_block(shape, manifest.load(RECIPE).spec, longest=128, replies=8)
+    estimate = needs.kept_by_a_block(shape, manifest.load(RECIPE).spec, longest=128, keys_per_token=9)
     assert measured <= estimate <= 1.5 * measured
 
 
@@ -236,6 +264,12 @@ def test_a_run_that_has_taken_steps_is_only_warned():
     assert made.trainer.settings.offload and "The run goes on" in warnings[0]
 
 
+def test_a_run_whose_gpu_memory_utilization_was_set_aside_on_a_shared_card_goes_on_without_it():
+    settings, warnings = ["rollout.engineArgs.gpu_memory_utilization=0.85", "trainer.offload=false"], []
+    made = report.require_fit(problem("Qwen2.5-1.5B", 48, *settings, shared=True), proven=True, warn=warnings.append)
+    assert made.fits and made.replica.engine_args["gpu_memory_utilization"] < 0.3 and "without it" in warnings[0]
+
+
 def test_a_finished_run_that_recorded_the_former_defaults_is_still_complete(project):
     project.manifest(training={"steps": 1})
     project.train(
@@ -247,8 +281,8 @@ def test_a_finished_run_that_recorded_the_former_defaults_is_still_complete(proj
 
 def test_each_role_gets_the_cards_that_the_launcher_hands_it():
     spec = manifest.load(RECIPE, ["rollout.replicas=2"]).spec
-    assert fit.hardware(spec, [80, 40, 8, 24, 48], 7) == Hardware(40, 24, False, 7)
-    assert fit.hardware(fit.fit(spec, 1, 2).spec, [48], 7) == Hardware(48, 48, True, 7)
+    assert fit.hardware(spec, [80, 40, 8, 24, 48], 7) == Hardware(40, 24, False, 7, local=True)
+    assert fit.hardware(fit.fit(spec, 1, 2).spec, [48], 7) == Hardware(48, 48, True, 7, local=True)
 
 
 async def test_trainer_and_replica_divide_a_shared_card_without_hearing_from_each_other(weightless, monkeypatch):
@@ -256,10 +290,11 @@ async def test_trainer_and_replica_divide_a_shared_card_without_hearing_from_eac
     monkeypatch.setattr(host, "gpu_memory", lambda index: 48 * GIB)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, index: shares.append(share))
     (gang := Gang(Rank("", 0, 1, torch.device("cpu")))).join(dist.HashStore())
+    around = Hardware(shared=True, local=True)
     try:
         with mesh.telling_lengths(1000):
-            replica = await rollout._plan(mesh.node("rollout"), spec, source.skeleton(spec.model), "train", True)
-            settings = await trainer._plan(mesh.node("trainer"), spec, gang, "transformers")
+            replica = await rollout._plan(mesh.node("rollout"), spec, source.skeleton(spec.model), "train", around)
+            settings = await trainer._plan(mesh.node("trainer"), spec, gang, around, False)
     finally:
         dist.destroy_process_group()
     hardware = Hardware(48 * GIB, 48 * GIB, True)

@@ -2,7 +2,9 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
+from kuberl.models.attention import Packed
 from kuberl.trainer.packing import Sample, divide
 from kuberl.v1.coordinator_pb2 import StepSettings
 from tests.support import ranks
@@ -42,3 +44,19 @@ def test_packing_keeps_each_token_with_its_own_sample(seed):
     ]
     assert sorted(found) == sorted(expected)
     assert {share.episode_tokens.sum() for share in shares} == {len(expected)}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_copies_of_prompts_keys_stay_within_their_limit(seed):
+    draw, batch = random.Random(seed), []
+    for index in range(150):
+        prompt = [7] * draw.choice([3, 40, 90])
+        token_ids = np.array(prompt + [8] * draw.randint(2, 4), np.int32)
+        batch.append(Sample(token_ids, token_ids == 8, np.zeros(len(token_ids), np.float32), 1.0, None, str(index)))
+
+    def most_keys(**limit):
+        micro_batches = [each for share in divide(batch, 2, 200, SETTINGS, **limit) for each in share.updates[0]]
+        assert sum(len(each.episodes) for each in micro_batches) == 150
+        return max(len(Packed(each.bundles, torch.device("cpu")).flash.seen) for each in micro_batches)
+
+    assert most_keys(keys_per_token=9) <= 9 * 200 < most_keys()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 
 from tests.support import flash, ranks, reference, tiny
 from tests.support.jobs import Project
@@ -36,3 +37,15 @@ def test_compiled_blocks_share_their_graphs_and_give_the_gradient_of_plain_trans
     assert found.keys() == expected.keys()
     errors, wanted = zip(*((found[key] - each, each) for key, each in expected.items()), strict=True)
     assert ranks.flat(errors).norm() < 1e-4 * ranks.flat(wanted).norm()
+
+
+def with_no_compiler(device, cases):
+    torch._inductor.config.cpp.cxx = ("no-such-compiler",)
+    torch._inductor.config.force_disable_caches = True
+    return on_the_gpus_path(device, cases)
+
+
+def test_with_no_c_compiler_nothing_but_the_trial_is_compiled(project):
+    cases = {"": (project.job().spec, ranks.samples(), 30, 1)}
+    ((report, _, frames, _),) = ranks.run(project.folder / "ranks", 1, with_no_compiler, cases)
+    assert report[""]["metrics"][0]["grad_norm"] > 0 and frames.get("total", 0) <= 1

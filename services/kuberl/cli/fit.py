@@ -56,7 +56,7 @@ def hardware(fitted: JobSpec, cards: Sequence[int], host_memory: int | None, mod
         for each in roles.workloads(fitted, mode)
     }
     shared = roles.total_gpus(fitted, mode) > len(cards)
-    return Hardware(smallest.get("trainer"), smallest.get("rollout"), shared, host_memory)
+    return Hardware(smallest.get("trainer"), smallest.get("rollout"), shared, host_memory, local=True)
 
 
 def _shrink(rollout: dict[str, Any], trainer: dict[str, Any] | None) -> bool:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 from kuberl.cli import pod
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
 from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, visible_gpus
+from kuberl.memory.hardware import Hardware
 from kuberl.runs import files, space
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
@@ -160,6 +161,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         if not args.dir:
             raise InputError(f"the {args.role} needs --dir")
         run = RunFolder(files.locate(args.dir, patient=args.fitted is not None), args.neighbours)
+    around = Hardware(shared=args.shared_gpu, local=args.fitted is not None)
     match args.role:
         case "coordinator" if run and args.mode == "replay":
             from kuberl.coordinator import replay
@@ -194,7 +196,8 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
             gpus = spec.trainer.gpus
             device = torch.device("cuda", args.rank % gpus) if gpus else torch.device("cpu")
             rank = Rank(args.gang, args.rank, spec.trainer.ranks, device)
-            await trainer.main(node, spec, run, rank, choose_engine(spec) if args.shared_gpu else None)
+            vllm = around.local and args.mode == "train" and choose_engine(spec) == "vllm"
+            await trainer.main(node, spec, run, rank, around, vllm=vllm)
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 
@@ -202,7 +205,7 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, run, args.mode, shares_gpu=args.shared_gpu)
+            await rollout.main(node, spec, run, args.mode, around)
         case "reward":
             from kuberl.reward import main as reward
 

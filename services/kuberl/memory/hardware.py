@@ -10,4 +10,5 @@ class Hardware:
     trainer_card: int | None = None
     rollout_card: int | None = None
     shared: bool = False  # the trainer and a replica are on one card
-    host: int | None = None  # where a trainer replica runs
+    host: int | None = None  # where the trainer runs
+    local: bool = False  # every role is on that host, and not just one trainer replica

@@ -7,6 +7,7 @@ from kuberl.memory.shape import ModelShape
 from kuberl.models import lora
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
+from kuberl.weights.collective import BUCKET_BYTES
 
 GIB = 1 << 30
 # Of each process on a GPU: the CUDA context, the libraries' workspaces and NCCL's buffers.
@@ -14,6 +15,8 @@ CUDA_RUNTIME = GIB
 # Python, torch and the model's code, in each process.
 HOST_RUNTIME = 2 * GIB
 DEFAULT_MICRO_BATCH_TOKENS = 4096
+# Each reply's keys begin with a copy of its prompt's. On a GPU, packing holds them to so many for each token allowed.
+MOST_KEYS_PER_TOKEN = 9
 _CUDA_GRAPHS = GIB
 # The most that one chunk of the trainer's logits takes, with its temporaries.
 _LOGIT_CHUNK = 5 * GIB // 4
@@ -62,29 +65,46 @@ def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, 
 
     packed = min(settings.micro_batch_tokens, tokens_in_an_update(spec, longest))
     activations = max(
-        _activations(shape, spec, settings, packed, longest, replies=spec.algorithm.group_size),
-        _activations(shape, spec, settings, longest, longest, replies=1),
+        _activations(shape, spec, settings, packed, longest, MOST_KEYS_PER_TOKEN),
+        _activations(shape, spec, settings, longest, longest, keys_per_token=2),
     )
+    # Before any step, the comparison with the model's own forward pass widens these to float32.
+    widened = 4 * (shape.embedding_parameters + shape.block_parameters) if width < 4 else 0
+    activations = max(activations, widened - in_flight)
     state = 0 if settings.offload else _trainer_state(shape, spec)
     return {"weights and optimiser": state + gathered + in_flight, "activations": activations}
 
 
 def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
     """Of one rank, beside what it has on its device."""
-    # From a GPU a version is first copied to pinned memory, whose blocks are rounded up to a power of two.
-    copies = 3 if spec.trainer.gpus else 1
-    staging = copies * served_bytes(shape, spec) // spec.trainer.ranks if spec.generates else 0
-    return HOST_RUNTIME + staging + (_trainer_state(shape, spec) if offload else 0)
+    ranks, served = spec.trainer.ranks, _WIDTH[roles.serving_dtype(spec)]
+    staging = served * shape.parameters // ranks if spec.generates else 0
+    snapshot = _pinned(shape, served, ranks, BUCKET_BYTES) if spec.generates and spec.trainer.gpus else 0
+    if not offload:
+        return HOST_RUNTIME + staging + snapshot
+    # FSDP pins each network's weights, and the gradients of those that learn.
+    pinned_copies = _networks(spec) * (1 if spec.model.lora else 2)
+    padding = pinned_copies * (_pinned(shape, 4, ranks) - 4 * shape.parameters // ranks)
+    return HOST_RUNTIME + staging + snapshot + _trainer_state(shape, spec) + padding
 
 
-def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, replies: int) -> int:
-    """For the backward pass, of each token. `replies` is how many may share a prompt."""
+def replica_host(shape: ModelShape, spec: JobSpec, *, vllm: bool) -> int:
+    workers = spec.rollout.gpus if vllm else 0
+    return served_bytes(shape, spec) + HOST_RUNTIME * (1 + workers)
+
+
+def broadcast_host(shape: ModelShape, spec: JobSpec) -> int:
+    """It holds a second version while a push is slower than a step."""
+    return 2 * served_bytes(shape, spec) + HOST_RUNTIME
+
+
+def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_token: int) -> int:
+    """For the backward pass, of each token."""
     width = _WIDTH[roles.compute_dtype(spec)]
     flash = shape.flash and width == 2
     queries = shape.heads * shape.head_size
     keys = shape.key_heads * shape.head_size if flash else queries
-    # Each reply's keys and values begin with a copy of its prompt's.
-    attention = 3 * queries + 2 * keys * (1 + replies)
+    attention = 3 * queries + 2 * keys * keys_per_token
     mlp = 4 * shape.mlp + 3 * shape.experts_per_token * shape.hidden
     scores = shape.heads * longest * (2 * width + 4) if shape.softcap else 0
     return width * (shape.norm_values + 3 * shape.hidden + attention + mlp) + scores
@@ -131,19 +151,31 @@ def _trained(shape: ModelShape, spec: JobSpec) -> int:
     return _adapters(shape, spec) or shape.parameters
 
 
+def _networks(spec: JobSpec) -> int:
+    return 2 if spec.algorithm.critic else 1
+
+
+def _pinned(shape: ModelShape, width: int, ranks: int, bucket: int = 1 << 60) -> int:
+    """A rank's shards in pinned memory, cut into buckets. torch rounds each block up to a power of two."""
+    size = 0
+    for values, count in shape.tensor_sizes.items():
+        whole, rest = divmod(width * math.ceil(values / ranks), bucket)
+        size += count * (whole * bucket + (1 << (rest - 1).bit_length() if rest else 0))
+    return size
+
+
 def _trainer_state(shape: ModelShape, spec: JobSpec) -> int:
     """One rank's shards: float32 weights and, for those that learn, a gradient and AdamW's two moments."""
-    networks = 2 if spec.algorithm.critic else 1
-    state = networks * (4 * (shape.parameters + _adapters(shape, spec)) + 12 * _trained(shape, spec))
+    state = _networks(spec) * (4 * (shape.parameters + _adapters(shape, spec)) + 12 * _trained(shape, spec))
     if spec.algorithm.kl_coefficient and not spec.model.lora:
         state += _WIDTH[roles.compute_dtype(spec)] * shape.parameters
     return state // spec.trainer.ranks
 
 
 def _activations(
-    shape: ModelShape, spec: JobSpec, settings: TrainerSettings, tokens: int, longest: int, replies: int
+    shape: ModelShape, spec: JobSpec, settings: TrainerSettings, tokens: int, longest: int, keys_per_token: int
 ) -> int:
-    width, block = _WIDTH[roles.compute_dtype(spec)], kept_by_a_block(shape, spec, longest, replies)
+    width, block = _WIDTH[roles.compute_dtype(spec)], kept_by_a_block(shape, spec, longest, keys_per_token)
     # One block more than is kept, for the gradients of the block that the backward pass has reached.
     if settings.gradient_checkpointing:
         of_a_token = shape.layers * width * shape.hidden + 2 * block

@@ -16,7 +16,7 @@ from pydantic import JsonValue
 
 from kuberl.memory import needs
 from kuberl.memory.hardware import Hardware
-from kuberl.memory.needs import CUDA_RUNTIME, GIB, HOST_RUNTIME, Parts, TrainerSettings
+from kuberl.memory.needs import CUDA_RUNTIME, GIB, Parts, TrainerSettings
 from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
@@ -82,8 +82,7 @@ def plan(problem: Problem) -> Plan:
     if problem.mode != "evaluate":
         trainer = _plan_trainer(problem, engine.claims() if engine and shared else [0])
     replica = engine.plan(trainer if shared else None) if engine else None
-    # Broadcast holds a second version while a push is slower than a step.
-    return Plan(trainer, replica, 2 * needs.served_bytes(problem.shape, spec) + HOST_RUNTIME)
+    return Plan(trainer, replica, needs.broadcast_host(problem.shape, spec))
 
 
 def allocator_share(problem: Problem, made: Plan, role: str) -> float:
@@ -95,13 +94,23 @@ def allocator_share(problem: Problem, made: Plan, role: str) -> float:
     return (total(own) - own["CUDA"] + spare / 2) / card
 
 
+def host_for_offload(problem: Problem) -> int:
+    """What the trainer's host would have to hold."""
+    shape, spec = problem.shape, problem.spec
+    rank = needs.trainer_host(shape, spec, offload=True)
+    if not problem.hardware.local:
+        return spec.trainer.ranks_per_replica * rank
+    replicas = spec.rollout.replicas * needs.replica_host(shape, spec, vllm=problem.vllm)
+    return spec.trainer.ranks * rank + (replicas + needs.broadcast_host(shape, spec) if spec.generates else 0)
+
+
 def total(parts: Parts) -> int:
     return sum(parts.values())
 
 
 def _plan_trainer(problem: Problem, claims: Sequence[int]) -> TrainerPlan:
     """`claims` is what a replica on the same card would take, from the most to the least."""
-    shape, spec, lengths, host = problem.shape, problem.spec, problem.lengths, problem.hardware.host
+    shape, spec, lengths = problem.shape, problem.spec, problem.lengths
     card = problem.hardware.trainer_card if spec.trainer.gpus else None
 
     def planned(longest: int, settings: TrainerSettings) -> TrainerPlan:
@@ -113,10 +122,11 @@ def _plan_trainer(problem: Problem, claims: Sequence[int]) -> TrainerPlan:
 
     if card is None:
         return planned(lengths.longest, TrainerSettings.unplanned(spec))
-    can_offload = not host or needs.trainer_host(shape, spec, offload=True) * spec.trainer.ranks_per_replica <= host
+    can_offload = not problem.hardware.host or host_for_offload(problem) <= problem.hardware.host
     offloads = [False, True] if spec.trainer.offload is None and can_offload else [bool(spec.trainer.offload)]
-    for offload, claim in itertools.product(offloads, claims):
-        for longest, rising in _candidates(spec, lengths, offload):
+    # Episodes with no limit of their own seldom fill the context, so that case alone forces no offload.
+    for offload, longest, claim in itertools.product(offloads, (lengths.longest, lengths.expected), claims):
+        for rising in _candidates(spec, longest, offload, only_leanest=longest < lengths.longest):
             if fitting := bisect.bisect(rising, FILL * card - claim, key=functools.partial(peak, longest)):
                 return dataclasses.replace(planned(longest, rising[fitting - 1]), fits=can_offload or not offload)
     # These are the leanest settings. An estimate that only eats into the margin is no reason to refuse a job.
@@ -124,10 +134,10 @@ def _plan_trainer(problem: Problem, claims: Sequence[int]) -> TrainerPlan:
     return dataclasses.replace(planned(longest, rising[0]), fits=fits)
 
 
-def _candidates(spec: JobSpec, lengths: Lengths, offload: bool) -> Iterator[tuple[int, list[TrainerSettings]]]:
-    """From the fastest way to train to the leanest. Each comes at rising micro-batch sizes, with a sequence length."""
+def _candidates(spec: JobSpec, longest: int, offload: bool, *, only_leanest: bool) -> Iterator[list[TrainerSettings]]:
+    """From the fastest way to train to the leanest, each at rising micro-batch sizes."""
     training = spec.training
-    update = needs.tokens_in_an_update(spec, lengths.longest)
+    update = needs.tokens_in_an_update(spec, longest)
     largest = min(math.ceil(update / SMALLEST_MICRO_BATCH) * SMALLEST_MICRO_BATCH, LARGEST_MICRO_BATCH)
 
     def sized(smallest: int, checkpointing: bool, keeps_gathered: bool) -> list[TrainerSettings]:
@@ -139,11 +149,10 @@ def _candidates(spec: JobSpec, lengths: Lengths, offload: bool) -> Iterator[tupl
     checkpointings = [True] if offload else [False, True]
     if training.gradient_checkpointing is not None:
         checkpointings = [training.gradient_checkpointing]
-    for checkpointing, keeps_gathered in itertools.product(checkpointings, [False] if offload else [True, False]):
-        yield lengths.longest, sized(EFFICIENT_MICRO_BATCH, checkpointing, keeps_gathered)
-    # Episodes with no limit of their own seldom fill the context, so that case alone forces no offload.
-    for longest in dict.fromkeys([lengths.longest, lengths.expected]):
-        yield longest, sized(SMALLEST_MICRO_BATCH, checkpointings[-1], False)
+    if not only_leanest:
+        for checkpointing, keeps_gathered in itertools.product(checkpointings, [False] if offload else [True, False]):
+            yield sized(EFFICIENT_MICRO_BATCH, checkpointing, keeps_gathered)
+    yield sized(SMALLEST_MICRO_BATCH, checkpointings[-1], False)
 
 
 class _Engine:
@@ -153,7 +162,7 @@ class _Engine:
         shape, spec, lengths, vllm = problem.shape, problem.spec, problem.lengths, problem.vllm
         card = problem.hardware.rollout_card if spec.rollout.gpus else None
         self._spec, self._card, self._vllm = spec, card, vllm
-        self._host = needs.served_bytes(shape, spec) + HOST_RUNTIME * (1 + spec.rollout.gpus * vllm)
+        self._host = needs.replica_host(shape, spec, vllm=vllm)
         self._token = needs.cache_bytes(shape, spec, 1)
         self._context = int(self._given("max_model_len") or lengths.longest)
         if vllm:

@@ -7,11 +7,11 @@ from typing import Any
 
 from kuberl.errors import InputError
 from kuberl.memory.needs import GIB, Parts
-from kuberl.memory.plan import Plan, Problem, plan, total
+from kuberl.memory.plan import Plan, Problem, host_for_offload, plan, total
 from kuberl.memory.shape import Lengths
 from kuberl.spec.model import Lora
 
-_MOST_RANKS, _MOST_TENSOR_PARALLEL = 1024, 8
+_MOST_RANKS, _MOST_TENSOR_PARALLEL = 256, 8
 _COMBINE = "No one change is enough. Use a larger GPU, or combine model.lora, trainer.offload and more GPUs."
 
 
@@ -47,11 +47,15 @@ def describe(problem: Problem, made: Plan, role: str) -> list[str]:
 
 def require_fit(problem: Problem, *, proven: bool, warn: Callable[[str], None]) -> Plan:
     """Raises if the job cannot fit, unless it is `proven`: a run that has taken steps is not ended by an estimate."""
-    made = plan(problem)
-    if not made.fits:
-        if not proven:
-            raise InputError(refusal(problem, made))
-        warn(f"The run goes on, since it has taken steps before, but by the estimates:\n{refusal(problem, made)}")
+    if (made := plan(problem)).fits:
+        return made
+    if not proven:
+        raise InputError(refusal(problem, made))
+    # Such a run was made when this argument did not apply to a shared card.
+    if problem.hardware.shared and (other := plan(_without(problem, "gpu_memory_utilization"))).fits:
+        warn("rollout.engineArgs.gpu_memory_utilization leaves the trainer no room, so the run goes on without it.")
+        return other
+    warn(f"The run goes on, since it has taken steps before, but by the estimates:\n{refusal(problem, made)}")
     return made
 
 
@@ -104,14 +108,11 @@ def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:
             yield cure, _with(problem, section, **{field: None})
     for name in ("gpu_memory_utilization", "kv_cache_memory_bytes"):
         if name in spec.rollout.engine_args:
-            rest = {key: value for key, value in spec.rollout.engine_args.items() if key != name}
-            yield (
-                f"remove rollout.engineArgs.{name}, so that it is planned",
-                _with(problem, "rollout", engine_args=rest),
-            )
+            yield f"remove rollout.engineArgs.{name}, so that it is planned", _without(problem, name)
     if problem.hardware.host:
         unbounded = dataclasses.replace(problem.hardware, host=None)
-        yield "more host memory, for trainer.offload", dataclasses.replace(problem, hardware=unbounded)
+        cure = f"{size(host_for_offload(problem))} of host memory, for trainer.offload"
+        yield cure, dataclasses.replace(problem, hardware=unbounded)
 
 
 def _larger_changes(problem: Problem) -> Iterator[str]:
@@ -135,8 +136,7 @@ def _larger_changes(problem: Problem) -> Iterator[str]:
 
     def too_long(tokens: int) -> bool:
         lengths = Lengths(min(problem.lengths.expected, tokens), tokens)
-        rest = {key: value for key, value in spec.rollout.engine_args.items() if key != "max_model_len"}
-        return not plan(dataclasses.replace(_with(problem, "rollout", engine_args=rest), lengths=lengths)).fits
+        return not plan(dataclasses.replace(_without(problem, "max_model_len"), lengths=lengths)).fits
 
     given = spec.rollout.engine_args.get("max_model_len")
     tried = range(256, max(problem.lengths.longest, given if isinstance(given, int) else 0), 256)
@@ -149,6 +149,11 @@ def _larger_changes(problem: Problem) -> Iterator[str]:
 
 def _doubled(start: int, most: int) -> Iterator[int]:
     return (start << times for times in range(1, (most // start).bit_length()))
+
+
+def _without(problem: Problem, engine_arg: str) -> Problem:
+    rest = {name: value for name, value in problem.spec.rollout.engine_args.items() if name != engine_arg}
+    return _with(problem, "rollout", engine_args=rest)
 
 
 def _with(problem: Problem, section: str, **changes: Any) -> Problem:

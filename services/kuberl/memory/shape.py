@@ -1,5 +1,6 @@
 """What memory depends on: the sizes of the model, and the lengths of the job's sequences."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ class Lengths:
 class ModelShape:
     parameters: int
     linear_layers: Mapping[str, int]  # those that LoRA may adapt, each with its inputs plus outputs
+    tensor_sizes: Mapping[int, int]  # how many parameter tensors have each number of values
     block_parameters: int  # of the largest block
     embedding_parameters: int  # all that is outside the blocks
     layers: int
@@ -61,6 +63,7 @@ class ModelShape:
         return cls(
             parameters=skeleton.num_parameters(),
             linear_layers=linear,
+            tensor_sizes=Counter(each.numel() for each in skeleton.parameters()),
             block_parameters=max(block_sizes, default=0),
             embedding_parameters=skeleton.num_parameters() - sum(block_sizes),
             layers=config.num_hidden_layers,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import tempfile
@@ -66,20 +67,22 @@ async def _model_files(node: Node) -> Path:
 
 
 async def _plan(
-    node: Node, spec: JobSpec, skeleton: PreTrainedModel, mode: roles.Mode, shares_gpu: bool
+    node: Node, spec: JobSpec, skeleton: PreTrainedModel, mode: roles.Mode, around: Hardware
 ) -> ReplicaPlan | None:
     if not spec.rollout.gpus:
         return None
     card = await asyncio.to_thread(lambda: min(map(host.gpu_memory, range(spec.rollout.gpus))))
-    hardware = Hardware(card if shares_gpu else None, card, shares_gpu, host.memory())
+    trainer_card = card if around.shared else None
+    hardware = dataclasses.replace(around, trainer_card=trainer_card, rollout_card=card, host=host.memory())
     made = await plan_here(node, spec, skeleton, hardware, vllm=choose_engine(spec) == "vllm", mode=mode)
     return made.replica
 
 
-async def main(
-    node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode = "train", *, shares_gpu: bool = False
-) -> None:
-    """`run` is for the storage transport, and for evaluating another run's weights."""
+async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode, around: Hardware) -> None:
+    """`run` is for the storage transport, and for evaluating another run's weights.
+
+    `around` says what it shares with other roles.
+    """
     check_engine_args(spec, mode)
     alone = mode == "evaluate"  # with no trainer to send it weights
     if spec.model.origin:
@@ -87,7 +90,7 @@ async def main(
         spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
     skeleton = await asyncio.to_thread(source.skeleton, spec.model)
     layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
-    planned = await _plan(node, spec, skeleton, mode, shares_gpu)
+    planned = await _plan(node, spec, skeleton, mode, around)
     engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, planned, pretrained=alone)
     try:
         node.member.capacity = engine.capacity

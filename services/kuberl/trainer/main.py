@@ -1,7 +1,9 @@
 """A trainer rank. Rank 0 asks the coordinator for an order, and all ranks carry it out."""
 
 import asyncio
+import dataclasses
 import logging
+import math
 import time
 import uuid
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from kuberl import host
 from kuberl.errors import JobError
 from kuberl.memory.hardware import Hardware
-from kuberl.memory.needs import TrainerSettings
+from kuberl.memory.needs import MOST_KEYS_PER_TOKEN, TrainerSettings
 from kuberl.memory.process import plan_here
 from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
@@ -100,7 +102,10 @@ class Trainer:
         samples = [_sample(sequence, state.version) for part in rest for sequence in part.sequences]
         most = min(state.micro_batch_tokens, order.max_tokens_per_micro_batch or state.micro_batch_tokens)
         own_loss = self._spec.algorithm.loss is not None
-        shares = await self._gang.call(lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss))
+        keys = MOST_KEYS_PER_TOKEN if self._spec.trainer.gpus else math.inf
+        shares = await self._gang.call(
+            lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss, keys_per_token=keys)
+        )
         return [Instruction("", order, share) for share in shares]
 
     async def _train(self, instruction: Instruction) -> None:
@@ -174,26 +179,27 @@ def _sample(sequence: TrainingSequence, version: int) -> Sample:
     )
 
 
-async def _plan(node: Node, spec: JobSpec, gang: Gang, neighbour: str | None) -> TrainerSettings:
+async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: bool) -> TrainerSettings:
     if not spec.trainer.gpus:
         return TrainerSettings.unplanned(spec)
     # Ranks must agree on their collectives, so all plan for the smallest card and host among them.
     card = await gang.least(await gang.call(host.gpu_memory, gang.rank.device.index))
-    hardware = Hardware(card, card if neighbour else None, bool(neighbour), await gang.least(host.memory()))
+    memory = await gang.least(host.memory())
+    hardware = dataclasses.replace(around, trainer_card=card, rollout_card=card if around.shared else None, host=memory)
     skeleton = await gang.call(source.skeleton, spec.model)
-    made = await plan_here(node, spec, skeleton, hardware, vllm=neighbour == "vllm")
+    made = await plan_here(node, spec, skeleton, hardware, vllm=vllm)
     assert made.trainer
     return made.trainer.settings
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, neighbour: str | None = None) -> None:
-    """`neighbour` is the engine of a replica that shares its GPU."""
+async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, *, vllm: bool) -> None:
+    """`around` says what it shares with other roles, and `vllm` whether the replicas run that."""
 
     async def train() -> None:
         gang = Gang(rank)
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
-        learner = await gang.call(Learner, resolved, rank.device, await _plan(node, resolved, gang, neighbour))
+        learner = await gang.call(Learner, resolved, rank.device, await _plan(node, resolved, gang, around, vllm))
         await Trainer(node, resolved, run, gang, learner).run()
 
     async def heartbeats() -> None:

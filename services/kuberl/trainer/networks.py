@@ -29,7 +29,7 @@ from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.stored import StoredWeights
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-from kuberl.trainer.compiler import compiled
+from kuberl.trainer import compiler
 from kuberl.trainer.head import Head
 
 
@@ -90,7 +90,7 @@ class Builder:
         self._spec, self._settings, self._mesh, self._device = spec, settings, mesh, device
         self._skeleton = source.skeleton(spec.model)
         self._dtype = getattr(torch, roles.compute_dtype(spec))
-        compiles = spec.trainer.compile and attention.has_flash(device, self._dtype)
+        compiles = spec.trainer.compile and attention.has_flash(device, self._dtype) and compiler.works(device)
         self._head = Head(compiles, recomputes=settings.gradient_checkpointing)
         # Other attention loops over sequences, and experts over their tokens, so neither makes one graph.
         shape = ModelShape.of(self._skeleton)
@@ -130,7 +130,7 @@ class Builder:
         """Inside FSDP's hooks, so that neither the compiler nor the recomputation meets a collective."""
         for block in blocks(network.model):
             if self._compiles_blocks:
-                block.forward = functools.partial(compiled(_run_block), block.forward)
+                block.forward = functools.partial(compiler.compiled(_run_block), block.forward)
             # Around the compiled code, since transformers' layers have side effects that it refuses to recompute.
             if self._settings.gradient_checkpointing:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)

@@ -68,8 +68,15 @@ class Share:
 
 
 def divide(
-    samples: Sequence[Sample], ranks: int, max_tokens: int, settings: StepSettings, *, own_loss: bool = False
+    samples: Sequence[Sample],
+    ranks: int,
+    max_tokens: int,
+    settings: StepSettings,
+    *,
+    own_loss: bool = False,
+    keys_per_token: float = math.inf,
 ) -> list[Share]:
+    """Flash attention copies a prompt's keys for each reply. `keys_per_token * max_tokens` bounds them."""
     trained = (sample for sample in samples if sample.loss_mask.any())
     episodes = [list(same) for _, same in itertools.groupby(trained, lambda sample: sample.episode)]
     lengths = np.array([sum(int(each.loss_mask.sum()) for each in episode) for episode in episodes], np.int64)
@@ -88,7 +95,9 @@ def divide(
             [
                 _assemble(parts, learns)
                 for learns in (False, True)
-                for parts in _balance([s for s in placed if bool(always or s.advantage) == learns], ranks, max_tokens)
+                for parts in _balance(
+                    [s for s in placed if bool(always or s.advantage) == learns], ranks, max_tokens, keys_per_token
+                )
             ]
         )
     rewards = np.array([episode[0].reward for episode in episodes], np.float64)
@@ -99,40 +108,48 @@ def divide(
 _Part = list[Sample]
 
 
-def _cost(part: _Part) -> int:
-    return part[0].prompt_length + sum(sample.reply_inputs for sample in part)
+def _cost(prompt: int, replies: int, reply_tokens: int, keys_per_token: float) -> int:
+    """What a prompt and its replies take of a micro-batch: their tokens, or more if they make too many keys."""
+    keys = prompt * (1 + replies) + reply_tokens
+    return max(prompt + reply_tokens, math.ceil(keys / keys_per_token))
 
 
-def _balance(samples: Sequence[Sample], ranks: int, max_tokens: int) -> list[list[_Part]]:
+def _balance(samples: Sequence[Sample], ranks: int, max_tokens: int, keys_per_token: float) -> list[list[_Part]]:
     """A multiple of `ranks` micro-batches of about equal size, within `max_tokens` unless one sample is not."""
+
+    def cost(part: _Part) -> int:
+        return _cost(part[0].prompt_length, len(part), sum(sample.reply_inputs for sample in part), keys_per_token)
+
     by_prompt: dict[bytes, _Part] = defaultdict(list)
     for sample in samples:
         by_prompt[sample.token_ids[: sample.prompt_length].tobytes()].append(sample)
-    limit = min(max_tokens, math.ceil(sum(map(_cost, by_prompt.values())) / ranks))
-    parts = sorted((part for whole in by_prompt.values() for part in _split(whole, limit)), key=_cost, reverse=True)
-    count = math.ceil(sum(min(_cost(part), max_tokens) for part in parts) / max_tokens / ranks) * ranks
+    limit = min(max_tokens, math.ceil(sum(map(cost, by_prompt.values())) / ranks))
+    parts = sorted(
+        (part for whole in by_prompt.values() for part in _split(whole, limit, keys_per_token)), key=cost, reverse=True
+    )
+    count = math.ceil(sum(min(cost(part), max_tokens) for part in parts) / max_tokens / ranks) * ranks
     bins: list[list[_Part]] = [[] for _ in range(count)]
     emptiest = [(0, index) for index in range(count)]
     for part in parts:
-        if emptiest[0][0] and emptiest[0][0] + _cost(part) > max_tokens:
+        if emptiest[0][0] and emptiest[0][0] + cost(part) > max_tokens:
             for _ in range(ranks):
                 heapq.heappush(emptiest, (0, len(bins)))
                 bins.append([])
         load, index = emptiest[0]
-        heapq.heapreplace(emptiest, (load + _cost(part), index))
+        heapq.heapreplace(emptiest, (load + cost(part), index))
         bins[index].append(part)
     # Ranks work in lockstep, so those of a size go side by side.
     return [bins[index] for _, index in sorted(emptiest, reverse=True)]
 
 
-def _split(samples: _Part, limit: int) -> Iterator[_Part]:
-    part, cost = [samples[0]], _cost(samples[:1])
+def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]:
+    part, prompt, tokens = [samples[0]], samples[0].prompt_length, samples[0].reply_inputs
     for sample in samples[1:]:
-        if cost + sample.reply_inputs > limit:
+        if _cost(prompt, len(part) + 1, tokens + sample.reply_inputs, keys_per_token) > limit:
             yield part
-            part, cost = [], sample.prompt_length
+            part, tokens = [], 0
         part.append(sample)
-        cost += sample.reply_inputs
+        tokens += sample.reply_inputs
     yield part
 
 

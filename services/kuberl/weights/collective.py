@@ -95,7 +95,7 @@ class Collective:
 
     def _broadcast(self, bucket: Tensor) -> None:
         if self._closed:  # or one that was queued behind a failure would wait out a time-out of its own
-            return
+            raise RuntimeError("the collective was closed")
         if self._on_device is None:
             self._group.broadcast(bucket, 0).wait(TIMEOUT)
             return
