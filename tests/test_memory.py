@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kuberl import host
 from kuberl.cli import fit
@@ -169,6 +169,12 @@ def test_a_job_with_large_groups_and_the_former_defaults_is_not_refused():
 def test_there_is_room_for_the_comparison_at_start_up():
     shape, made = shape_of("Qwen2.5-7B"), plan(problem("Qwen2.5-7B", 31.4, "model.lora={}", shared=True))
     assert total(made.trainer.device) > 6 * (shape.embedding_parameters + shape.block_parameters) + needs.CUDA_RUNTIME
+
+
+def test_a_model_with_a_size_for_each_layer_is_planned_for_the_largest():
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma3n_text"))
+    assert ModelShape.of(skeleton).mlp == max(skeleton.config.intermediate_size)
 
 
 class KeepsOnlyItsInput(torch.autograd.Function):

@@ -34,8 +34,13 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card:
     checked = preflight(spec, folder, run)
     if checked.spec != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
-    tasks, preview = checked.tasks, [] if show_rows else _preview(checked)
-    for line in itertools.chain(summary(tasks), preview, _memory(checked, card) if card or not show_rows else []):
+    tasks = checked.tasks
+    sections = [summary(tasks)]
+    if not show_rows:
+        sections.append(_preview(checked))
+    if card or not show_rows:
+        sections.append(_memory(checked, card))
+    for line in itertools.chain(*sections):
         print(line, file=sys.stderr if show_rows else sys.stdout)
     for each in tasks if show_rows else ():
         for row in each.rows.values():
@@ -66,7 +71,8 @@ def _memory(checked: Checked, card: int | None) -> Iterator[str]:
     yield f"\nRoles, and roughly their memory{on} with sequences of {problem.lengths.longest:,} tokens:"
     yield from role_lines(problem, made)
     if not card:
-        yield from ["Add --gpu-memory, as in 24Gi, for the settings that fit a card."] if roles.total_gpus(spec) else []
+        if roles.total_gpus(spec):
+            yield "Add --gpu-memory, as in 24Gi, for the settings that fit a card."
         yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
     elif roles.total_gpus(spec) > 1:
         alone = fit.fit(spec, 1, host.cores()).spec

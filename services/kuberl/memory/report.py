@@ -117,10 +117,8 @@ def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:
 
 def _larger_changes(problem: Problem) -> Iterator[str]:
     """The fewest GPUs, and the longest sequences, with which it fits."""
-    spec, apart = (
-        problem.spec,
-        dataclasses.replace(problem, hardware=dataclasses.replace(problem.hardware, shared=False)),
-    )
+    spec = problem.spec
+    apart = dataclasses.replace(problem, hardware=dataclasses.replace(problem.hardware, shared=False))
     if problem.hardware.shared and plan(apart).fits:
         yield "a second GPU"
     else:

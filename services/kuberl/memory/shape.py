@@ -50,7 +50,8 @@ class ModelShape:
         linear = {name: sum(skeleton.get_parameter(f"{name}.weight").shape) for name in lora.linear_layers(skeleton)}
 
         def setting(name: str) -> int:
-            return int(getattr(config, name, None) or 0)
+            value = getattr(config, name, None) or 0
+            return int(max(value) if isinstance(value, list) else value)  # some models have one for each layer
 
         hidden, heads = config.hidden_size, config.num_attention_heads
         key_heads, head_size = setting("num_key_value_heads") or heads, setting("head_dim") or hidden // heads

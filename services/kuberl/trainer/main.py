@@ -51,7 +51,8 @@ class Instruction:
 class Trainer:
     def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
         self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
-        rank, on_gpu = gang.rank, gang.rank.device.type == "cuda"
+        rank = gang.rank
+        on_gpu = rank.device.type == "cuda"
         self._publisher = Publisher(node, learner.layout, rank.index, rank.size, learner.shard_bytes, snapshots=on_gpu)
         self._state = TrainerState(incarnation=gang.incarnation, micro_batch_tokens=learner.planned.micro_batch_tokens)
 
