@@ -66,7 +66,12 @@ import json, pathlib, sys
 from kuberl.trainer import main
 
 real = main.main
-main.main = lambda *args: (pathlib.Path("arguments").write_text(json.dumps(sys.argv[1:])), real(*args))[1]
+
+def noting_arguments(*args, **kwargs):
+    pathlib.Path("arguments").write_text(json.dumps(sys.argv[1:]))
+    return real(*args, **kwargs)
+
+main.main = noting_arguments
 """
 
 

@@ -29,7 +29,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     inner = torch.compile(function, dynamic=True)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(suppress_errors=True, recompile_limit=_VARIANTS):
+        # Floats, such as the temperature, stay the same through a job, and so become constants in the kernels.
+        with torch._dynamo.config.patch(suppress_errors=True, recompile_limit=_VARIANTS, specialize_float=True):
             return inner(*args, **kwargs)
 
     return call

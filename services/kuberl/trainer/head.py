@@ -29,8 +29,11 @@ class Head:
 
         def from_scores(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             # torch would compile no row, and one row, as cases of their own.
-            function = compiled(_from_scores) if self.compiles and len(targets) > 1 else _from_scores
-            return function(raw, targets, *settings)
+            if not self.compiles or len(targets) <= 1:
+                return _from_scores(raw, targets, *settings)
+            torch._dynamo.mark_static(raw, 1)  # so that the kernel is tuned for the vocabulary
+            results: tuple[Tensor, Tensor] = compiled(_from_scores)(raw, targets, *settings)
+            return results
 
         def from_hidden(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             return from_scores(project(hidden), targets)
