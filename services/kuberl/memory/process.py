@@ -1,7 +1,6 @@
 """The plan as a trainer rank or a replica arrives at it, from its own card and the coordinator's lengths."""
 
 import asyncio
-import contextlib
 import logging
 
 import torch
@@ -11,12 +10,10 @@ from kuberl.memory import report
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, allocator_share
 from kuberl.memory.shape import Lengths, ModelShape
-from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
-from kuberl.v1.coordinator_pb2 import LengthsRequest, SequenceLengths
-from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
+from kuberl.v1.coordinator_pb2 import LengthsRequest
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +22,8 @@ async def plan_here(
     node: Node, spec: JobSpec, skeleton: PreTrainedModel, hardware: Hardware, *, vllm: bool, mode: Mode = "train"
 ) -> Plan:
     """Raises if the job cannot fit. On a shared card it also holds this process's torch to its part."""
-    told, role = await _lengths(node), node.placement.role
+    role = node.placement.role
+    told = await node.ask_coordinator(lambda stub: stub.GetLengths(LengthsRequest(), timeout=30))
     problem = Problem(ModelShape.of(skeleton), spec, Lengths(told.expected, told.longest), hardware, vllm, mode)
     made = report.require_fit(problem, proven=bool(told.step), warn=log.warning)
     log.info("planned: %s", "; ".join(report.describe(problem, made, role)))
@@ -33,13 +31,3 @@ async def plan_here(
         # torch keeps what it has freed, which a neighbour that starts later would then lack.
         await asyncio.to_thread(torch.cuda.set_per_process_memory_fraction, allocator_share(problem, made, role), 0)
     return made
-
-
-async def _lengths(node: Node) -> SequenceLengths:
-    while True:
-        with contextlib.suppress(PeerError), calling():
-            lengths: SequenceLengths = await CoordinatorStub(node.coordinator.channel).GetLengths(
-                LengthsRequest(), timeout=30
-            )
-            return lengths
-        await asyncio.sleep(0.5)

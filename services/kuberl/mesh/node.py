@@ -5,9 +5,10 @@ import contextlib
 import dataclasses
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 from aiohttp import web
@@ -25,7 +26,12 @@ from kuberl.telemetry.instruments import exposition
 from kuberl.v1.coordinator_pb2 import Member
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
+if TYPE_CHECKING:
+    from kuberl.v1.coordinator_pb2_grpc import CoordinatorAsyncStub
+
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -125,6 +131,13 @@ class Node:
             return None
         self._served = identity
         return grpc.ssl_server_certificate_configuration([(identity.key, identity.certificate)], identity.authority)
+
+    async def ask_coordinator(self, call: Callable[["CoordinatorAsyncStub"], Awaitable[T]]) -> T:
+        """Tries again until it answers, since it may still be checking its rows."""
+        while True:
+            with contextlib.suppress(PeerError), calling():
+                return await call(CoordinatorStub(self.coordinator.channel))
+            await asyncio.sleep(0.5)
 
     async def heartbeats(self) -> None:
         """Keeps this process a member until it is told to stop. Raises if it has been replaced."""

@@ -1,7 +1,6 @@
 """A rollout replica."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import os
@@ -15,7 +14,6 @@ from kuberl import host
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import EMBEDDED_CACHE_TOKENS, ReplicaPlan
 from kuberl.memory.process import plan_here
-from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.models import loading, source
@@ -27,7 +25,6 @@ from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import ModelRequest
-from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
 from kuberl.weights.layout import Layout
 
@@ -55,11 +52,7 @@ def build_engine(
 
 async def _model_files(node: Node) -> Path:
     """A replica need not see the run folder, so it asks what `model.from` stands for."""
-    while True:
-        with contextlib.suppress(PeerError), calling():
-            found = await CoordinatorStub(node.coordinator.channel).GetModel(ModelRequest(), timeout=30)
-            break
-        await asyncio.sleep(0.5)
+    found = await node.ask_coordinator(lambda stub: stub.GetModel(ModelRequest(), timeout=30))
     folder = Path(tempfile.mkdtemp(prefix="kuberl-model-"))
     for name, content in found.files.items():
         (folder / Path(name).name).write_bytes(content)

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.algorithms import advantages, functions, losses
 from kuberl.memory.needs import TrainerSettings
-from kuberl.models import lora, source
+from kuberl.models import lora
 from kuberl.runs.checkpoints import for_torch
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -50,7 +50,7 @@ class Learner:
         self.planned = planned or TrainerSettings.unplanned(spec)
         self._builder = networks.Builder(spec, self.planned, init_device_mesh(device.type, (self._ranks,)), device)
         self._watcher: Watcher | None = None
-        self.layout = Layout.of(source.skeleton(spec.model).named_parameters(), roles.serving_dtype(spec))
+        self.layout = Layout.of(self._builder.skeleton.named_parameters(), roles.serving_dtype(spec))
         self._policy = self._builder.policy()
         self.optimiser = Optimiser(self._policy)
         self._critic = self._builder.critic() if spec.algorithm.critic else None

@@ -88,13 +88,13 @@ class Builder:
 
     def __init__(self, spec: JobSpec, settings: TrainerSettings, mesh: DeviceMesh, device: torch.device) -> None:
         self._spec, self._settings, self._mesh, self._device = spec, settings, mesh, device
-        self._skeleton = source.skeleton(spec.model)
+        self.skeleton = source.skeleton(spec.model)
         self._dtype = getattr(torch, roles.compute_dtype(spec))
         compiles = spec.trainer.compile and attention.has_flash(device, self._dtype) and compiler.works(device)
         self._head = Head(compiles, recomputes=settings.gradient_checkpointing)
         # Other attention loops over sequences, and experts over their tokens, so neither makes one graph.
-        shape = ModelShape.of(self._skeleton)
-        traceable = shape.flash and not shape.experts_per_token and self._skeleton._can_compile_fullgraph
+        shape = ModelShape.of(self.skeleton)
+        traceable = shape.flash and not shape.experts_per_token and self.skeleton._can_compile_fullgraph
         self._compiles_blocks = compiles and traceable
 
     def policy(self) -> Policy:
@@ -157,7 +157,7 @@ class Builder:
         self._fill(model, blank)
 
     def _fill(self, model: PreTrainedModel, blank: str) -> None:
-        stored, seed = StoredWeights(self._spec.model, self._skeleton), self._spec.training.seed
+        stored, seed = StoredWeights(self._spec.model, self.skeleton), self._spec.training.seed
         for name, parameter in model.named_parameters():
             rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
             if ".lora_A." in name:
