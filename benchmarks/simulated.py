@@ -20,6 +20,7 @@ import torch.distributed as dist
 from kuberl.broadcast import main as broadcast
 from kuberl.chat.template import Chat
 from kuberl.memory.needs import TrainerSettings
+from kuberl.rollout.engine import NewTokens
 from kuberl.rollout.replica import RolloutService
 from kuberl.runs.folder import RunFolder
 from kuberl.trainer.gang import Gang, Rank
@@ -72,7 +73,7 @@ class Engine:
                     await asyncio.sleep(min(timing.tick, begun + length / timing.decoded - time.monotonic()))
                     if new := reply[done : max(int((time.monotonic() - begun) * timing.decoded), 0)]:
                         done, self.tokens = done + len(new), self.tokens + len(new)
-                        yield new, [-1.0] * len(new)
+                        yield NewTokens(new, [-1.0] * len(new))
         finally:
             self.open -= 1
 

@@ -22,7 +22,6 @@ from kuberl.memory.plan import Problem, TrainerPlan, plan, total
 from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
-from kuberl.trainer.packing import Sample
 from kuberl.trainer.staging import Staging, snapshot
 from tests.support import ranks, shapes
 from tests.support.jobs import Project
@@ -59,14 +58,14 @@ def forward_flops(config, prompt: float, reply: float) -> float:
     )
 
 
-def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, reply: int) -> list[Sample]:
+def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, reply: int) -> list[ranks.Row]:
     mask, made = np.arange(prompt + reply) >= prompt, []
     for _ in range(groups):
         opening = draw.integers(vocabulary, size=prompt)
         for _ in range(8):
             tokens = np.concatenate([opening, draw.integers(vocabulary, size=reply)], dtype=np.int32)
             sampler = np.full(len(mask), -np.log(vocabulary), np.float32)
-            made.append(Sample(tokens, mask, sampler, draw.normal(), None, str(len(made))))
+            made.append(ranks.Row(tokens, mask, sampler, draw.normal(), str(len(made))))
     return made
 
 

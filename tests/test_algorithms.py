@@ -7,8 +7,9 @@ import torch
 from kuberl.algorithms import advantages, functions, losses
 from kuberl.algorithms.schedules import learning_rate
 from kuberl.coordinator import shaping
-from kuberl.episodes import Episode, GroupId, TokenLog
+from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError, JobError
+from kuberl.samples import SampleBuilder
 from kuberl.spec.algorithm import Algorithm, FilterGroups, OverlongBuffer
 from kuberl.spec.job import Training
 from kuberl.trainer.objective import Tokens, objective
@@ -26,10 +27,10 @@ def assert_matches(found, expected):
 
 
 def episode(reward, length=1, **scores):
-    tokens = TokenLog()
+    tokens = SampleBuilder()
     tokens.add_sampled([1] * length, [0] * length, 0)
     error = "lost" if reward is None else None
-    return Episode(GroupId("t", 0, 0), 0, [tokens.freeze()], [], "stop", reward, scores, error=error)
+    return Episode(GroupId("t", 0, 0), 0, [tokens.build()], [], "stop", reward, scores, error=error)
 
 
 def token_advantages(name):

@@ -27,7 +27,7 @@ def after(chat, reply, observations, tools=(), closed=True):
     before = list(conversation.tokens.token_ids)
     conversation.go_on(conversation.continuation(observations))
     assert conversation.logs[0].token_ids[: len(before)] == before
-    assert [int(log.freeze().loss_mask.sum()) for log in conversation.logs] in ([len(sampled)], [len(sampled), 0])
+    assert [int(log.build().loss_mask.sum()) for log in conversation.logs] in ([len(sampled)], [len(sampled), 0])
     return conversation
 
 
@@ -44,7 +44,7 @@ def test_the_glue_is_the_templates_and_sampled_ids_stay(chats, style, role, clos
 
 
 def test_chatml_has_one_untrained_newline_after_the_end_token(chats):
-    tokens = after(chats["chatml"], "a", [{"role": "user", "content": "4"}]).tokens.freeze()
+    tokens = after(chats["chatml"], "a", [{"role": "user", "content": "4"}]).tokens.build()
     glue = tokens.token_ids[tokens.loss_mask.nonzero()[0][-1] + 1 :].tolist()
     assert chats["chatml"].raw_text(glue) == "\n<|im_start|>user\n4<|im_end|>\n<|im_start|>assistant\n"
 

@@ -41,7 +41,7 @@ async def generate_all(folder, prompts, **options):
     async def one(seed, prompt):
         request = GenerateRequest(token_ids=prompt, max_new_tokens=6, temperature=0.7, top_p=1, seed=seed)
         pieces = [piece async for piece in engine.generate(request)]
-        return Reply([ids[0] for ids, _ in pieces], [logprobs[0] for _, logprobs in pieces], set(), 0)
+        return Reply([new.token_ids[0] for new in pieces], [new.logprobs[0] for new in pieces], set(), 0)
 
     running = asyncio.create_task(engine.run())
     replies = await asyncio.gather(*(one(seed, prompt) for seed, prompt in enumerate(prompts)))

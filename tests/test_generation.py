@@ -7,8 +7,8 @@ import pytest
 from kuberl.chat.template import Chat
 from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route, Router
-from kuberl.episodes import TokenLog
 from kuberl.mesh.client import PeerError
+from kuberl.samples import SampleBuilder
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import Chunk
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
@@ -61,10 +61,10 @@ def chunk(token_ids, version=0, finish=Chunk.UNFINISHED):
 
 
 async def reply(router, chat, stop=()):
-    tokens = TokenLog()
+    tokens = SampleBuilder()
     tokens.add_given([5, 6])
     ending = await Generator(router, chat).reply(tokens, Decoding(1, 1, 10, stop), Route(0), "seed")
-    return tokens.freeze(), ending
+    return tokens.build(), ending
 
 
 async def test_a_reply_goes_on_across_a_swap_and_a_crash(pool, chat):
@@ -76,7 +76,10 @@ async def test_a_reply_goes_on_across_a_swap_and_a_crash(pool, chat):
     tokens, ending = await reply(router, chat)
     assert (tokens.token_ids.tolist(), ending) == ([5, 6, a, b, 2], "stop")
     assert tokens.loss_mask.tolist() == [False, False, True, True, True]
-    assert (tokens.versions[2:].tolist(), tokens.logprobs[2:].tolist()) == ([0, 1, 2], [-a, -b, -2])
+    assert (tokens.columns["versions"][2:].tolist(), tokens.columns["logprobs"][2:].tolist()) == (
+        [0, 1, 2],
+        [-a, -b, -2],
+    )
     requests = first.requests + second.requests
     assert [(len(request.token_ids), request.max_new_tokens) for request in requests] == [(2, 10), (3, 9), (4, 8)]
     assert len({request.seed for request in requests}) == 3

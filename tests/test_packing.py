@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kuberl.models.attention import Packed
-from kuberl.trainer.packing import Sample, divide
+from kuberl.trainer.packing import divide
 from kuberl.v1.coordinator_pb2 import StepSettings
 from tests.support import ranks
 
@@ -14,7 +14,7 @@ SETTINGS = StepSettings(mini_batches=1, loss_aggregation="token-mean")
 
 def test_a_groups_prompt_is_packed_once_and_nothing_is_padded():
     group = ranks.samples()[:3]
-    (share,) = divide(group, 1, 4096, SETTINGS)
+    (share,) = divide(ranks.episodes(group), 1, 4096, SETTINGS)
     (micro_batch,) = share.updates[0]
     assert len(micro_batch.token_ids) == 9 + sum(len(sample.token_ids) - 9 - 1 for sample in group)
 
@@ -27,16 +27,16 @@ def test_packing_keeps_each_token_with_its_own_sample(seed):
         prompt = [7] * draw.choice([1, 4, 25])
         token_ids = np.array(prompt + [1000 * (index + 1) + n for n in range(draw.randint(1, 30))], np.int32)
         mask = token_ids >= 1000
-        batch.append(
-            Sample(token_ids, mask, -token_ids.astype(np.float32), float(index % 5 and index), None, str(index))
-        )
-    shares = divide(batch, count, limit, SETTINGS)
+        batch.append(ranks.Row(token_ids, mask, -token_ids.astype(np.float32), float(index % 5 and index), str(index)))
+    shares = divide(ranks.episodes(batch), count, limit, SETTINGS)
     assert len({tuple(micro_batch.learns for micro_batch in share.updates[0]) for share in shares}) == 1
     found = []
     for micro_batch in (micro_batch for share in shares for micro_batch in share.updates[0]):
         assert len(micro_batch.token_ids) <= limit or sum(len(bundle.replies) for bundle in micro_batch.bundles) == 1
         before = micro_batch.token_ids[micro_batch.sources]
-        found += zip(micro_batch.targets, before, micro_batch.sampler_logprobs, micro_batch.advantages, strict=True)
+        found += zip(
+            micro_batch.targets, before, micro_batch.columns["logprobs"], micro_batch.columns["advantages"], strict=True
+        )
     expected = [
         (s.token_ids[i], s.token_ids[i - 1], s.logprobs[i], s.advantage)
         for s in batch
@@ -52,10 +52,12 @@ def test_the_copies_of_prompts_keys_stay_within_their_limit(seed):
     for index in range(150):
         prompt = [7] * draw.choice([3, 40, 90])
         token_ids = np.array(prompt + [8] * draw.randint(2, 4), np.int32)
-        batch.append(Sample(token_ids, token_ids == 8, np.zeros(len(token_ids), np.float32), 1.0, None, str(index)))
+        batch.append(ranks.Row(token_ids, token_ids == 8, np.zeros(len(token_ids), np.float32), 1.0, str(index)))
 
     def most_keys(**limit):
-        micro_batches = [each for share in divide(batch, 2, 200, SETTINGS, **limit) for each in share.updates[0]]
+        micro_batches = [
+            each for share in divide(ranks.episodes(batch), 2, 200, SETTINGS, **limit) for each in share.updates[0]
+        ]
         assert sum(len(each.episodes) for each in micro_batches) == 150
         return max(len(Packed(each.bundles, torch.device("cpu")).flash.seen) for each in micro_batches)
 

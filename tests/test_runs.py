@@ -4,17 +4,18 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from kuberl.episodes import Episode, GroupId, TokenLog
+from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError, SupersededError
 from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
+from kuberl.samples import SampleBuilder
 
 
 def batch(step):
-    tokens = TokenLog()
+    tokens = SampleBuilder()
     tokens.add_given([1, 2])
     tokens.add_sampled([3, 4], [-0.5, -0.25], step - 1)
-    group, sequence = GroupId("t", 0, step), tokens.freeze()
+    group, sequence = GroupId("t", 0, step), tokens.build()
     trained = Episode(
         group, 0, [sequence, sequence], [{"role": "user", "content": "é"}], "stop", 1.0, {"a": 1.0}, advantage=0.5
     )

@@ -2,8 +2,9 @@
 
 from kuberl.chat.template import Chat
 from kuberl.coordinator import summaries
-from kuberl.episodes import Episode, GroupId, TokenLog
+from kuberl.episodes import Episode, GroupId
 from kuberl.runs import journal, lines
+from kuberl.samples import SampleBuilder
 
 MARKUP = "</script><img src=x onerror=\"document.title='taken'\"><!-- \x1b[2J ⟧ é"
 
@@ -15,10 +16,10 @@ def write_run(project, run):
     for step in (1, 2):
         episodes = []
         for sample, (reply, ending) in enumerate(((f"step {step}", "length"), (MARKUP, "stop"))):
-            (tokens := TokenLog()).add_given(chat.prompt_ids([{"role": "user", "content": "Why?"}]))
+            (tokens := SampleBuilder()).add_given(chat.prompt_ids([{"role": "user", "content": "Why?"}]))
             tokens.add_sampled(token_ids := chat.encode(reply), [-1.0] * len(token_ids), step - 1)
             group, marks = GroupId("letters", 0, step), {"scores": {MARKUP: sample}, "advantage": sample - 0.5}
-            episodes.append(Episode(group, sample, [tokens.freeze()], [], ending, sample, **marks))
+            episodes.append(Episode(group, sample, [tokens.build()], [], ending, sample, **marks))
         journal.write(run, batch := journal.Batch(step, episodes, {"learning_rate": 1e-3}))
         times = {"time": 0, "step_seconds": 4, "phase_seconds": {"training": 1, "reward": 3}}
         steps.append(summaries.of_step(batch) | times)

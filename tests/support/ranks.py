@@ -1,6 +1,7 @@
 """Runs the real Learner on some number of ranks, each a process, and reports what it computed."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -9,15 +10,39 @@ import torch.distributed as dist
 
 from kuberl.algorithms.schedules import step_settings
 from kuberl.memory.needs import TrainerSettings
+from kuberl.samples import Sample
 from kuberl.trainer import head
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.optimiser import Optimiser
-from kuberl.trainer.packing import Sample, divide
+from kuberl.trainer.packing import TrainedEpisode, divide
 from kuberl.v1.coordinator_pb2 import StepSettings
 from tests.support import forked, tiny
 
 MICRO_BATCHES = (1, 40, 4096)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A sequence as the plain references see it."""
+
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    logprobs: np.ndarray
+    advantage: float
+    episode: str
+    reward: float = 0.0
+
+    def sample(self):
+        return Sample(self.token_ids, {"loss_mask": self.loss_mask, "logprobs": self.logprobs, "fresh": self.loss_mask})
+
+
+def episodes(rows):
+    grouped = [list(same) for _, same in itertools.groupby(rows, lambda row: row.episode)]
+    return [
+        TrainedEpisode(same[0].episode, [row.sample() for row in same], same[0].advantage, same[0].reward)
+        for same in grouped
+    ]
 
 
 def samples():
@@ -30,7 +55,7 @@ def samples():
             mask = np.array([0] * prompt_length + mask, np.bool_)
             sampler = np.where(mask, [draw.uniform(-8, -5) for _ in mask], np.nan).astype(np.float32)
             advantage = 0.0 if group == 3 else draw.gauss()
-            made.append(Sample(token_ids, mask, sampler, advantage, None, str(len(made)), draw.random()))
+            made.append(Row(token_ids, mask, sampler, advantage, str(len(made)), draw.random()))
     made[3] = dataclasses.replace(made[3], episode="2", advantage=made[2].advantage, reward=made[2].reward)
     return made
 
@@ -68,7 +93,7 @@ def settings_of(spec):
 
 
 def step(learner, spec, batch, size=40):
-    shares = divide(batch, dist.get_world_size(), size, settings_of(spec), own_loss=bool(spec.algorithm.loss))
+    shares = divide(episodes(batch), dist.get_world_size(), size, settings_of(spec), own_loss=bool(spec.algorithm.loss))
     return learner.step(shares[dist.get_rank()], settings_of(spec))
 
 

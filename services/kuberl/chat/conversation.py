@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.template import END, Chat, TemplateError
-from kuberl.episodes import Message, TokenLog
+from kuberl.episodes import Message
 from kuberl.errors import InputError
+from kuberl.samples import SampleBuilder
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class Conversation:
         """`messages` have been through `chat.guarded`."""
         self._chat, self._tools, self._prefill, self._messages = chat, tools, prefill, list(messages)
         self._text = chat.render(self._messages, tools)  # up to the reply that is being sampled
-        self.logs = [TokenLog()]
+        self.logs = [SampleBuilder()]
         self.tokens.add_given(chat.tokenise(self._text + prefill))
         self._reply_start = len(self.tokens.token_ids)
 
     @property
-    def tokens(self) -> TokenLog:
+    def tokens(self) -> SampleBuilder:
         return self.logs[-1]
 
     @property
@@ -71,7 +72,7 @@ class Conversation:
 
     def go_on(self, continuation: Continuation) -> None:
         if not continuation.extends:
-            self.logs.append(TokenLog())
+            self.logs.append(SampleBuilder())
         self.tokens.add_given(continuation.token_ids)
         self._messages, self._text, self._prefill = continuation.messages, continuation.text, ""
         self._reply_start = len(self.tokens.token_ids)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.template import Chat, TemplateError
-from kuberl.episodes import Message, TokenLog, TokenSequence
+from kuberl.episodes import Message
+from kuberl.samples import Sample, SampleBuilder
 
 
-def demonstration(chat: Chat, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[TokenSequence]:
+def demonstration(chat: Chat, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Sample]:
     """Each turn follows the very tokens that the model would be shown, and ends with a token that stops it.
 
     Where the template rewrites earlier turns, a new sequence begins. Raises TemplateError.
     """
-    guarded, logs, seen = list(map(chat.guarded, messages)), list[TokenLog](), ""
+    guarded, logs, seen = list(map(chat.guarded, messages)), list[SampleBuilder](), ""
     for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
         opening, whole = chat.render(guarded[:index], tools), chat.render(guarded[: index + 1], tools, opening=False)
         # A template may open a reply with something, such as <think>, that this turn does not have.
@@ -24,8 +25,8 @@ def demonstration(chat: Chat, messages: Sequence[Message], tools: Sequence[ToolS
         if logs and opening.startswith(seen):
             logs[-1].add_given(chat.tokenise(opening[len(seen) :]))
         else:
-            logs.append(TokenLog())
+            logs.append(SampleBuilder())
             logs[-1].add_given(chat.tokenise(opening))
         logs[-1].add_sampled(reply, [0.0] * len(reply), -1)
         seen = opening + closed
-    return [log.freeze() for log in logs]
+    return [log.build() for log in logs]

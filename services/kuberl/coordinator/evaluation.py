@@ -65,7 +65,7 @@ class Evaluator:
                 group = await self._runner.run(
                     source, GroupId(source.task.name, 0, row), settings.samples, decoding, step
                 )
-                if any((s.versions[s.loss_mask] != step).any() for episode in group for s in episode.sequences):
+                if any((s.trained("versions") != step).any() for episode in group for s in episode.sequences):
                     raise JobError(f"the evaluation of step {step} was served by other weights")
                 episodes.extend(dataclasses.replace(episode, sequences=(), messages=()) for episode in group)
                 failures.add(group)

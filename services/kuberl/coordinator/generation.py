@@ -8,8 +8,9 @@ import xxhash
 
 from kuberl.chat.template import Chat
 from kuberl.coordinator.router import Route, Router
-from kuberl.episodes import Ending, TokenLog
+from kuberl.episodes import Ending
 from kuberl.mesh.client import PeerError
+from kuberl.samples import SampleBuilder, decode_columns
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
 
@@ -39,7 +40,7 @@ class Generator:
         self._router, self._chat = router, chat
         self._streams = 0
 
-    async def reply(self, tokens: TokenLog, decoding: Decoding, route: Route, seed: str) -> Ending:
+    async def reply(self, tokens: SampleBuilder, decoding: Decoding, route: Route, seed: str) -> Ending:
         """Adds the reply to `tokens`. Raises PeerError if replicas keep refusing it."""
         start, errors = len(tokens.token_ids), 0
         while True:
@@ -64,7 +65,7 @@ class Generator:
                     raise
 
     async def _stream(
-        self, request: GenerateRequest, tokens: TokenLog, start: int, stop: Sequence[str], route: Route
+        self, request: GenerateRequest, tokens: SampleBuilder, start: int, stop: Sequence[str], route: Route
     ) -> Ending | None:
         async with self._router.lease(route) as link:
             most = MOST_WITH_STOP_STRINGS if stop else MOST_CHUNK_SECONDS
@@ -75,7 +76,8 @@ class Generator:
             try:
                 async for chunk in call:
                     cut = self._through_stop(tokens.token_ids, start, chunk.token_ids, stop) if stop else None
-                    tokens.add_sampled(chunk.token_ids[:cut], chunk.logprobs[:cut], chunk.version)
+                    more = {name: column[:cut] for name, column in decode_columns(chunk.columns).items()}
+                    tokens.add_sampled(chunk.token_ids[:cut], chunk.logprobs[:cut], chunk.version, **more)
                     if cut is not None or chunk.finish in (Chunk.STOP, Chunk.LENGTH):
                         ending = "length" if cut is None and chunk.finish == Chunk.LENGTH else "stop"
                         break

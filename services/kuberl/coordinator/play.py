@@ -12,10 +12,11 @@ from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.coordinator.generation import Decoding, Generator
 from kuberl.coordinator.router import Route
 from kuberl.coordinator.timesheet import Timesheet
-from kuberl.episodes import Ending, Message, TokenLog, TokenSequence
+from kuberl.episodes import Ending, Message
 from kuberl.errors import SupersededError
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.waiting import Changes
+from kuberl.samples import Sample, SampleBuilder
 from kuberl.v1.environment_pb2 import Outcome
 
 _TICK = 0.1
@@ -86,10 +87,10 @@ class Play:
             self.reward = self.scores[name] = (self.reward or 0.0) + outcome.reward
         self.scores |= {f"{name}/{key}": value for key, value in outcome.metrics.items()}
 
-    def sequences(self) -> list[TokenSequence]:
+    def sequences(self) -> list[Sample]:
         """At least one, so that even an episode that failed at once has a row in the journal."""
-        frozen = [log.freeze() for conversation in self._conversations for log in conversation.logs]
-        return [each for each in frozen if each.loss_mask.any()] or frozen[:1] or [TokenLog().freeze()]
+        frozen = [log.build() for conversation in self._conversations for log in conversation.logs]
+        return [each for each in frozen if each.loss_mask.any()] or frozen[:1] or [SampleBuilder().build()]
 
 
 class Clock:

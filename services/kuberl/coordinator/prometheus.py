@@ -33,10 +33,9 @@ def show_evaluation(line: Mapping[str, Any]) -> None:
 def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
     for episode in batch.episodes:
         metrics.EPISODES(episode.group.task, episode.ending).inc()
-        versions = [each.versions[each.loss_mask] for each in episode.sequences if each.loss_mask.any()]
-        metrics.LENGTH(episode.group.task).observe(sum(map(len, versions)))
-        if versions and episode.trained and episode.reward is not None:
-            metrics.STALENESS().observe(batch.step - 1 - min(int(each.min()) for each in versions))
+        metrics.LENGTH(episode.group.task).observe(episode.sampled_tokens)
+        if episode.trained and episode.reward is not None and (oldest := episode.oldest_version) is not None:
+            metrics.STALENESS().observe(batch.step - 1 - oldest)
     for group, outcome in summaries.outcomes(batch.episodes).items():
         metrics.GROUPS(group.task, outcome).inc()
     for kind in ("prompt", "sampled"):

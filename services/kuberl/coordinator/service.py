@@ -8,6 +8,7 @@ from pathlib import Path
 
 import grpc
 
+from kuberl import samples
 from kuberl.algorithms.schedules import step_settings
 from kuberl.coordinator.groups import REWARD_CAPACITY
 from kuberl.coordinator.history import History
@@ -179,8 +180,10 @@ def _parts(episodes: Sequence[Episode]) -> Iterator[pb.OrderPart]:
     part, size = pb.OrderPart(), 0
     for episode in episodes:
         for tokens in episode.sequences if episode.trained else ():
-            arrays = {name: array.tobytes() for name, array in vars(tokens).items()}
-            part.sequences.add(episode=episode.id, advantage=episode.advantage, reward=episode.reward, **arrays)
+            part.sequences.append(samples.to_proto(tokens))
+            part.sequences[-1].MergeFrom(
+                pb.TrainingSequence(episode=episode.id, advantage=episode.advantage or 0, reward=episode.reward or 0)
+            )
             if (size := size + len(tokens.token_ids)) >= _PART_TOKENS:
                 yield part
                 part, size = pb.OrderPart(), 0

@@ -49,7 +49,7 @@ def with_whitened_advantages(step: Sequence[Episode]) -> list[Episode]:
 
 
 def _lengths(episodes: Sequence[Episode]) -> torch.Tensor:
-    return torch.tensor([sum(int(each.loss_mask.sum()) for each in episode.sequences) for episode in episodes])
+    return torch.tensor([episode.sampled_tokens for episode in episodes])
 
 
 class GroupFilter:

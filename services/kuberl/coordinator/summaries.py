@@ -12,9 +12,10 @@ from kuberl.runs.journal import Batch
 def of_step(batch: Batch) -> dict[str, Any]:
     """Filtered episodes count wherever the model is described, or filtering would hide what it has learnt."""
     scored = [episode for episode in batch.episodes if not episode.failed]
-    sequences = [sequence for episode in scored for sequence in episode.sequences]
-    sampled = [s for episode in scored if episode.trained and episode.reward is not None for s in episode.sequences]
-    oldest = min((int(s.versions[s.loss_mask].min()) for s in sampled if s.loss_mask.any()), default=batch.step - 1)
+    versions = [episode.oldest_version for episode in scored if episode.trained and episode.reward is not None]
+    oldest = min((version for version in versions if version is not None), default=batch.step - 1)
+    tokens = sum(len(sample.token_ids) for episode in scored for sample in episode.sequences)
+    sampled = sum(episode.sampled_tokens for episode in scored)
     tasks = sorted({episode.group.task for episode in scored})
     return {
         "step": batch.step,
@@ -25,8 +26,8 @@ def of_step(batch: Batch) -> dict[str, Any]:
         "groups": dict(sorted(Counter(outcomes(batch.episodes).values()).items())),
         "learning_rate": batch.settings["learning_rate"],
         "staleness_max": batch.step - 1 - oldest,
-        "prompt_tokens": sum(int((~sequence.loss_mask).sum()) for sequence in sequences),
-        "sampled_tokens": sum(int(sequence.loss_mask.sum()) for sequence in sequences),
+        "prompt_tokens": tokens - sampled,
+        "sampled_tokens": sampled,
     }
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kuberl.episodes import Episode, TokenSequence
+from kuberl.episodes import Episode
 from kuberl.errors import InputError
 from kuberl.runs import journal
 from kuberl.runs.folder import RunFolder
+from kuberl.samples import Sample
 from kuberl.text import printable, suggest
 
 Shown = dict[str, Any]
@@ -70,12 +71,12 @@ class Reader:
             "scores": dict(episode.scores),
             "details": json.loads(episode.details_json),
             "error": episode.error,
-            "sampled_tokens": sum(int(each.loss_mask.sum()) for each in episode.sequences),
+            "sampled_tokens": episode.sampled_tokens,
             "messages": list(episode.messages),
             "sequences": [list(self._spans(each, episode.trained)) for each in episode.sequences],
         }
 
-    def _spans(self, sequence: TokenSequence, trained: bool) -> Iterator[dict[str, Any]]:
+    def _spans(self, sequence: Sample, trained: bool) -> Iterator[dict[str, Any]]:
         token_ids, start = sequence.token_ids.tolist(), 0
         for sampled, same in itertools.groupby(sequence.loss_mask.tolist()):
             end = start + len(list(same))

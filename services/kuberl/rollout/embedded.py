@@ -19,6 +19,7 @@ from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, E
 from kuberl.models.attention import Bundle, Layer, Packed
 from kuberl.models.forward import fuse_norms, hidden_states, logits
 from kuberl.rollout.cache import Cache, KeysValues
+from kuberl.rollout.engine import NewTokens
 from kuberl.rollout.sampling import sample
 from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
@@ -70,13 +71,13 @@ class EmbeddedEngine:
         self._cache = Cache(cache_tokens)
         self._prompts: dict[tuple[int, ...], tuple[KeysValues, Tensor]] = {}
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         waiting = _Request(request, tuple(request.token_ids), random.Random(request.seed))
         self._waiting.append(waiting)
         self._work.set()
         try:
             while piece := await waiting.output.get():
-                yield [piece[0]], [piece[1]]
+                yield NewTokens([piece[0]], [piece[1]])
         finally:
             waiting.done = True
 

@@ -1,11 +1,19 @@
 """What a replica needs of an inference engine."""
 
 from collections.abc import AsyncGenerator
-from typing import Protocol
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from kuberl.samples import Columns
 from kuberl.v1.rollout_pb2 import GenerateRequest
+
+
+class NewTokens(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+    columns: Columns = MappingProxyType({})  # anything else about each token, which becomes columns of the sample
 
 
 class Engine(Protocol):
@@ -14,8 +22,8 @@ class Engine(Protocol):
     # How many requests it runs at once.
     capacity: int
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
-        """Yields new token ids and their log-probabilities, up to a stop token or the limit. Closing it aborts."""
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+        """Yields tokens up to a stop token or the limit. Closing it aborts."""
 
     async def load(self) -> None:
         """Takes its weights from `staging`, and forgets all that it has cached. No request is open meanwhile."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from kuberl.mesh.guard import Context, RefusedError
 from kuberl.mesh.node import Node
 from kuberl.rollout.engine import Engine
+from kuberl.samples import encode_column
 from kuberl.telemetry import metrics
 from kuberl.v1.coordinator_pb2 import WeightsId
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
@@ -29,7 +30,7 @@ from kuberl.weights.layout import Layout, checksum, covers
 
 log = logging.getLogger(__name__)
 
-# Tokens wait at least this long for company, which bounds the rate of messages.
+# Minimum interval between chunks.
 CHUNK_SECONDS = 0.1
 
 
@@ -101,13 +102,17 @@ class RolloutService(RolloutServicer):
         """Until a swap cancels it. It leaves `request` asking for whatever is still to come."""
         asked = copy.copy(request)
         async with aclosing(self._engine.generate(asked)) as pieces:
-            async for token_ids, logprobs in pieces:
+            async for token_ids, logprobs, columns in pieces:
                 if not token_ids:
                     continue
                 if not unsent or unsent[-1].version != version:
                     unsent.append(Chunk(version=version))
                 unsent[-1].token_ids.extend(token_ids)
                 unsent[-1].logprobs.extend(logprobs)
+                for name, column in columns.items():
+                    encoded = encode_column(column)
+                    encoded.data = unsent[-1].columns[name].data + encoded.data
+                    unsent[-1].columns[name].CopyFrom(encoded)
                 request.token_ids.extend(token_ids)
                 request.max_new_tokens -= len(token_ids)
                 metrics.ROLLOUT_TOKENS().inc(len(token_ids))

@@ -19,6 +19,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from kuberl.errors import InputError
 from kuberl.mesh.guard import RefusedError
 from kuberl.rollout import vllm_worker
+from kuberl.rollout.engine import NewTokens
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
 from kuberl.text import suggest
@@ -45,7 +46,7 @@ class VllmEngine:
             "model": spec.model.model_dump_json(),
         }
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[int], list[float]], None]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         parameters = SamplingParams(
             temperature=request.temperature,
             top_p=request.top_p,
@@ -65,7 +66,7 @@ class VllmEngine:
                         metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
                     first, new = False, output.outputs[0]
                     pairs = zip(new.token_ids, new.logprobs or (), strict=True)
-                    yield list(new.token_ids), [found[token].logprob for token, found in pairs]
+                    yield NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
         except EngineDeadError:
             # A lost replica, not a bad request: the episode goes on elsewhere.
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "vLLM's engine has died") from None

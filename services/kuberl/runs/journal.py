@@ -1,6 +1,5 @@
 """The journal: every episode that a step settled, written before the step is taken."""
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
@@ -11,13 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from kuberl.episodes import Episode, GroupId, TokenSequence
+from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
+from kuberl.samples import STANDARD_COLUMNS, Sample
 
-SCHEMA = pa.schema(
+# A row is one sample. These describe its episode, and the sample's own columns follow them.
+_EPISODE_SCHEMA = pa.schema(
     {
         "episode_id": pa.string(),
         "group_id": pa.string(),
@@ -32,13 +34,8 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "advantage": pa.float64(),
         "messages": pa.large_string(),
-        "token_ids": pa.list_(pa.int32()),
-        "loss_mask": pa.list_(pa.bool_()),
-        "logprobs": pa.list_(pa.float32()),
-        "versions": pa.list_(pa.int32()),
     }
 )
-_ARRAYS = [field.name for field in dataclasses.fields(TokenSequence)]
 _SETTINGS = b"kuberl.settings"
 # The groups of steps that were pruned. Parquet readers pass over names that begin with an underscore.
 _PRUNED = "_pruned.parquet"
@@ -67,21 +64,47 @@ def write(run: RunFolder, batch: Batch) -> None:
             "error": episode.error,
             "advantage": episode.advantage,
             "messages": json.dumps(episode.messages, ensure_ascii=False),
-            **vars(sequence),
         }
         for episode in batch.episodes
-        for sequence in episode.sequences
+        for _ in episode.sequences
     ]
-    table = pa.Table.from_pylist(rows, SCHEMA.with_metadata({_SETTINGS: json.dumps(batch.settings)}))
+    table = pa.Table.from_pylist(rows, _EPISODE_SCHEMA.with_metadata({_SETTINGS: json.dumps(batch.settings)}))
+    samples = [sample for episode in batch.episodes for sample in episode.sequences]
+    cells = [{"token_ids": sample.token_ids, **sample.columns} for sample in samples]
+    # A step with no samples still has the standard columns.
+    examples = {name: np.empty(0, dtype) for name, dtype in {"token_ids": np.int32, **STANDARD_COLUMNS}.items()}
+    examples |= {name: column[:0] for row in cells for name, column in row.items()}
+    for name, empty in examples.items():
+        table = table.append_column(name, _to_arrow([row.get(name) for row in cells], empty))
+    if any(sample.media for sample in samples):
+        table = table.append_column("media", pa.array([sample.media for sample in samples], pa.list_(pa.string())))
     files.create(_path(run, batch.step), _encode(table))
+
+
+def _to_arrow(cells: Sequence[NDArray[Any] | None], empty: NDArray[Any]) -> pa.Array:
+    """A list for each sample, or null for one that lacks the column."""
+    filled = [empty if cell is None else cell for cell in cells]
+    values = pa.array(np.concatenate([empty, *filled]).ravel())
+    for size in reversed(empty.shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    offsets = pa.array(np.cumsum([0, *map(len, filled)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values, mask=pa.array([cell is None for cell in cells], pa.bool_()))
+
+
+def _to_numpy(values: pa.Array) -> NDArray[Any]:
+    if not pa.types.is_fixed_size_list(values.type):
+        return np.array(values)
+    inner = _to_numpy(values.flatten())
+    return inner.reshape(len(values), values.type.list_size, *inner.shape[1:])
 
 
 def read(run: RunFolder, step: int) -> Batch:
     table = _table(_path(run, step))
-    rows = table.drop_columns(_ARRAYS).to_pylist()
-    for name in _ARRAYS:
-        for row, cell in zip(rows, table[name], strict=True):
-            row[name] = np.array(cell.values)
+    names = [name for name in table.column_names if name not in (*_EPISODE_SCHEMA.names, "media")]
+    rows = table.drop_columns(names).to_pylist()
+    for row, *cells in zip(rows, *(table[name] for name in names), strict=True):
+        arrays = {name: _to_numpy(cell.values) for name, cell in zip(names, cells, strict=True) if cell.is_valid}
+        row["sample"] = Sample(arrays.pop("token_ids"), arrays, tuple(row.get("media", ())))
     episodes = []
     for episode_id, same in itertools.groupby(rows, lambda row: row["episode_id"]):
         parts = list(same)
@@ -89,8 +112,8 @@ def read(run: RunFolder, step: int) -> Batch:
         episodes.append(
             Episode(
                 group=GroupId(row["task"], row["epoch"], row["row"]),
-                sample=int(episode_id.rpartition("/")[2]),
-                sequences=[TokenSequence(*(part[name] for name in _ARRAYS)) for part in parts],
+                number=int(episode_id.rpartition("/")[2]),
+                sequences=[part["sample"] for part in parts],
                 messages=json.loads(row["messages"]),
                 ending=row["ending"],
                 reward=row["reward"],

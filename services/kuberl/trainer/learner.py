@@ -83,7 +83,7 @@ class Learner:
             for batch in self._watched(batches):
                 is_critic = network is self._critic
                 result = self._values(batch) if is_critic else self._logprobs(network, batch, settings)[0]
-                found[self._tensor(batch.places)] = result
+                found[self._tensor(batch.columns["places"])] = result
             network.release()
             return found
 
@@ -106,17 +106,24 @@ class Learner:
         function = functions.loss_of(self._spec.algorithm, settings.loss)
         total = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
         for batch in self._watched(update):
-            places, learns = self._tensor(batch.places), batch.learns and not settings.critic_only
+            unread = ("loss_mask", "versions")
+            columns = {name: self._tensor(each) for name, each in batch.columns.items() if name not in unread}
+            places = columns.pop("places")
+            advantages = columns.pop("advantages")
+            learns = batch.learns and not settings.critic_only
             with torch.set_grad_enabled(learns):
                 logprobs, entropy = self._logprobs(self._policy, batch, settings)
                 tokens = Tokens(
-                    logprobs,
-                    entropy,
-                    logprobs.detach() if first or known.proximal is None else known.proximal[places],
-                    self._tensor(batch.sampler_logprobs),
-                    None if known.reference is None else known.reference[places],
-                    self._tensor(batch.advantages) if known.advantages is None else known.advantages[places],
-                    *map(self._tensor, (batch.sequences, batch.weights, batch.fresh)),
+                    logprobs=logprobs,
+                    entropy=entropy,
+                    proximal_logprobs=logprobs.detach() if first or known.proximal is None else known.proximal[places],
+                    sampler_logprobs=columns.pop("logprobs"),
+                    reference_logprobs=None if known.reference is None else known.reference[places],
+                    advantages=advantages if known.advantages is None else known.advantages[places],
+                    sequences=columns.pop("sequences"),
+                    weights=columns.pop("weights"),
+                    fresh=columns.pop("fresh"),
+                    more=columns,
                 )
                 loss, sums = objective(function, tokens, settings)
                 if learns:
@@ -129,9 +136,9 @@ class Learner:
         assert self._critic and known.values is not None and known.returns is not None
         total = torch.zeros((), device=self._device)
         for batch in self._watched(update):
-            places = self._tensor(batch.places)
+            places = self._tensor(batch.columns["places"])
             errors = losses.value_loss(self._values(batch), known.values[places], known.returns[places])
-            loss = (errors * self._tensor(batch.weights)).sum()
+            loss = (errors * self._tensor(batch.columns["weights"])).sum()
             self._backward(self._critic, loss, last=batch is update[-1])
             total += loss.detach()
         self._critic.release()

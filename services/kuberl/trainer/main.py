@@ -2,16 +2,17 @@
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import math
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 from torch.distributed.checkpoint.api import CheckpointException
 
-from kuberl import host
+from kuberl import host, samples
 from kuberl.errors import JobError
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.needs import MOST_KEYS_PER_TOKEN, TrainerSettings
@@ -27,7 +28,7 @@ from kuberl.spec.job import JobSpec
 from kuberl.telemetry.metrics import TRAINER_TOKENS, TRAINER_VERSION
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
-from kuberl.trainer.packing import MicroBatch, Sample, Share, divide
+from kuberl.trainer.packing import MicroBatch, Share, TrainedEpisode, divide
 from kuberl.trainer.publisher import Publisher
 from kuberl.v1.coordinator_pb2 import Order, StepReport, TrainerState, TrainingSequence
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
@@ -100,12 +101,12 @@ class Trainer:
         del state.reports[: sum(report.step <= order.recorded for report in state.reports)]
         if order.action != Order.TRAIN:
             return [Instruction(uuid.uuid4().hex, order)] * ranks
-        samples = [_sample(sequence, state.version) for part in rest for sequence in part.sequences]
+        episodes = await self._gang.call(_episodes, (each for part in rest for each in part.sequences), state.version)
         most = min(state.micro_batch_tokens, order.max_tokens_per_micro_batch or state.micro_batch_tokens)
         own_loss = self._spec.algorithm.loss is not None
         keys = MOST_KEYS_PER_TOKEN if self._spec.trainer.gpus else math.inf
         shares = await self._gang.call(
-            lambda: divide(samples, ranks, most, order.settings, own_loss=own_loss, keys_per_token=keys)
+            lambda: divide(episodes, ranks, most, order.settings, own_loss=own_loss, keys_per_token=keys)
         )
         return [Instruction("", order, share) for share in shares]
 
@@ -168,16 +169,16 @@ class Trainer:
         self._state.exported = True
 
 
-def _sample(sequence: TrainingSequence, version: int) -> Sample:
-    return Sample(
-        np.frombuffer(sequence.token_ids, np.int32),
-        np.frombuffer(sequence.loss_mask, np.bool_),
-        np.frombuffer(sequence.logprobs, np.float32),
-        sequence.advantage,
-        np.frombuffer(sequence.versions, np.int32) == version,
-        sequence.episode,
-        sequence.reward,
-    )
+def _episodes(sequences: Iterable[TrainingSequence], version: int) -> list[TrainedEpisode]:
+    """Each sample gains the column `fresh`: whether the weights that train on a token also sampled it."""
+    episodes = []
+    for name, same in itertools.groupby(sequences, lambda sequence: sequence.episode):
+        sent = list(same)
+        marked = [
+            each.with_columns(fresh=each.columns["versions"] == version) for each in map(samples.from_proto, sent)
+        ]
+        episodes.append(TrainedEpisode(name, marked, sent[0].advantage, sent[0].reward))
+    return episodes
 
 
 async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: bool) -> TrainerSettings:

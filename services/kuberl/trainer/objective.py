@@ -1,6 +1,7 @@
 """The one loss path: from what the policy computed for a micro-batch to its part of the update's loss."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class Tokens:
     sequences: Tensor
     weights: Tensor
     fresh: Tensor
+    more: Mapping[str, Tensor] = field(default_factory=dict)  # the samples' other columns, offered to the loss
 
 
 def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) -> tuple[Tensor, Tensor]:
@@ -43,6 +45,7 @@ def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) 
         clip_low=settings.clip_low,
         clip_high=settings.clip_high,
         dual_clip=settings.dual_clip,
+        **tokens.more,
     )
     if not settings.supervised:
         per_token = per_token * losses.behavior_weights(proximal, sampler, settings.behavior_weight_cap)

@@ -1,60 +1,44 @@
 """Dividing a step's sequences into micro-batches: no padding, each prompt once, and the same number for every rank."""
 
-import dataclasses
 import heapq
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import Bundle
+from kuberl.samples import Columns, Sample, join_columns
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 
-@dataclass(frozen=True)
-class Sample:
-    token_ids: NDArray[np.int32]
-    loss_mask: NDArray[np.bool_]
-    logprobs: NDArray[np.float32]
+class TrainedEpisode(NamedTuple):
+    """As much of an episode as the trainer is sent."""
+
+    id: str
+    samples: Sequence[Sample]
     advantage: float
-    fresh: NDArray[np.bool_] | None = None  # which tokens were sampled by the very weights that train on them
-    episode: str = ""  # an episode's sequences come one after another
     reward: float = 0.0
-    # Filled in here: where its trained tokens begin among those of the step, and what each weighs in the loss.
-    place: int = 0
-    weight: float = 0.0
-
-    @property
-    def prompt_length(self) -> int:
-        return int(self.loss_mask.argmax())
-
-    @property
-    def reply_inputs(self) -> int:
-        """The last token is only ever a target."""
-        return len(self.token_ids) - 1 - self.prompt_length
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     bundles: list[Bundle]
     token_ids: NDArray[np.int64]
-    # One entry per trained token:
+    # These three have an entry for each trained token.
     sources: NDArray[np.int64]  # the index, in token_ids, of the token whose output predicts it
     targets: NDArray[np.int64]
-    sampler_logprobs: NDArray[np.float32]
-    advantages: NDArray[np.float32]
-    fresh: NDArray[np.bool_]
-    sequences: NDArray[np.int64]
-    places: NDArray[np.int64]
-    weights: NDArray[np.float32]
-    episodes: list[str]
+    columns: Columns  # the samples' own, and PACKING_COLUMNS
+    episodes: list[str]  # of each sample
     learns: bool  # False if there is no gradient, on any rank, so that no backward pass is needed
+
+
+# A token's advantage, its weight in the loss, its index among the step's trained tokens, and its sample's index.
+PACKING_COLUMNS = {"advantages": np.float32, "weights": np.float32, "places": np.int64, "sequences": np.int64}
 
 
 @dataclass(frozen=True)
@@ -67,8 +51,23 @@ class Share:
     rewards: NDArray[np.float64]
 
 
+class _Placed(NamedTuple):
+    """A sample with its place in the step."""
+
+    sample: Sample
+    episode: TrainedEpisode
+    place: int  # of its first trained token
+    weight: float
+    prompt_length: int
+
+    @property
+    def reply_inputs(self) -> int:
+        """The last token is only ever a target."""
+        return len(self.sample.token_ids) - 1 - self.prompt_length
+
+
 def divide(
-    samples: Sequence[Sample],
+    episodes: Sequence[TrainedEpisode],
     ranks: int,
     max_tokens: int,
     settings: StepSettings,
@@ -77,35 +76,43 @@ def divide(
     keys_per_token: float = math.inf,
 ) -> list[Share]:
     """Flash attention copies a prompt's keys for each reply. `keys_per_token * max_tokens` bounds them."""
-    trained = (sample for sample in samples if sample.loss_mask.any())
-    episodes = [list(same) for _, same in itertools.groupby(trained, lambda sample: sample.episode)]
-    lengths = np.array([sum(int(each.loss_mask.sum()) for each in episode) for episode in episodes], np.int64)
+    episodes = [episode for episode in episodes if any(sample.trained_tokens for sample in episode.samples)]
+    lengths = np.array([sum(sample.trained_tokens for sample in episode.samples) for episode in episodes], np.int64)
     # These have a gradient where the advantage is 0, or advantages that a critic (which gamma implies) has yet to give.
     always = own_loss or any(
         (settings.supervised, settings.kl_coefficient, settings.entropy_coefficient, settings.gamma)
     )
-    updates, place = [], 0
+    # Every micro-batch gets every column of the step, even one with no samples.
+    no_entries = join_columns(
+        [
+            {name: each[:0] for name, each in sample.columns.items()}
+            for episode in episodes
+            for sample in episode.samples
+        ]
+    )
+    no_entries |= {name: np.empty(0, dtype) for name, dtype in PACKING_COLUMNS.items()}
+    updates = []
+    place = 0
     for chosen in filter(len, np.array_split(np.arange(len(episodes)), settings.mini_batches)):
-        weights, placed = token_weights(settings.loss_aggregation, lengths[chosen], settings.longest_response), []
+        weights = token_weights(settings.loss_aggregation, lengths[chosen], settings.longest_response)
+        placed = []
         for index, weight in zip(chosen, weights, strict=True):
-            for sample in episodes[index]:
-                placed.append(dataclasses.replace(sample, place=place, weight=weight))
-                place += int(sample.loss_mask.sum())
-        updates.append(
-            [
-                _assemble(parts, learns)
-                for learns in (False, True)
-                for parts in _balance(
-                    [s for s in placed if bool(always or s.advantage) == learns], ranks, max_tokens, keys_per_token
-                )
+            for sample in (each for each in episodes[index].samples if each.trained_tokens):
+                placed.append(_Placed(sample, episodes[index], place, weight, int(sample.loss_mask.argmax())))
+                place += sample.trained_tokens
+        update = []
+        for learns in (False, True):
+            alike = [each for each in placed if bool(always or each.episode.advantage) == learns]
+            update += [
+                _assemble(parts, no_entries, learns) for parts in _balance(alike, ranks, max_tokens, keys_per_token)
             ]
-        )
-    rewards = np.array([episode[0].reward for episode in episodes], np.float64)
+        updates.append(update)
+    rewards = np.array([episode.reward for episode in episodes], np.float64)
     return [Share([update[rank::ranks] for update in updates], lengths, rewards) for rank in range(ranks)]
 
 
 # Samples with one prompt, which go into a micro-batch together.
-_Part = list[Sample]
+_Part = list[_Placed]
 
 
 def _cost(prompt: int, replies: int, reply_tokens: int, keys_per_token: float) -> int:
@@ -114,15 +121,15 @@ def _cost(prompt: int, replies: int, reply_tokens: int, keys_per_token: float) -
     return max(prompt + reply_tokens, math.ceil(keys / keys_per_token))
 
 
-def _balance(samples: Sequence[Sample], ranks: int, max_tokens: int, keys_per_token: float) -> list[list[_Part]]:
+def _balance(samples: Sequence[_Placed], ranks: int, max_tokens: int, keys_per_token: float) -> list[list[_Part]]:
     """A multiple of `ranks` micro-batches of about equal size, within `max_tokens` unless one sample is not."""
 
     def cost(part: _Part) -> int:
         return _cost(part[0].prompt_length, len(part), sum(sample.reply_inputs for sample in part), keys_per_token)
 
     by_prompt: dict[bytes, _Part] = defaultdict(list)
-    for sample in samples:
-        by_prompt[sample.token_ids[: sample.prompt_length].tobytes()].append(sample)
+    for placed in samples:
+        by_prompt[placed.sample.token_ids[: placed.prompt_length].tobytes()].append(placed)
     limit = min(max_tokens, math.ceil(sum(map(cost, by_prompt.values())) / ranks))
     parts = sorted(
         (part for whole in by_prompt.values() for part in _split(whole, limit, keys_per_token)), key=cost, reverse=True
@@ -153,36 +160,40 @@ def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]
     yield part
 
 
-def _assemble(parts: list[_Part], learns: bool) -> MicroBatch:
-    bundles, inputs, sources, offset = [], [], [], 0
+def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBatch:
+    bundles = []
+    inputs = []
+    sources = [np.empty(0, np.int64)]
+    offset = 0
     for part in parts:
         prompt = part[0].prompt_length
-        bundles.append(Bundle(prompt, tuple(sample.reply_inputs for sample in part)))
-        inputs.append(part[0].token_ids[:prompt])
+        bundles.append(Bundle(prompt, tuple(placed.reply_inputs for placed in part)))
+        inputs.append(part[0].sample.token_ids[:prompt])
         prompt_end = offset = offset + prompt
-        for sample in part:
-            inputs.append(sample.token_ids[prompt:-1])
-            before_each = np.concatenate([[prompt_end - 1], offset + np.arange(sample.reply_inputs)])
-            sources.append(before_each[sample.loss_mask[prompt:]])
-            offset += sample.reply_inputs
-    samples = [sample for part in parts for sample in part]
-    counts = np.array([sample.loss_mask.sum() for sample in samples], np.int64)
-
-    def joined(arrays: Iterable[NDArray[Any]], dtype: type) -> NDArray[Any]:
-        return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
-
+        for placed in part:
+            inputs.append(placed.sample.token_ids[prompt:-1])
+            before_each = np.concatenate([[prompt_end - 1], offset + np.arange(placed.reply_inputs)])
+            sources.append(before_each[placed.sample.loss_mask[prompt:]])
+            offset += placed.reply_inputs
+    members = [placed for part in parts for placed in part]
+    targets = [placed.sample.token_ids[placed.sample.loss_mask] for placed in members]
     return MicroBatch(
         # A rank with nothing to do still takes part in the collectives.
         bundles or [Bundle(1)],
-        joined(inputs or [np.zeros(1, np.int32)], np.int64),
-        joined(sources, np.int64),
-        joined((sample.token_ids[sample.loss_mask] for sample in samples), np.int64),
-        joined((sample.logprobs[sample.loss_mask] for sample in samples), np.float32),
-        np.array([sample.advantage for sample in samples], np.float32).repeat(counts),
-        joined(((s.loss_mask if s.fresh is None else s.fresh)[s.loss_mask] for s in samples), np.bool_),
-        np.arange(len(samples)).repeat(counts),
-        joined((sample.place + np.arange(count) for sample, count in zip(samples, counts, strict=True)), np.int64),
-        np.array([sample.weight for sample in samples], np.float32).repeat(counts),
-        [sample.episode for sample in samples],
+        np.concatenate(inputs or [np.zeros(1, np.int32)], dtype=np.int64),
+        np.concatenate(sources),
+        np.concatenate([np.empty(0, np.int64), *targets]),
+        join_columns([no_entries, *(_trained_entries(placed, index) for index, placed in enumerate(members))]),
+        [placed.episode.id for placed in members],
         learns,
     )
+
+
+def _trained_entries(placed: _Placed, index: int) -> Columns:
+    count = placed.sample.trained_tokens
+    return {name: placed.sample.trained(name) for name in placed.sample.columns} | {
+        "advantages": np.full(count, placed.episode.advantage, np.float32),
+        "weights": np.full(count, placed.weight, np.float32),
+        "places": placed.place + np.arange(count),
+        "sequences": np.full(count, index),
+    }

@@ -41,7 +41,7 @@ class GenerateRequest(_message.Message):
     min_version: _builtins.int
     """A replica with older weights ends the stream at once, as INTERRUPTED."""
     chunk_seconds: _builtins.float
-    """How long tokens may wait for company, if that is over 0.1 s. The end of a stream never waits."""
+    """Minimum interval between chunks, if over 0.1 s. The end of a stream is sent at once."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -89,10 +89,32 @@ class Chunk(_message.Message):
     LENGTH: Chunk.Finish.ValueType  # 2
     INTERRUPTED: Chunk.Finish.ValueType  # 3
 
+    @_typing.final
+    class ColumnsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _coordinator_pb2.Column: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _coordinator_pb2.Column | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     finish: Global___Chunk.Finish.ValueType
     @_builtins.property
@@ -101,6 +123,10 @@ class Chunk(_message.Message):
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Under the distribution that was sampled from, temperature included."""
 
+    @_builtins.property
+    def columns(self) -> _containers.MessageMap[_builtins.str, _coordinator_pb2.Column]:
+        """Anything else that the engine reports about each of these tokens, by name."""
+
     def __init__(
         self,
         *,
@@ -108,10 +134,11 @@ class Chunk(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         version: _builtins.int = ...,
         finish: Global___Chunk.Finish.ValueType = ...,
+        columns: _abc.Mapping[_builtins.str, _coordinator_pb2.Column] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "logprobs", b"logprobs", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "finish", b"finish", "logprobs", b"logprobs", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,119 @@
+"""The sample: the one record of tokens, from an episode's end through the journal to packing."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from kuberl.v1 import coordinator_pb2 as pb
+
+# Entry i of a column describes token i. An entry is a number, or a row of numbers.
+Columns = Mapping[str, NDArray[Any]]
+
+# Every sample has these. `logprobs` and `versions` are the sampler's, and mean something only under the mask.
+STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence of tokens. Code that carries a sample does not need to know the names of its columns."""
+
+    token_ids: NDArray[np.int32]
+    columns: Columns
+    media: tuple[str, ...] = ()  # content hashes, in the order in which the tokens refer to them
+
+    def __post_init__(self) -> None:
+        _check_lengths(self.columns, len(self.token_ids))
+
+    @property
+    def loss_mask(self) -> NDArray[np.bool_]:
+        return self.columns["loss_mask"]
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
+
+    def trained(self, name: str) -> NDArray[Any]:
+        """A column's entries for the tokens that bear loss."""
+        return self.columns[name][self.loss_mask]
+
+    def with_columns(self, **columns: NDArray[Any]) -> "Sample":
+        return dataclasses.replace(self, columns={**self.columns, **columns})
+
+
+def _check_lengths(columns: Columns, tokens: int) -> None:
+    for name, column in columns.items():
+        if len(column) != tokens:
+            raise ValueError(f"{tokens} tokens came with {len(column)} entries of {name}")
+
+
+def join_columns(parts: Sequence[Columns]) -> dict[str, NDArray[Any]]:
+    """Concatenates columns by name. A part that lacks a column has zeros in it."""
+    examples = {name: column for part in parts for name, column in part.items()}
+
+    def entries(part: Columns, name: str) -> NDArray[Any]:
+        if name in part:
+            return part[name]
+        return np.zeros((len(part["loss_mask"]), *examples[name].shape[1:]), examples[name].dtype)
+
+    return {name: np.concatenate([entries(part, name) for part in parts]) for name in examples}
+
+
+class SampleBuilder:
+    """Collects a sample's tokens while its episode runs."""
+
+    def __init__(self) -> None:
+        self.token_ids: list[int] = []
+        self._parts: list[Columns] = []
+
+    def add_given(self, token_ids: Sequence[int]) -> None:
+        self._add(token_ids, sampled=False, logprobs=np.zeros(len(token_ids)), version=-1)
+
+    def add_sampled(self, token_ids: Sequence[int], logprobs: ArrayLike, version: int, **more: NDArray[Any]) -> None:
+        self._add(token_ids, True, logprobs, version, **more)
+
+    def _add(self, token_ids: Sequence[int], sampled: bool, logprobs: ArrayLike, version: int, **more: Any) -> None:
+        count = len(token_ids)
+        columns = {
+            "loss_mask": np.full(count, sampled),
+            "logprobs": np.array(logprobs, np.float32),
+            "versions": np.full(count, version, np.int32),
+        }
+        _check_lengths(columns | more, count)
+        self._parts.append(columns | more)
+        self.token_ids += token_ids
+
+    def cut(self, length: int) -> None:
+        """Drops what was added after the first `length` tokens, and then any given tokens at the end."""
+        while self._parts and (len(self.token_ids) > length or not self._parts[-1]["loss_mask"].any()):
+            del self.token_ids[len(self.token_ids) - len(self._parts.pop()["loss_mask"]) :]
+
+    def build(self) -> Sample:
+        empty = {name: np.empty(0, dtype) for name, dtype in STANDARD_COLUMNS.items()}
+        return Sample(np.array(self.token_ids, np.int32), join_columns([empty, *self._parts]))
+
+
+def encode_column(column: NDArray[Any]) -> pb.Column:
+    return pb.Column(dtype=column.dtype.name, shape=column.shape[1:], data=column.tobytes())
+
+
+def decode_columns(columns: Mapping[str, pb.Column]) -> dict[str, NDArray[Any]]:
+    return {name: np.frombuffer(each.data, each.dtype).reshape(-1, *each.shape) for name, each in columns.items()}
+
+
+def to_proto(sample: Sample) -> pb.TrainingSequence:
+    return pb.TrainingSequence(
+        token_ids=sample.token_ids.tobytes(),
+        **{name: sample.columns[name].tobytes() for name in STANDARD_COLUMNS},  # type: ignore[arg-type]
+        columns={name: encode_column(each) for name, each in sample.columns.items() if name not in STANDARD_COLUMNS},
+        media=sample.media,
+    )
+
+
+def from_proto(sequence: pb.TrainingSequence) -> Sample:
+    standard = {name: np.frombuffer(getattr(sequence, name), dtype) for name, dtype in STANDARD_COLUMNS.items()}
+    columns = standard | decode_columns(sequence.columns)
+    return Sample(np.frombuffer(sequence.token_ids, np.int32), columns, tuple(sequence.media))
