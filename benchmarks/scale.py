@@ -12,10 +12,10 @@ from benchmarks.simulated import Job, Timing
 
 
 @contextlib.asynccontextmanager
-async def job(timing: Timing, groups: int, size: int, staleness: int, rows: int = 10_000):
+async def job(timing: Timing, groups: int, size: int, staleness: int, rows: int = 10_000, workers: int = 0):
     algorithm = {"groupsPerStep": groups, "groupSize": size, "maxStaleness": staleness}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        async with Job(Path(scratch), timing, algorithm, rows).running() as running:
+        async with Job(Path(scratch), timing, algorithm, rows, workers).running() as running:
             yield running
 
 
@@ -49,21 +49,31 @@ async def asynchrony() -> None:
 
 async def many_replicas() -> None:
     """Steps of 4,096 episodes at 50 tokens a second, with the swaps that a staleness of 1 brings."""
-    async with job(Timing(256, 32, 50, 2e6, longest=4000, tick=1), 256, 16, 1) as running:
+    for workers in (2, 0):
+        await _many_replicas(workers)
+
+
+async def _many_replicas(workers: int) -> None:
+    async with job(Timing(256, 32, 50, 2e6, longest=4000, tick=1), 256, 16, 1, workers=workers) as running:
         most = [0]
 
         def watch() -> None:
             most[0] = max(most[0], sum(engine.open for engine in running.engines))
 
         await running.reach(2, watch)
-        before, started = running.cpu(), time.monotonic()
+        before = (running.cpu(), running.workers_cpu(), time.monotonic())
         await running.reach(4, watch)
-        cpu, seconds = running.cpu() - before, time.monotonic() - started
+        after = (running.cpu(), running.workers_cpu(), time.monotonic())
+        cpu, workers_cpu, seconds = (end - start for start, end in zip(before, after, strict=True))
         steps = list(running.project.journal().values())[2:4]
-        tokens, turns = sum(sum(row["loss_mask"]) for rows in steps for row in rows), sum(map(len, steps))
+        tokens = sum(sum(row["loss_mask"]) for rows in steps for row in rows)
+        turns = sum(map(len, steps))
         print(
-            f"256 replicas, up to {most[0]} open episodes: {tokens / cpu:,.0f} tokens and {turns / cpu:.0f} turns"
-            f" a CPU second; {cpu / seconds:.0%} of a core; {running.coordinator.memory_info().rss >> 20} MiB"
+            f"256 replicas, {workers} workers, up to {most[0]} open episodes, {tokens / seconds:,.0f} tokens a second.",
+            f"The coordinator's own process: {tokens / cpu:,.0f} tokens and {turns / cpu:.0f} turns a CPU second;",
+            f"{cpu / seconds:.1%} of a core; {running.coordinator.memory_info().rss >> 20} MiB.",
+            f"Workers: {tokens / workers_cpu:,.0f} tokens a CPU second." if workers else "",
+            flush=True,
         )
 
 

@@ -103,7 +103,7 @@ class Reward:
 
 
 class Job:
-    def __init__(self, folder, timing: Timing, algorithm: dict, rows: int = 10_000) -> None:
+    def __init__(self, folder, timing: Timing, algorithm: dict, rows: int = 10_000, workers: int = 0) -> None:
         self.project, self.mesh, self.timing = Project(folder, MODEL), Mesh(folder / "mesh"), timing
         question = "A shop has {:07d} apples, and sells some of them on every day of the week. " * 3
         self.project.rows("train.jsonl", [{"prompt": question.format(n, n, n), "answer": 1} for n in range(rows)])
@@ -114,6 +114,7 @@ class Job:
             training={"steps": 100_000},
             checkpoint={"everyMinutes": 10_000},
             broadcast={"transport": "stream"},
+            coordinator={"workers": workers},
             rollout={"replicas": timing.replicas},
         )
         self.spec, self.learner, self._nodes = self.project.job().spec, Learner(timing), []
@@ -154,6 +155,9 @@ class Job:
 
     def cpu(self) -> float:
         return sum(self.coordinator.cpu_times()[:2])
+
+    def workers_cpu(self) -> float:
+        return sum(sum(child.cpu_times()[:2]) for child in self.coordinator.children(recursive=True))
 
     def _node(self, role: str):
         self._nodes.append(self.mesh.node(role, len(self._nodes)))

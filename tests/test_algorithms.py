@@ -9,6 +9,7 @@ from kuberl.algorithms.schedules import learning_rate
 from kuberl.coordinator import shaping
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError, JobError
+from kuberl.runner.groups import with_overlong_penalty
 from kuberl.samples import SampleBuilder
 from kuberl.spec.algorithm import Algorithm, FilterGroups, OverlongBuffer
 from kuberl.spec.job import Training
@@ -106,7 +107,7 @@ def test_an_extreme_ratio_stays_finite():
 
 @pytest.mark.parametrize(("tokens", "penalty"), [(1, 0), (16384, 0), (17408, -0.25), (20480, -1)])
 def test_the_overlong_buffer_is_the_papers(tokens, penalty):
-    shaped = shaping.with_overlong_penalty(episode(1.0), tokens, 20480, OverlongBuffer())
+    shaped = with_overlong_penalty(episode(1.0), tokens, 20480, OverlongBuffer())
     assert (shaped.reward, shaped.scores["overlong"]) == (1 + penalty, penalty)
 
 

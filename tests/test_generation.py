@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from kuberl.chat.template import Chat
-from kuberl.coordinator.generation import Decoding, Generator
-from kuberl.coordinator.router import Route, Router
 from kuberl.mesh.client import PeerError
+from kuberl.runner.generation import Decoding, Generator
+from kuberl.runner.router import Route, Router
 from kuberl.samples import SampleBuilder
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import Chunk

@@ -3,8 +3,9 @@ import logging
 
 import pytest
 
-from kuberl.coordinator.timesheet import Timesheet
+from kuberl.coordinator.phases import PhaseTimer
 from kuberl.inspection import charts
+from kuberl.runner.state import PhaseCounts
 from kuberl.runs.folder import RunFolder
 from kuberl.telemetry import instruments, logs
 from tests.support.journals import MARKUP, write_run
@@ -49,17 +50,18 @@ def test_damage_is_named_and_the_report_does_without(episodes, project):
 
 def test_a_wait_is_shared_out_by_where_the_episodes_stand():
     now = [0.0]
-    sheet, one, other = Timesheet(lambda: now[0]), [], []
-    with sheet.during(one, "environment"), sheet.during(other, "reward"):
+    timer, one, other = PhaseTimer(lambda: now[0]), [], []
+    counts = PhaseCounts(timer.set_episodes)
+    with counts.during(one, "environment"), counts.during(other, "reward"):
         now[0] += 2
-        with sheet.during(one, "generation"):
+        with counts.during(one, "generation"):
             now[0] += 4
-            sheet.trainer_begins("training")
+            timer.trainer_begins("training")
             now[0] += 10
-            sheet.trainer_begins(None)
-    sheet.job_stands(None, syncing=True)
+            timer.trainer_begins(None)
+    timer.set_wait(None, syncing=True)
     now[0] += 5
-    assert sheet.totals() == {"environment": 1, "reward": 3, "generation": 2, "training": 10, "sync": 5}
+    assert timer.totals() == {"environment": 1, "reward": 3, "generation": 2, "training": 10, "sync": 5}
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (-3, -3), (0.113, 0.65), (-1e-9, 2e-9), (1, 1e12), (5, 5 + 1e-13)])

@@ -46,7 +46,10 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
         {"ports": [{"port": HTTP_PORT, "endPort": HTTP_PORT + spec.trainer.ranks_per_replica - 1}]},
     ]
     if "environment" in replicas:
-        mesh.append({"from": [{"podSelector": selector(job, "environment")}], "ports": [{"port": AGENT_PORT}]})
+        workers = spec.coordinator.workers
+        # Each worker has an agents' endpoint of its own.
+        agents = {"port": AGENT_PORT} | ({"endPort": AGENT_PORT + workers - 1} if workers > 1 else {})
+        mesh.append({"from": [{"podSelector": selector(job, "environment")}], "ports": [agents]})
     yield _policy(job, "mesh", selector(job), mesh)
     if "sandbox" in replicas:
         closed = {"podSelector": selector(job, "sandbox"), "policyTypes": ["Egress"]}

@@ -5,16 +5,13 @@ import contextlib
 import json
 
 from kuberl.chat.template import Chat
-from kuberl.coordinator.endpoint import Endpoint
-from kuberl.coordinator.generation import Decoding
-from kuberl.coordinator.groups import GroupRunner
-from kuberl.coordinator.router import Router
-from kuberl.coordinator.sessions import describe_tools
-from kuberl.coordinator.timesheet import Timesheet
+from kuberl.coordinator.discovery import describe_tools
 from kuberl.data.tasks import load_tasks
 from kuberl.environment import main as environment
 from kuberl.episodes import GroupId
 from kuberl.reward import main as reward
+from kuberl.runner.groups import GroupRunner
+from kuberl.runner.interface import GroupRequest, Setup
 from kuberl.sandbox import main as sandbox
 from kuberl.v1.rollout_pb2 import Chunk
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
@@ -55,9 +52,9 @@ class Stage:
         )
         spec = self.spec = self.project.job().spec
         self.chat, coordinator = Chat(spec.model), self.mesh.node("coordinator")
-        self.routers = {
-            role: Router(coordinator, role, 4096) for role in ("rollout", "reward", "environment", "sandbox")
-        }
+        tasks = {}
+        self._runner = GroupRunner(coordinator, Setup(spec, tasks), self.chat, lambda _: None)
+        self.routers, self.endpoint = self._runner.routers, self._runner.endpoint
         self.model = ScriptedModel(self.chat)
         for role, needed in {
             "rollout": 1,
@@ -69,9 +66,8 @@ class Stage:
                 await self.serve(role)
         tools = await describe_tools(coordinator, self.services["environment"][0].member.address)
         (self.source,) = load_tasks(spec, self.chat, tools)
-        self.endpoint = Endpoint("tiny")
-        await self.endpoint.start("127.0.0.1", 0)
-        self._runner = GroupRunner(spec, self.chat, self.routers, self.endpoint, Timesheet())
+        tasks[self.source.place] = self.source
+        await self._runner.start()
 
     async def serve(self, role):
         async def rollout():
@@ -108,9 +104,9 @@ class Stage:
         await self.routers[role].keep_only([])
 
     async def group(self, script, size, row=0):
-        self.model.script, sampling = script, self.spec.sampling
-        decoding = Decoding(1, 1, sampling.max_new_tokens, (), sampling.max_response_tokens, self.chat.context)
-        return await self._runner.run(self.source, GroupId("t", 0, row), size, decoding, 0)
+        self.model.script = script
+        request = GroupRequest(self.source.place, GroupId("t", 0, row), self.source.rows[row], range(size), 0, 1)
+        return await self._runner.run(request)
 
     async def play(self, *replies):
         """One episode, in which the model gives these replies, and then the last one again."""
@@ -128,7 +124,7 @@ class Stage:
 
     async def close(self):
         with contextlib.suppress(AttributeError):
-            await self.endpoint.close()
+            await self._runner.close()
         for role in list(self.services):
             await self.stop(role)
 

@@ -1216,8 +1216,16 @@ spec:
                       last. KubeRL's container is `main`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  workers:
+                    description: Processes that run episodes, each on about one core.
+                      With 0 the coordinator runs them itself.
+                    type: integer
+                    minimum: 0
+                    maximum: 64
+                    default: 0
                 default:
                   env: []
+                  workers: 0
               trainer:
                 description: The FSDP2 trainer.
                 type: object

@@ -175,10 +175,12 @@ class Chat:
         return self._raw_text(token_ids)
 
     def encode(self, text: str) -> list[int]:
-        return self._encode(text, split_special_tokens=True)
+        """As the text of a message, in which a control token's spelling stays text."""
+        return self.tokenise(self.guarded({"content": text})["content"])
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])
+    def _encode(self, text: str) -> list[int]:
+        # Threads share the tokenizer. Options that differ between calls would change its state under them.
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _render(self, messages: Sequence[Message], *, opening: bool, tools: Sequence[ToolSchema] = ()) -> str:
         try:

@@ -163,10 +163,6 @@ async def _run_role(node: "Node", args: argparse.Namespace) -> str:
         run = RunFolder(files.locate(args.dir, patient=args.fitted is not None), args.neighbours)
     around = Hardware(shared=args.shared_gpu, local=args.fitted is not None)
     match args.role:
-        case "coordinator" if run and args.mode == "replay":
-            from kuberl.coordinator import replay
-
-            await replay.main(node, spec, run)
         case "coordinator" if run:
             from google.protobuf.json_format import MessageToJson
 

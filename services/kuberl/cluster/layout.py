@@ -9,7 +9,7 @@ INDEX_LABEL = "kuberl.dev/index"
 MAIN = "main"  # our container
 
 GRPC_PORT = 7700
-AGENT_PORT = 7701
+AGENT_PORT = 7701  # the coordinator's further workers take those after it
 HTTP_PORT = 7800  # a trainer pod's further ranks take those after it
 
 CODE_FOLDER = f"{POD_ROOT}/code"

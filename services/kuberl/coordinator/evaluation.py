@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kuberl.coordinator import prometheus, summaries
+from kuberl.coordinator.buffer import RunGroup
 from kuberl.coordinator.failures import FailureWatch
-from kuberl.coordinator.generation import Decoding
-from kuberl.coordinator.groups import GroupRunner
 from kuberl.data.tasks import TaskRows
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import JobError
@@ -22,16 +21,9 @@ _OPEN_EPISODES = 2048
 
 class Evaluator:
     def __init__(
-        self,
-        spec: JobSpec,
-        tasks: Sequence[TaskRows],
-        runner: GroupRunner,
-        decoding: Decoding,
-        run: RunFolder,
-        fence: Callable[[], None],
+        self, spec: JobSpec, tasks: Sequence[TaskRows], run_group: RunGroup, run: RunFolder, fence: Callable[[], None]
     ) -> None:
-        self._spec, self._tasks, self._runner = spec, tasks, runner
-        self._decoding = decoding
+        self._spec, self._tasks, self._run_group = spec, tasks, run_group
         self._log = lines.LineWriter(run.evaluations, fence)
         self._done: set[tuple[int, str]] = set()
         for line in lines.read(run.evaluations):
@@ -45,7 +37,7 @@ class Evaluator:
     async def run(self, step: int, tasks: Sequence[TaskRows]) -> None:
         for source in tasks:
             line = await self._evaluate(step, source)
-            self._log.append(line)
+            await asyncio.to_thread(self._log.append, line)
             self._note(line)
 
     def _note(self, line: dict[str, Any]) -> None:
@@ -55,16 +47,13 @@ class Evaluator:
     async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
         settings = self._spec.evaluation
         assert settings
-        decoding = dataclasses.replace(self._decoding, temperature=settings.temperature, top_p=settings.top_p)
         started, total = time.monotonic(), len(source.rows) * settings.samples
         failures = FailureWatch(self._spec.training.max_failed_fraction, total)
         rows, episodes = iter(source.rows), list[Episode]()
 
         async def work() -> None:
             for row in rows:
-                group = await self._runner.run(
-                    source, GroupId(source.task.name, 0, row), settings.samples, decoding, step
-                )
+                group = await self._run_group(source, GroupId(source.task.name, 0, row), settings.samples, step)
                 if any((s.trained("versions") != step).any() for episode in group for s in episode.sequences):
                     raise JobError(f"the evaluation of step {step} was served by other weights")
                 episodes.extend(dataclasses.replace(episode, sequences=(), messages=()) for episode in group)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kuberl.coordinator import prometheus, summaries
-from kuberl.coordinator.timesheet import Timesheet
+from kuberl.coordinator.phases import PhaseTimer
 from kuberl.errors import JobError, SupersededError
 from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
@@ -21,7 +21,9 @@ OVERDUE_SECONDS = 30.0
 
 
 class History:
-    def __init__(self, run: RunFolder, fence: Callable[[], None]) -> None:
+    """The store may be slow, so make it in a thread. Its methods use threads of their own."""
+
+    def __init__(self, run: RunFolder, fence: Callable[[], None], timer: PhaseTimer) -> None:
         """`fence` raises if a newer coordinator has taken over."""
         self._run, self._fence = run, fence
         self._log = lines.LineWriter(run.metrics, fence)
@@ -29,8 +31,8 @@ class History:
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
         self._limits = journal.micro_batch_limits(run)
-        self.sheet = Timesheet()
-        self._totals: dict[str, float] | None = None  # the sheet's, when this step began
+        self._timer = timer
+        self._totals: dict[str, float] | None = None  # the timer's, when this step began
         self._show()
 
     @property
@@ -39,11 +41,11 @@ class History:
 
     def start_clock(self) -> None:
         if self._totals is None:
-            self._totals = self.sheet.totals()
+            self._totals = self._timer.totals()
 
     async def commit(self, batch: Batch) -> None:
         """Only after this may the trainer see the batch."""
-        self._fence()
+        await asyncio.to_thread(self._fence)
         try:
             await asyncio.to_thread(journal.write, self._run, batch)
         except FileExistsError:
@@ -53,12 +55,12 @@ class History:
     async def batch(self, step: int) -> Batch:
         return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
 
-    def micro_batch_limit(self, step: int, lowered_to: int | None) -> int:
-        """0 for none. It is kept with the journal, so that a replay does not meet the same death."""
+    async def micro_batch_limit(self, step: int, lowered_to: int | None) -> int:
+        """0 for none. It is kept with the journal, so that a replay does not run out of memory either."""
         if lowered_to and lowered_to < self._limits.get(step, lowered_to + 1):
-            self._fence()
+            await asyncio.to_thread(self._fence)
+            await asyncio.to_thread(journal.limit_micro_batches, self._run, self._limits | {step: lowered_to})
             self._limits[step] = lowered_to
-            journal.limit_micro_batches(self._run, self._limits)
         return self._limits.get(step, 0)
 
     async def record(self, reports: Sequence[StepReport], syncs: Sequence[Sync], *, wait_for_sync: bool) -> None:
@@ -69,14 +71,15 @@ class History:
             if wait_for_sync and not any(sync.version >= report.step for sync in syncs):
                 return
             sync = next((sync for sync in syncs if sync.version == report.step), Sync())
-            line = summaries.of_step(batch := await self.batch(report.step))
+            batch = await self.batch(report.step)
+            line = await asyncio.to_thread(summaries.of_step, batch)
             line |= {name: value if math.isfinite(value) else None for name, value in sorted(report.metrics.items())}
-            phases = self._since_the_last_step(totals := self.sheet.totals())
+            phases = self._since_the_last_step(totals := self._timer.totals())
             line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
             line |= {"step_seconds": sum(phases.values()), "phase_seconds": phases, "time": time.time()}
-            self._log.append(line)
+            await asyncio.to_thread(self._log.append, line)
             self.latest, self._totals = line, totals
-            prometheus.count_step(batch, line)
+            await asyncio.to_thread(prometheus.count_step, batch, line)
             self._show()
             self._unrecorded.pop(report.step, None)
             if (gap := line["fresh_logprob_gap"] or 0) > MAX_FRESH_GAP:
@@ -89,7 +92,7 @@ class History:
 
     def overdue_phase(self) -> str | None:
         """Where most of the open step has gone, once that is far longer than the last."""
-        phases = self._since_the_last_step(self.sheet.totals())
+        phases = self._since_the_last_step(self._timer.totals())
         phases.pop("evaluation", None)
         overdue = sum(phases.values()) > max(OVERDUE_SECONDS, 3 * self.latest.get("step_seconds", 0))
         return max(phases, key=phases.__getitem__) if overdue else None
@@ -102,8 +105,8 @@ class History:
         prometheus.show_step(self.latest)
         logs.FIELDS["step"] = self.recorded + 1
 
-    def prune(self, keep: int) -> None:
+    async def prune(self, keep: int) -> None:
         """Never what a checkpoint needs to be replayed from."""
-        oldest = min((saved.step for saved in checkpoints.whole(self._run)), default=0)
-        self._fence()
-        journal.prune(self._run, min(self.journalled - keep, oldest))
+        oldest = min((saved.step for saved in await asyncio.to_thread(checkpoints.whole, self._run)), default=0)
+        await asyncio.to_thread(self._fence)
+        await asyncio.to_thread(journal.prune, self._run, min(self.journalled - keep, oldest))

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from kuberl.coordinator import summaries
-from kuberl.coordinator.timesheet import EPISODE_PHASES, Timesheet
+from kuberl.coordinator.phases import PhaseTimer
 from kuberl.episodes import Ending
+from kuberl.runner.interface import EPISODE_PHASES
 from kuberl.runs.journal import Batch
 from kuberl.telemetry import metrics
 
@@ -43,14 +44,14 @@ def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
 
 
 class TimeExport:
-    """Within a step too, so that a job that stands still shows on what."""
+    """Exports the phase timer within a step too, so that a stalled job shows what it is waiting for."""
 
-    def __init__(self, sheet: Timesheet) -> None:
-        self._sheet, self._shown = sheet, dict[str, float]()
+    def __init__(self, timer: PhaseTimer) -> None:
+        self._timer, self._shown = timer, dict[str, float]()
 
     def update(self) -> None:
-        for phase, seconds in (totals := self._sheet.totals()).items():
+        for phase, seconds in (totals := self._timer.totals()).items():
             metrics.TRAINER_TIME(phase).inc(seconds - self._shown.get(phase, 0))
         self._shown = totals
         for phase in EPISODE_PHASES:
-            metrics.OPEN_EPISODES(phase).set(self._sheet.episodes[phase])
+            metrics.OPEN_EPISODES(phase).set(self._timer.episodes[phase])

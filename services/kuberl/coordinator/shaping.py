@@ -1,4 +1,4 @@
-"""From scored episodes to what the trainer is given: penalties, filtering and advantages. No I/O here."""
+"""From scored episodes to what the trainer is given: filtering and advantages. No I/O here."""
 
 import dataclasses
 import math
@@ -10,17 +10,8 @@ from kuberl.algorithms.advantages import whitened
 from kuberl.algorithms.functions import TensorFunction
 from kuberl.episodes import Episode
 from kuberl.errors import InputError, JobError
-from kuberl.spec.algorithm import FilterGroups, OverlongBuffer
+from kuberl.spec.algorithm import FilterGroups
 from kuberl.text import suggest
-
-
-def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:
-    """DAPO's soft punishment (Yu et al., 2025), for a response of this many tokens."""
-    if episode.reward is None or not (buffer and buffer.penalty):
-        return episode
-    length = min(buffer.length or max(longest // 5, 1), longest)
-    penalty = min(0.0, (longest - length - response) / length * buffer.penalty)
-    return dataclasses.replace(episode, reward=episode.reward + penalty, scores={**episode.scores, "overlong": penalty})
 
 
 def with_advantages(group: Sequence[Episode], function: TensorFunction | None) -> list[Episode]:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kuberl import forkserver
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat, TemplateError
@@ -77,7 +77,8 @@ class Inspector:
         chunks = iter(lambda: list(itertools.islice(numbered, CHUNK_ROWS)), [])
         if not (first := next(chunks, None)):
             return
-        with _workers(count := min(cores, _MOST_WORKERS)) as pool:
+        count = min(cores, _MOST_WORKERS)
+        with ProcessPoolExecutor(count, forkserver.context(__name__), _follow_parent) as pool:
             waiting: deque[Future[list[Inspected]]] = deque()
             for chunk in itertools.chain([first], chunks):
                 waiting.append(pool.submit(_inspect_chunk, self, chat.model.model_dump_json(), chunk))
@@ -85,18 +86,6 @@ class Inspector:
                     yield from waiting.popleft().result()
             for rest in waiting:
                 yield from rest.result()
-
-
-def _workers(count: int) -> ProcessPoolExecutor:
-    """Forked from a fresh process, since this one has threads. They then share one import of transformers."""
-    context, before = multiprocessing.get_context("forkserver"), os.environ.get("PYTHONSAFEPATH", "")
-    context.set_forkserver_preload([__name__])
-    os.environ["PYTHONSAFEPATH"] = "1"  # or a random.py in the working folder would shadow Python's
-    try:
-        multiprocessing.forkserver.ensure_running()
-    finally:
-        os.environ["PYTHONSAFEPATH"] = before
-    return ProcessPoolExecutor(count, context, _follow_parent)
 
 
 def _follow_parent() -> None:

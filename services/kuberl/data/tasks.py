@@ -23,17 +23,26 @@ from kuberl.spec.tasks import Task
 
 
 @dataclass(frozen=True)
-class TaskRows:
+class LoadedTask:
+    """A task with the tools that the environment service has described."""
+
     task: Task
     place: str  # in the manifest
     evaluation: bool
+    tools: Sequence[ToolSchema]
+    output_limits: Mapping[str, int]  # by tool
+
+
+@dataclass(frozen=True)
+class TaskRows(LoadedTask):
     rows: RowStore
     skipped: int
     lengths: Counter[int]  # how many rows have each number of tokens
     columns: set[str]
     digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
-    tools: Sequence[ToolSchema]
-    output_limits: Mapping[str, int]  # by tool
+
+    def without_rows(self) -> LoadedTask:
+        return LoadedTask(self.task, self.place, self.evaluation, self.tools, self.output_limits)
 
 
 def load_tasks(
@@ -109,7 +118,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    return TaskRows(task, place, evaluation, rows, skipped, lengths, columns, digest.hexdigest(), tools, limits)
+    return TaskRows(task, place, evaluation, tools, limits, rows, skipped, lengths, columns, digest.hexdigest())
 
 
 def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kuberl.coordinator.timesheet import LONG_STEP
+from kuberl.coordinator.phases import LONG_STEP
 from kuberl.inspection import bottleneck
 from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder

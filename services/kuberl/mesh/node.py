@@ -69,7 +69,7 @@ class Node:
         self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
         self._health = health.aio.HealthServicer()
         self._http: web.AppRunner | None = None
-        self._incarnation, self._pace = 0, HEARTBEAT_SECONDS
+        self.incarnation, self._pace = 0, HEARTBEAT_SECONDS
         self._served: Identity | None = None
         self.coordinator = self.connect("coordinator", placement.coordinator)
         self._announcing = asyncio.Lock()
@@ -81,11 +81,11 @@ class Node:
 
     def claim(self, incarnation: int) -> None:
         """Calls carry this number from now on, and peers refuse any lower one of this role."""
-        self._incarnation = incarnation
+        self.incarnation = incarnation
         self.coordinator = dataclasses.replace(self.coordinator, incarnation=incarnation)
 
     def connect(self, role: str, address: str) -> Link:
-        return connect(Identity.read(self.placement.identity), role, address, self._incarnation)
+        return connect(Identity.read(self.placement.identity), role, address, self.incarnation)
 
     def is_outdated(self, link: Link) -> bool:
         """Whether the link was made with a certificate that has since been renewed, and so may fail to reconnect."""

@@ -9,7 +9,16 @@ from kuberl.spec.algorithm import Algorithm
 from kuberl.spec.cluster import Code, Mount, ObjectName, Storage
 from kuberl.spec.model import Model
 from kuberl.spec.section import FieldError, Section
-from kuberl.spec.services import Broadcast, EnvironmentRole, EnvVar, RewardRole, Role, Rollout, Sandbox, Trainer
+from kuberl.spec.services import (
+    Broadcast,
+    CoordinatorRole,
+    EnvironmentRole,
+    EnvVar,
+    RewardRole,
+    Rollout,
+    Sandbox,
+    Trainer,
+)
 from kuberl.spec.tasks import Task, Text, check_distinct
 from kuberl.text import suggest
 
@@ -154,7 +163,7 @@ class JobSpec(Section):
     """When to save, and what to keep."""
     tracking: Tracking = Tracking()
     """Where else the figures go. These need the `tracking` extra, and their failure never stops training."""
-    coordinator: Role = Role()
+    coordinator: CoordinatorRole = CoordinatorRole()
     """The service that runs episodes and keeps the journal."""
     trainer: Trainer = Trainer()
     """The FSDP2 trainer."""
@@ -225,6 +234,9 @@ class JobSpec(Section):
         tasks = [task for _, task, _ in self.all_tasks()]
         if not self.interacts:
             self.refuse("environment", "unless a task has tools, an environment or an agent")
+        elif self.coordinator.workers > self.environment.max_episodes:
+            problem = f"each needs a share of environment.maxEpisodes, so at most {self.environment.max_episodes}"
+            raise FieldError(("coordinator", "workers"), problem)
         if not any(task.runs_code or task.has_user_code for task in tasks):
             self.refuse("sandbox", "unless a task runs code")
         if not any(task.rewards for task in tasks):

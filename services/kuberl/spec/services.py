@@ -165,6 +165,11 @@ class Broadcast(Role):
         return self
 
 
+class CoordinatorRole(Role):
+    workers: int = Field(0, ge=0, le=64)
+    """Processes that run episodes, each on about one core. With 0 the coordinator runs them itself."""
+
+
 class RewardRole(ReplicatedRole):
     gpus: int = Field(0, ge=0, le=1)
     """1 runs each replica's reward models on a GPU."""

@@ -39,6 +39,10 @@ def configure(package: str, *, as_json: bool) -> None:
     logging.getLogger(package).setLevel(logging.INFO)
 
 
+def is_json() -> bool:
+    return any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers)
+
+
 def readable(line: str) -> str:
     """One of our JSON lines in the plain form. Any other, such as a print, stays as it is."""
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):

@@ -56,7 +56,7 @@ class Gang:
             await asyncio.sleep(0.2)
         if self.leads:
             store, node.member.rendezvous = host_rendezvous(node.placement.host, TIMEOUT)
-            store.set("incarnation", str(run.claim("trainer")))
+            store.set("incarnation", str(await asyncio.to_thread(run.claim, "trainer")))
             await node.announce()
         elif await node.changes.until(hosts, TIMEOUT.total_seconds()):
             store = await self.call(join_rendezvous, hosts()[0], TIMEOUT)

@@ -78,8 +78,8 @@ class Trainer:
     async def _restore(self) -> None:
         newest = None
         if self._gang.leads:
-            checkpoints.tidy(self._run)
-            newest = next(reversed(checkpoints.whole(self._run)), None)
+            await self._gang.call(checkpoints.tidy, self._run)
+            newest = next(reversed(await self._gang.call(checkpoints.whole, self._run)), None)
         if saved := await self._gang.scatter([newest] * self._gang.rank.size if self._gang.leads else None):
             await self._gang.call(self._learner.load, saved.path, saved.updates)
             self._state.version = self._state.saved = saved.step
@@ -149,12 +149,12 @@ class Trainer:
         try:
             await self._gang.call(self._learner.save, staged)
         except (Exception, CheckpointException) as error:
-            # Looked at first, since what was written is in the way of all else.
-            full = space.full_disk(error, self._run.path)
-            files.remove_tree(staged)
+            # Check for a full disk before the partial checkpoint is removed.
+            full = await self._gang.call(space.full_disk, error, self._run.path)
+            await self._gang.call(files.remove_tree, staged)
             raise full or RuntimeError(f"saving step {step} failed: {error}") from error
         if self._gang.leads:
-            self._run.check_newest("trainer", self._gang.incarnation)
+            await self._gang.call(self._run.check_newest, "trainer", self._gang.incarnation)
             updates = int(self._learner.optimiser.updates)
             await self._gang.call(checkpoints.commit, self._run, staged, step, updates, self._learner.layout.dtype)
             if self._spec.checkpoint.keep:
@@ -163,8 +163,8 @@ class Trainer:
         self._state.saved = step
 
     async def _export(self) -> None:
-        self._run.check_newest("trainer", self._gang.incarnation)
-        saved = checkpoints.choose(self._run, None)
+        await self._gang.call(self._run.check_newest, "trainer", self._gang.incarnation)
+        saved = await self._gang.call(checkpoints.choose, self._run, None)
         await self._gang.call(export, self._spec.model, saved, self._run.model, saved.dtype)
         self._state.exported = True
 
@@ -206,7 +206,7 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
 
     async def heartbeats() -> None:
         await node.heartbeats()
-        # Told to stop, it asks for a checkpoint and an order to. What there is no time to save will be replayed.
+        # On SIGTERM, request a checkpoint and then STOP. Steps that there is no time to save will be replayed.
         node.member.stopping, deadline = True, time.monotonic() + STOP_SECONDS
         while node.ready and not node.finished and time.monotonic() < deadline and await node.announce():
             await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""The supply of batches: groups are drawn while the ledger has room, and sealed into steps as it allows."""
+"""The rollout buffer: groups are drawn while the ledger has room, and sealed into steps as it allows."""
 
 import asyncio
 import math
@@ -18,20 +18,22 @@ from kuberl.spec.job import JobSpec
 
 _EPISODES_AT_ONCE = 64
 
+# Runs this many episodes of a group, on weights no older than this version.
+RunGroup = Callable[[TaskRows, GroupId, int, int], Coroutine[Any, Any, list[Episode]]]
 
-class Supply:
+
+class RolloutBuffer:
     def __init__(
         self,
         spec: JobSpec,
         tasks: Sequence[TaskRows],
         settled: Set[GroupId],
         journalled: int,
-        make_group: Callable[[TaskRows, GroupId, int], Coroutine[Any, Any, list[Episode]]],
+        run_group: RunGroup,
         on_news: Callable[[], None],
     ) -> None:
-        """`make_group` is also given the oldest version that may serve the group."""
         algorithm, training = spec.algorithm, spec.training
-        self._spec, self._make_group, self._on_news = spec, make_group, on_news
+        self._spec, self._run_group, self._on_news = spec, run_group, on_news
         self._advantage = advantage_of(algorithm) if tasks else None
         self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
@@ -60,7 +62,7 @@ class Supply:
         return ran_out or self.ledger.next_step > self.ledger.last_step
 
     def admit(self) -> None:
-        """A few at a time, and then it asks for another turn: thousands at once would hold up heartbeats."""
+        """Starts a few groups, and then asks for another turn. Thousands at once would delay heartbeats."""
         for _ in range(math.ceil(_EPISODES_AT_ONCE / self._spec.algorithm.group_size)):
             if not (self._upcoming and self.ledger.has_room()):
                 return
@@ -73,7 +75,8 @@ class Supply:
             self._ended.append(group)
             self._on_news()
 
-        self._running[group] = asyncio.create_task(self._make_group(self._tasks[group.task], group, min_version))
+        size = 1 if self._spec.algorithm.supervised else self._spec.algorithm.group_size
+        self._running[group] = asyncio.create_task(self._run_group(self._tasks[group.task], group, size, min_version))
         self._running[group].add_done_callback(done)
 
     def collect(self) -> None:

@@ -12,11 +12,11 @@ from aiohttp import web
 from kuberl import limits
 from kuberl.chat.calls import Call
 from kuberl.chat.template import TemplateError
-from kuberl.coordinator.agents import AgentEpisode, Completion, LimitError
-from kuberl.coordinator.play import EpisodeError
 from kuberl.episodes import Message
 from kuberl.errors import InputError
 from kuberl.mesh.node import join_address
+from kuberl.runner.agents import AgentEpisode, Completion, LimitError
+from kuberl.runner.state import EpisodeError
 from kuberl.text import encodable, excerpt
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}

@@ -23,8 +23,9 @@ class Route:
 class _Replica:
     member: Member
     link: Link
+    capacity: int = 1
     load: int = 0
-    sound: bool = True  # False from a failed call until its next heartbeat
+    healthy: bool = True  # False from a failed call until its next heartbeat
 
     def serves(self, route: Route) -> bool:
         if route.min_version is None:
@@ -33,34 +34,46 @@ class _Replica:
 
 
 class Router:
-    def __init__(self, node: Node, role: str, capacity: int) -> None:
+    def __init__(self, node: Node, role: str, capacity: int, worker: int = 0, workers: int = 1) -> None:
         """Beyond a replica's capacity, requests wait here, where any replica can still take them.
 
-        `capacity` is that of a replica that does not state its own.
+        `capacity` is that of a replica that does not state its own. Each of several workers has its share of it.
         """
-        self._node, self._role, self._capacity = node, role, capacity
+        self._node = node
+        self._role = role
+        self._capacity = capacity
+        self._worker = worker
+        self._workers = workers
         self._replicas: dict[str, _Replica] = {}
         self._waiting: deque[tuple[Route, asyncio.Future[_Replica]]] = deque()
 
-    def heard_from(self, member: Member) -> None:
-        if member.id not in self._replicas:
-            self._replicas[member.id] = _Replica(member, self._node.connect(self._role, member.address))
-        replica = self._replicas[member.id]
-        if not replica.sound and self._node.is_outdated(replica.link):
-            replica.link = self._node.connect(self._role, member.address)
-        replica.member, replica.sound = member, True
+    async def follow(self, members: Sequence[Member]) -> None:
+        """Each heartbeat is a new object, so a member that is the same object has not been heard from again."""
+        own = [member for member in members if member.role == self._role]
+        self.heard_from(*(m for m in own if m.id not in self._replicas or self._replicas[m.id].member is not m))
+        await self.keep_only(own)
+
+    def heard_from(self, *members: Member) -> None:
+        for member in members:
+            if member.id not in self._replicas:
+                self._replicas[member.id] = _Replica(member, self._node.connect(self._role, member.address))
+            replica = self._replicas[member.id]
+            if not replica.healthy and self._node.is_outdated(replica.link):
+                replica.link = self._node.connect(self._role, member.address)
+            share = len(range(self._worker, member.capacity or self._capacity, self._workers))
+            replica.member = member
+            replica.capacity = max(share, 1)
+            replica.healthy = True
         self._dispatch()
 
     async def keep_only(self, members: Sequence[Member]) -> None:
         """Calls to all others fail now, and so move elsewhere."""
-        for gone in self._replicas.keys() - {member.id for member in members}:
-            await self._replicas.pop(gone).link.close()
+        gone = [self._replicas.pop(each) for each in self._replicas.keys() - {member.id for member in members}]
+        for replica in gone:
+            await replica.link.close()
 
-    def serving(self, route: Route) -> int:
-        return sum(replica.serves(route) for replica in self._replicas.values())
-
-    def busy(self) -> int:
-        return sum(replica.load > 0 for replica in self._replicas.values())
+    def busy(self) -> set[str]:
+        return {name for name, replica in self._replicas.items() if replica.load}
 
     @asynccontextmanager
     async def lease(self, route: Route) -> AsyncIterator[Link]:
@@ -75,7 +88,9 @@ class Router:
         except PeerError as error:
             # An episode holds its sandbox around its other leases, and the innermost is the one that failed.
             if not error.blamed:
-                replica.sound, route.last_replica, error.blamed = False, None, True
+                replica.healthy = False
+                route.last_replica = None
+                error.blamed = True
             raise
         finally:
             if granted.done() and not granted.cancelled():
@@ -96,10 +111,11 @@ class Router:
 
     def _choose(self, route: Route) -> _Replica | None:
         def fit(replica: _Replica) -> bool:
-            return (
-                replica.sound and replica.load < (replica.member.capacity or self._capacity) and replica.serves(route)
-            )
+            return replica.healthy and replica.load < replica.capacity and replica.serves(route)
 
         if (last := self._replicas.get(route.last_replica or "")) and fit(last):
             return last
-        return min(filter(fit, self._replicas.values()), key=lambda replica: replica.load, default=None)
+        # Workers see only their own load, so each begins at a different replica.
+        replicas = deque(self._replicas.values())
+        replicas.rotate(len(replicas) * self._worker // self._workers)
+        return min(filter(fit, replicas), key=lambda replica: replica.load, default=None)

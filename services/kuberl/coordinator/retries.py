@@ -3,7 +3,7 @@
 from kuberl.errors import JobError
 
 
-class Setbacks:
+class StepRetries:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens  # in a micro-batch, as the trainer has it
         self._step, self._deaths = 0, 0
@@ -15,17 +15,17 @@ class Setbacks:
         """For the first try and each later one. One death is most often a pre-emption, so the second is the same."""
         return (None, None, max(self.max_tokens // 4, 1), 1)
 
-    def heard(self, name: str, episodes: list[str]) -> None:
-        """What a rank is computing. It says so only on the last try."""
+    def note_episodes(self, rank: str, episodes: list[str]) -> None:
+        """What a rank is computing. It reports that only on the last try."""
         if episodes:
-            self._working_on[name] = episodes
+            self._working_on[rank] = episodes
 
-    def excuse(self) -> None:
+    def note_stop(self) -> None:
         """The trainer was told to stop, so the batch is not to blame."""
         self._unfinished = None
 
-    def came_back(self, incarnation: int) -> None:
-        """A trainer has asked for an order."""
+    def note_request(self, incarnation: int) -> None:
+        """A trainer has asked for a command."""
         if self._unfinished is not None and incarnation != self._unfinished:
             self._deaths += 1
         self._unfinished = None
@@ -38,10 +38,10 @@ class Setbacks:
                 "same job goes on from this step."
             )
 
-    def give(self, step: int, incarnation: int) -> int | None:
+    def begin_step(self, step: int, incarnation: int) -> int | None:
         """Notes that the trainer has this step. Returns the most tokens for a micro-batch, if it must be smaller."""
         if step < self._step and self._deaths:
-            return None  # on its way back, through steps that it has taken before
+            return None  # it is replaying earlier steps
         if step != self._step:
             self._step, self._deaths, self._working_on = step, 0, {}
         self._unfinished = incarnation

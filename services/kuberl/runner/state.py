@@ -3,42 +3,87 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from kuberl.chat.conversation import Continuation, Conversation
-from kuberl.coordinator.generation import Decoding, Generator
-from kuberl.coordinator.router import Route
-from kuberl.coordinator.timesheet import Timesheet
 from kuberl.episodes import Ending, Message
-from kuberl.errors import SupersededError
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.waiting import Changes
+from kuberl.runner.generation import Decoding, Generator
+from kuberl.runner.interface import PhaseListener
+from kuberl.runner.router import Route
 from kuberl.samples import Sample, SampleBuilder
 from kuberl.v1.environment_pb2 import Outcome
 
-_TICK = 0.1
+T = TypeVar("T")
+
+# Up to this many characters take about ten milliseconds to tokenise.
+_SHORT_TEXT = 20_000
+# One thread, since tokenising takes over a hundred times the text's size in memory.
+_TOKENISER = ThreadPoolExecutor(1, "tokeniser")
+
+
+async def tokenising(text: object, work: Callable[[], T]) -> T:
+    """Does `work`, which tokenises `text`. Long text goes to a thread, so that heartbeats are still answered."""
+    if len(str(text)) <= _SHORT_TEXT:
+        return work()
+    return await asyncio.wrap_future(_TOKENISER.submit(work))
 
 
 class EpisodeError(Exception):
     """Something failed that the model did not cause, so the episode must not be scored."""
 
 
-class Play:
-    def __init__(self, generator: Generator, decoding: Decoding, route: Route, seed: str, sheet: Timesheet) -> None:
-        self.during = functools.partial(sheet.during, list[str]())
-        self._generator, self._decoding, self._route, self._seed = generator, decoding, route, seed
+class PhaseCounts:
+    """How many open episodes are in each phase."""
+
+    def __init__(self, listener: PhaseListener) -> None:
+        self._listener = listener
+        self._counts = Counter[str]()
+
+    @contextlib.contextmanager
+    def during(self, phases: list[str], phase: str) -> Iterator[None]:
+        """`phases` are one episode's. The innermost counts, as when an agent waits for the model."""
+        self._counts.subtract(phases[-1:])
+        phases.append(phase)
+        self._counts[phase] += 1
+        self._listener(self._counts.copy())
+        try:
+            yield
+        finally:
+            self._counts[phases[-1]] -= 1
+            phases.remove(phase)
+            self._counts.update(phases[-1:])
+            self._listener(self._counts.copy())
+
+
+class EpisodeState:
+    def __init__(self, generator: Generator, decoding: Decoding, route: Route, seed: str, counts: PhaseCounts) -> None:
+        self._generator = generator
+        self._decoding = decoding
+        self._route = route
+        self._seed = seed
+        self._counts = counts
+        self._phases: list[str] = []
         self._conversations: list[Conversation] = []
+        self._numbers = itertools.count()
+        self._in_flight = 0
+        self._changes = Changes()
+        self.turns = 0
         self.used = 0  # tokens after the prompt
-        self._numbers, self._in_flight, self._changes = itertools.count(), 0, Changes()
-        self.turns, self.min_version = 0, route.min_version
         self.messages: list[Message] = []  # as rewards and the journal see them
         self.given = 0  # how many of those came before the first reply
         self.last_reply: list[int] = []
         self.reward: float | None = None  # from its environment or agent
         self.scores: dict[str, float] = {}
+
+    def during(self, phase: str) -> contextlib.AbstractContextManager[None]:
+        return self._counts.during(self._phases, phase)
 
     async def reply(
         self,
@@ -52,7 +97,7 @@ class Play:
         length = conversation.length_after(continuation) if continuation else len(conversation.tokens.token_ids)
         room = min(limits.max_new_tokens, limits.context - length if limits.context else limits.max_new_tokens)
         if most := limits.max_response_tokens:
-            # An agent's calls in flight have set aside more than they may come to use.
+            # An agent's other calls have reserved tokens that they may not use, so wait for them.
             await self._changes.until(lambda: not self._in_flight or most - self.used - cost >= room, None)
             room = min(room, most - self.used - cost)
         if room < 1 or self.turns >= max_turns:
@@ -62,8 +107,9 @@ class Play:
         else:
             self._conversations.append(conversation)
         seed = f"{self._seed}/turn {number}" if (number := next(self._numbers)) else self._seed
-        # Set aside now, since an agent may have several calls in flight.
-        self.turns, self.used = self.turns + 1, self.used + cost + room
+        # Reserve the tokens now, since an agent may have several calls in flight.
+        self.turns += 1
+        self.used += cost + room
         decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop])
         self._in_flight += 1
         try:
@@ -73,12 +119,14 @@ class Play:
             raise EpisodeError(f"generation failed: {error}") from None
         except asyncio.CancelledError:
             conversation.take_back()
-            self.turns, self.used = self.turns - 1, self.used - cost
+            self.turns -= 1
+            self.used -= cost
             raise
         finally:
-            self._in_flight, self.used = self._in_flight - 1, self.used - room + len(conversation.reply_ids)
+            self._in_flight -= 1
+            self.used += len(conversation.reply_ids) - room
             self._changes.notify()
-        # From here on it follows its own prefix, and not its group's.
+        # Later turns share a prefix with this episode alone, so it gets its own copy of the route.
         self._route, self.last_reply = dataclasses.replace(self._route), conversation.reply_ids
         return ending
 
@@ -89,45 +137,5 @@ class Play:
 
     def sequences(self) -> list[Sample]:
         """At least one, so that even an episode that failed at once has a row in the journal."""
-        frozen = [log.build() for conversation in self._conversations for log in conversation.logs]
-        return [each for each in frozen if each.loss_mask.any()] or frozen[:1] or [SampleBuilder().build()]
-
-
-class Clock:
-    """Runs only while users' code has the episode, so neither a busy service nor an outage can time it out."""
-
-    def __init__(self, seconds: float, delay: Callable[[], Awaitable[float]]) -> None:
-        """`delay` says for how much of that time the episode was only held up by others."""
-        self._seconds, self._delay = seconds, delay
-        self._used = self._excused = 0.0
-        self._pauses = 0
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Raises TimeoutError when the time is used up."""
-        async with asyncio.timeout(None) as timeout:
-            watching = asyncio.create_task(self._watch(timeout))
-            try:
-                yield
-            finally:
-                watching.cancel()
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-
-    async def _watch(self, timeout: asyncio.Timeout) -> None:
-        # By ticks, so that time in which this process itself stood still is not counted either.
-        while True:
-            await asyncio.sleep(_TICK)
-            self._used += 0 if self._pauses else _TICK
-            if self._used - self._excused >= self._seconds:
-                # A service that does not answer is about to fail the call itself.
-                with contextlib.suppress(PeerError, SupersededError):
-                    self._excused = await self._delay()
-                    if self._used - self._excused >= self._seconds:
-                        return timeout.reschedule(0)
+        built = [log.build() for conversation in self._conversations for log in conversation.logs]
+        return [each for each in built if each.trained_tokens] or built[:1] or [SampleBuilder().build()]

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kuberl.chat.calls import Call, ToolSchema, call_ids
-from kuberl.chat.conversation import Conversation
+from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.chat.template import Chat
-from kuberl.coordinator.play import Clock, EpisodeError, Play
 from kuberl.episodes import Ending, Message
+from kuberl.runner.sessions import Clock
+from kuberl.runner.state import EpisodeError, EpisodeState, tokenising
 from kuberl.spec.tasks import Task
 
 
@@ -33,13 +34,13 @@ class _Thread:
 
     conversation: Conversation
     tools: Sequence[ToolSchema]
-    known: list[Any]  # the gist of each message that the agent has, our last reply included
+    known: list[Any]  # `_comparable` of each message that the agent has, our last reply included
     given: int  # how many of them came before our first
 
 
 class AgentEpisode:
-    def __init__(self, play: Play, chat: Chat, task: Task, clock: Clock) -> None:
-        self._play, self._chat, self._task, self._clock = play, chat, task, clock
+    def __init__(self, state: EpisodeState, chat: Chat, task: Task, clock: Clock) -> None:
+        self._state, self._chat, self._task, self._clock = state, chat, task, clock
         self._idle: list[_Thread] = []
         self._calls: set[asyncio.Task[Any]] = set()
         self._replies = itertools.count(1)
@@ -51,23 +52,15 @@ class AgentEpisode:
         self, messages: list[Message], tools: Sequence[ToolSchema], stop: Sequence[str], *, parse: bool
     ) -> Completion:
         """Raises LimitError, TemplateError or EpisodeError."""
-        play, task = self._play, asyncio.current_task()
+        state, task = self._state, asyncio.current_task()
         self._check_turns()
-        thread, continuation = self._thread_for(messages, tools), None
-        if thread:
-            continuation = thread.conversation.continuation(messages[len(thread.known) :])
-            self._idle.remove(thread)
-        prefill = "" if play.turns else self._task.prefill or ""
-        conversation = (
-            thread.conversation
-            if thread
-            else Conversation(self._chat, list(map(self._chat.guarded, messages)), tools, prefill)
-        )
+        thread = self._thread_for(messages, tools)
         assert task
         self._calls.add(task)
         try:
             with self._clock.paused():
-                ending = await play.reply(conversation, continuation, stop, self._task.max_turns)
+                conversation, continuation = await self._prompt(thread, messages, tools)
+                ending = await state.reply(conversation, continuation, stop, self._task.max_turns)
         except EpisodeError as error:
             self.error = error
             raise
@@ -80,13 +73,33 @@ class AgentEpisode:
             )
         reply = self._as_message(conversation, stop, parse=parse and bool(tools))
         shown = reply | {"content": reply["content"] or ""}
-        play.given = thread.given if thread else len(messages)
-        self._idle.append(_Thread(conversation, tools, list(map(_gist, [*messages, shown])), play.given))
-        play.messages = [*messages, shown]
+        state.given = thread.given if thread else len(messages)
+        self._idle.append(_Thread(conversation, tools, list(map(_comparable, [*messages, shown])), state.given))
+        state.messages = [*messages, shown]
         self.ending = self.ending if self.refused else ending
         sampled = len(conversation.reply_ids)
         finish = "tool_calls" if "tool_calls" in reply else ending
         return Completion(reply, finish, len(conversation.tokens.token_ids) - sampled, sampled)
+
+    async def _prompt(
+        self, thread: _Thread | None, messages: list[Message], tools: Sequence[ToolSchema]
+    ) -> tuple[Conversation, Continuation | None]:
+        chat = self._chat
+        if thread is None:
+            prefill = "" if self._state.turns else self._task.prefill or ""
+            begun = await tokenising(
+                [messages, tools], lambda: Conversation(chat, list(map(chat.guarded, messages)), tools, prefill)
+            )
+            return begun, None
+        # Taken before the wait, so that no other call continues it meanwhile.
+        self._idle.remove(thread)
+        added = messages[len(thread.known) :]
+        try:
+            continuation = await tokenising([messages, tools], lambda: thread.conversation.continuation(added))
+        except BaseException:
+            self._idle.append(thread)
+            raise
+        return thread.conversation, continuation
 
     async def close(self) -> None:
         for call in self._calls:
@@ -94,7 +107,7 @@ class AgentEpisode:
         await asyncio.gather(*self._calls, return_exceptions=True)
 
     def _check_turns(self) -> None:
-        if self._play.turns >= self._task.max_turns:
+        if self._state.turns >= self._task.max_turns:
             raise self._limit("max_turns", f"the episode has had its {self._task.max_turns} turns (maxTurns)")
 
     def _limit(self, ending: Ending, message: str) -> LimitError:
@@ -102,11 +115,11 @@ class AgentEpisode:
         return LimitError(message)
 
     def _thread_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Thread | None:
-        gists = list(map(_gist, messages))
+        sent = list(map(_comparable, messages))
         fitting = [
             thread
             for thread in self._idle
-            if thread.tools == tools and len(thread.known) < len(gists) and gists[: len(thread.known)] == thread.known
+            if thread.tools == tools and len(thread.known) < len(sent) and sent[: len(thread.known)] == thread.known
         ]
         return max(fitting, key=lambda thread: len(thread.known), default=None)
 
@@ -127,7 +140,7 @@ class AgentEpisode:
         }
 
 
-def _gist(message: Message) -> Any:
-    """What must be the same in a message that has been through an agent's hands."""
+def _comparable(message: Message) -> Any:
+    """The parts of a message that an agent's client library does not change."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     return message["role"], message["content"].strip(), [(name, json.loads(arguments)) for name, arguments in calls]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import xxhash
 
 from kuberl.chat.template import Chat
-from kuberl.coordinator.router import Route, Router
 from kuberl.episodes import Ending
 from kuberl.mesh.client import PeerError
+from kuberl.runner.router import Route, Router
 from kuberl.samples import SampleBuilder, decode_columns
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 STREAM_SECONDS = 1800
 # How often replicas may answer one request with an error. A lost replica does not count.
 ATTEMPTS = 3
-# A message costs the same whatever it holds, so with many streams open each is asked to send less often. A replica that
-# crashes loses what it has not sent, and a stop string is seen only once it has been.
-CHUNKS_PER_SECOND, MOST_CHUNK_SECONDS, MOST_WITH_STOP_STRINGS = 100, 60.0, 0.5
+# A chunk costs the same whatever its size, so the interval between chunks grows with the number of open streams.
+CHUNKS_PER_SECOND = 100
+# Limits on that interval. A replica that crashes loses its unsent tokens, and a stop string is seen only once sent.
+MOST_CHUNK_SECONDS = 60.0
+MOST_WITH_STOP_STRINGS = 0.5
 
 
 @dataclass(frozen=True)

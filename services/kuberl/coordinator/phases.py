@@ -1,20 +1,18 @@
 """Where the trainer's time goes: to its own work, or to whatever it is waiting for. No I/O here."""
 
-import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-EPISODE_PHASES = ("generation", "environment", "reward")
 # The activity of a job whose open step is overdue, before the phase that has had most of it.
 LONG_STEP = "a long step, mostly "
 
 
-class Timesheet:
+class PhaseTimer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._since = clock, clock()
         self._work: str | None = None
-        self._obstacle: str | None = None
+        self._cause: str | None = None
         self._syncing = False
         self.episodes: Counter[str] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -24,36 +22,28 @@ class Timesheet:
         self._advance()
         self._work = work
 
-    def job_stands(self, obstacle: str | None, *, syncing: bool) -> None:
-        """`obstacle` is what keeps any batch from coming, such as an evaluation."""
+    def set_wait(self, cause: str | None, *, syncing: bool) -> None:
+        """`cause` is what keeps any batch from coming, such as an evaluation."""
         self._advance()
-        self._obstacle, self._syncing = obstacle, syncing
+        self._cause = cause
+        self._syncing = syncing
 
-    @contextlib.contextmanager
-    def during(self, phases: list[str], phase: str) -> Iterator[None]:
-        """`phases` are one episode's. Its innermost counts, as when an agent waits for the model."""
+    def set_episodes(self, by_phase: Counter[str]) -> None:
         self._advance()
-        self.episodes.subtract(phases[-1:])
-        phases.append(phase)
-        self.episodes[phase] += 1
-        try:
-            yield
-        finally:
-            self._advance()
-            self.episodes[phases[-1]] -= 1
-            phases.remove(phase)
-            self.episodes.update(phases[-1:])
+        self.episodes = by_phase
 
     def totals(self) -> dict[str, float]:
         self._advance()
         return {phase: seconds for phase, seconds in self._seconds.items() if seconds}
 
     def _advance(self) -> None:
-        seconds, self._since = (now := self._clock()) - self._since, now
-        if cause := self._work or self._obstacle:
+        now = self._clock()
+        seconds = now - self._since
+        self._since = now
+        if cause := self._work or self._cause:
             self._seconds[cause] += seconds
         elif total := self.episodes.total():
-            # A wait for episodes is shared out by where they stand.
+            # A wait for episodes is divided among their phases.
             for phase, count in self.episodes.items():
                 self._seconds[phase] += seconds * count / total
         else:

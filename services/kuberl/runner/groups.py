@@ -1,0 +1,241 @@
+"""Running a group in this process. Each episode is sampled and scored on its own, and retried if a service is lost."""
+
+import asyncio
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Coroutine, Sequence
+from contextlib import AsyncExitStack
+
+import grpc
+import xxhash
+
+from kuberl.chat.demonstration import demonstration
+from kuberl.chat.template import Chat
+from kuberl.data.rows import Row
+from kuberl.data.tasks import LoadedTask, context_length
+from kuberl.episodes import Ending, Episode
+from kuberl.executions import sandbox_folder
+from kuberl.mesh.client import PeerError
+from kuberl.mesh.node import Node
+from kuberl.runner.agents import AgentEpisode
+from kuberl.runner.endpoint import Endpoint
+from kuberl.runner.generation import ATTEMPTS, Decoding, Generator
+from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
+from kuberl.runner.router import Route, Router
+from kuberl.runner.sessions import Session
+from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, tokenising
+from kuberl.runner.turns import run_turns
+from kuberl.spec.algorithm import OverlongBuffer
+from kuberl.spec.tasks import Task
+from kuberl.telemetry import logs
+from kuberl.v1.coordinator_pb2 import Member
+from kuberl.v1.environment_pb2 import OpenSession
+from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
+from kuberl.v1.reward_pb2_grpc import RewardStub
+from kuberl.v1.sandbox_pb2 import SandboxPlace
+
+log = logging.getLogger(__name__)
+
+# Calls in flight to one replica that does not state its own capacity.
+CAPACITY = {"rollout": 256, "reward": 64, "sandbox": 4096}
+# Retries after a lost service are limited, since the episode may be what kills it.
+OUTAGE_RETRIES = 5
+# Retries after an error in users' code.
+ERROR_RETRIES = 1
+
+
+class GroupRunner:
+    def __init__(self, node: Node, setup: Setup, chat: Chat, listener: PhaseListener, worker: int = 0) -> None:
+        spec = self._spec = setup.spec
+        self._placement = node.placement
+        self._worker = worker
+        self._tasks = setup.tasks
+        self._chat = chat
+        self._counts = PhaseCounts(listener)
+        capacities = CAPACITY | {"environment": spec.environment.max_episodes}
+        workers = max(spec.coordinator.workers, 1)
+        self.routers = {role: Router(node, role, most, worker, workers) for role, most in capacities.items()}
+        self.endpoint = Endpoint(spec.model.location)
+        self._generator = Generator(self.routers["rollout"], chat)
+
+    async def start(self) -> None:
+        if any(source.task.agent for source in self._tasks.values()):
+            port = self._placement.agent_port
+            await self.endpoint.start(self._placement.host, port + self._worker if port else 0)
+
+    async def close(self) -> None:
+        await self.endpoint.close()
+
+    async def follow(self, members: Sequence[Member]) -> None:
+        for router in self.routers.values():
+            await router.follow(members)
+
+    def busy_replicas(self) -> set[str]:
+        return self.routers["rollout"].busy()
+
+    async def run(self, request: GroupRequest) -> list[Episode]:
+        return await asyncio.gather(*self.episodes(request))
+
+    def episodes(self, request: GroupRequest) -> list[Coroutine[None, None, Episode]]:
+        """For a caller that wants each episode as soon as it ends."""
+        source = self._tasks[request.place]
+        row = request.row
+        route = Route(request.min_version)
+
+        async def one(number: int) -> Episode:
+            logs.EPISODE.set(f"{request.group}/{number}")
+            if self._spec.algorithm.supervised and not source.evaluation:
+                samples = await tokenising(row.messages, lambda: demonstration(self._chat, row.messages, row.tools))
+                return Episode(request.group, number, samples, row.messages, "stop", None)
+            if (episode := await self._episode(source, request, number, route)).failed:
+                log.warning("failed: %s", episode.error)
+            return episode
+
+        return list(map(one, request.numbers))
+
+    async def _episode(self, source: LoadedTask, request: GroupRequest, number: int, route: Route) -> Episode:
+        row = request.row
+        group_seed = f"{self._spec.training.seed}/{source.evaluation}/{request.group}"
+        outages = errors = 0
+        while True:
+            # After an error, retry with the same seed, so that errors do not bias the data.
+            seed = f"{group_seed}/{number}/again {outages}" if outages else f"{group_seed}/{number}"
+            state = EpisodeState(self._generator, self._decoding(source), route, seed, self._counts)
+            try:
+                ending, verdict = await self._attempt(state, source, request, group_seed)
+                episode = Episode(request.group, number, state.sequences(), state.messages, ending, None)
+                return self._shaped(_scored(episode, state, verdict, source.task, row), state, source)
+            except (PeerError, EpisodeError) as error:
+                if isinstance(error, PeerError) and (error.lost or error.code is grpc.StatusCode.NOT_FOUND):
+                    outages += 1
+                else:
+                    errors += 1
+                if outages > OUTAGE_RETRIES or errors > ERROR_RETRIES:
+                    messages = state.messages or row.messages
+                    problem = f"{row.where}: {error}"
+                    return Episode(request.group, number, state.sequences(), messages, "error", None, error=problem)
+                log.info("starts over: %s", error)
+
+    def _decoding(self, source: LoadedTask) -> Decoding:
+        sampling = self._spec.sampling
+        evaluation = self._spec.evaluation if source.evaluation else None
+        return Decoding(
+            temperature=evaluation.temperature if evaluation else sampling.temperature,
+            top_p=evaluation.top_p if evaluation else 1.0,
+            max_new_tokens=sampling.max_new_tokens,
+            stop=sampling.stop,
+            max_response_tokens=sampling.max_response_tokens,
+            context=context_length(self._spec, self._chat),
+        )
+
+    def _shaped(self, episode: Episode, state: EpisodeState, source: LoadedTask) -> Episode:
+        sampling = self._spec.sampling
+        buffer = None if source.evaluation else self._spec.algorithm.overlong_buffer
+        longest = sampling.longest_response
+        longest = longest if source.task.interacts else min(longest, sampling.max_new_tokens)
+        return with_overlong_penalty(episode, state.used, longest, buffer)
+
+    async def _attempt(
+        self, state: EpisodeState, source: LoadedTask, request: GroupRequest, seed: str
+    ) -> tuple[Ending, Verdict]:
+        task = source.task
+        row = request.row
+        sandbox = self._spec.sandbox_in_use
+        place = None
+        async with AsyncExitStack() as held:
+            # It lasts through the scoring, so that a reward can look at what the tools left there.
+            if sandbox and (task.runs_code or task.has_user_code):
+                with state.during("environment"):
+                    link = await held.enter_async_context(self.routers["sandbox"].lease(Route()))
+                    place = await held.enter_async_context(sandbox_folder(link, sandbox.limits))
+            if not task.interacts:
+                ending = await run_turns(state, self._chat, source, row, None)
+            else:
+                facts, number = json.dumps(row.for_user_code()), xxhash.xxh32_intdigest(seed.encode()) >> 1
+                opening = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
+                with state.during("environment"):
+                    async with Session.open(self.routers["environment"], opening, task.timeout_seconds) as session:
+                        ending = await self._interact(state, source, row, session)
+            if not state.messages:
+                raise EpisodeError(f"it ended ({ending}) before the model had replied once")
+            with state.during("reward"):
+                return ending, await self._score(state, source, request, ending, place)
+
+    async def _interact(self, state: EpisodeState, source: LoadedTask, row: Row, session: Session) -> Ending:
+        try:
+            if source.task.agent:
+                return await self._run_agent(state, source, session)
+            return await run_turns(state, self._chat, source, row, session)
+        except TimeoutError:
+            return "timeout"
+
+    async def _run_agent(self, state: EpisodeState, source: LoadedTask, session: Session) -> Ending:
+        episode = AgentEpisode(state, self._chat, source.task, session.clock)
+        try:
+            with self.endpoint.key_for(episode) as key:
+                state.credit("agent", await session.run_agent(self.endpoint.url, key))
+        except EpisodeError:
+            # Most agents crash when a limit refuses their call. That does not count as an error.
+            if not (episode.refused or episode.error):
+                raise
+        finally:
+            await episode.close()
+        if episode.error:
+            raise episode.error
+        return episode.ending
+
+    async def _score(
+        self, state: EpisodeState, source: LoadedTask, asked: GroupRequest, ending: Ending, place: SandboxPlace | None
+    ) -> Verdict:
+        task = source.task
+        if not task.rewards:
+            return Verdict(
+                status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
+            )
+        token_ids = state.last_reply if any(reward.python for reward in task.rewards) else []  # no other kind asks
+        facts = asked.row.for_rewards(
+            task, self._chat.text(state.last_reply), token_ids, ending, state.messages, state.given
+        )
+        facts |= {"steps_done": asked.min_version, "steps": asked.last_step}
+        request = ScoreRequest(
+            task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
+        )
+        # The service keeps each grading's own limit. This allows for all that may be queued ahead.
+        seconds, errors = 3600 + CAPACITY["reward"] * sum(reward.seconds for reward in task.rewards), 0
+        while True:
+            try:
+                async with self.routers["reward"].lease(Route()) as link:
+                    verdict: Verdict = await RewardStub(link.channel).Score(
+                        request, metadata=link.metadata, timeout=seconds
+                    )
+                break
+            except PeerError as error:
+                errors += not error.lost
+                if errors == ATTEMPTS:
+                    return Verdict(status=Verdict.ERROR, error=f"the reward service failed: {error}")
+        if verdict.status == Verdict.SANDBOX_LOST:
+            raise PeerError(grpc.StatusCode.UNAVAILABLE, verdict.error)
+        return verdict
+
+
+def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:
+    """DAPO's soft punishment (Yu et al., 2025), for a response of this many tokens."""
+    if episode.reward is None or not (buffer and buffer.penalty):
+        return episode
+    length = min(buffer.length or max(longest // 5, 1), longest)
+    penalty = min(0.0, (longest - length - response) / length * buffer.penalty)
+    return dataclasses.replace(episode, reward=episode.reward + penalty, scores={**episode.scores, "overlong": penalty})
+
+
+def _scored(episode: Episode, state: EpisodeState, verdict: Verdict, task: Task, row: Row) -> Episode:
+    # A limit that cut an episode short may have kept its environment or agent from giving any reward. That is 0.
+    cut_short = task.interacts and episode.ending != "stop"
+    unscored = verdict.status == Verdict.NONE_APPLIED and state.reward is None and not cut_short
+    if verdict.status == Verdict.ERROR or unscored:
+        return dataclasses.replace(episode, error=f"{row.where}: {verdict.error}")
+    if not math.isfinite(reward := verdict.reward + (state.reward or 0.0)):
+        return dataclasses.replace(episode, error=f"{row.where}: the sum of the rewards is not finite")
+    scores = dict(sorted({**verdict.scores, **state.scores}.items()))
+    return dataclasses.replace(episode, reward=reward, scores=scores, details_json=verdict.details_json)

@@ -1,0 +1,113 @@
+"""An episode's session on the environment service, for its tools, environment or agent."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from kuberl.chat.calls import Call
+from kuberl.episodes import Message
+from kuberl.errors import SupersededError
+from kuberl.mesh.client import Link, PeerError, calling
+from kuberl.mesh.leases import holding
+from kuberl.runner.router import Route, Router
+from kuberl.runner.state import EpisodeError
+from kuberl.v1 import environment_pb2 as pb
+from kuberl.v1.environment_pb2_grpc import EnvironmentStub
+from kuberl.v1.lease_pb2 import Lease
+
+_TICK = 0.1
+
+
+class Clock:
+    """Runs only while users' code has the episode, so neither a busy service nor an outage can time it out."""
+
+    def __init__(self, seconds: float, delay: Callable[[], Awaitable[float]]) -> None:
+        """`delay` says for how much of that time the episode was only held up by others."""
+        self._seconds, self._delay = seconds, delay
+        self._used = self._excused = 0.0
+        self._pauses = 0
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Raises TimeoutError when the time is used up."""
+        async with asyncio.timeout(None) as timeout:
+            watching = asyncio.create_task(self._watch(timeout))
+            try:
+                yield
+            finally:
+                watching.cancel()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    async def _watch(self, timeout: asyncio.Timeout) -> None:
+        # By ticks, so that time in which this process itself stood still is not counted either.
+        while True:
+            await asyncio.sleep(_TICK)
+            self._used += 0 if self._pauses else _TICK
+            if self._used - self._excused >= self._seconds:
+                # A service that does not answer is about to fail the call itself.
+                with contextlib.suppress(PeerError, SupersededError):
+                    self._excused = await self._delay()
+                    if self._used - self._excused >= self._seconds:
+                        return timeout.reschedule(0)
+
+
+class Session:
+    """Its calls raise PeerError if the service fails, EpisodeError if the user's code does, and TimeoutError."""
+
+    def __init__(self, link: Link, lease: str, seconds: float) -> None:
+        self._link, self._lease, self._stub = link, lease, EnvironmentStub(link.channel)
+        self.clock = Clock(seconds, self._delay)
+        self.first_observation = ""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, router: Router, request: pb.OpenSession, seconds: float) -> AsyncIterator["Session"]:
+        async with router.lease(Route()) as link, holding(link, EnvironmentStub(link.channel).Renew) as lease:
+            session = cls(link, lease.id, seconds)
+            request.lease.CopyFrom(lease)
+            try:
+                # With time of its own: the model has done nothing yet, so this is never held against it.
+                async with asyncio.timeout(max(seconds, 60)):
+                    session.first_observation = (await session._call(session._stub.Open, request)).observation
+            except TimeoutError:
+                raise EpisodeError(f"the environment's reset took over {max(seconds, 60):g} s") from None
+            yield session
+
+    async def step(self, reply: str, messages: Sequence[Message]) -> pb.Outcome:
+        request = pb.StepRequest(lease=self._lease, reply=reply, messages_json=json.dumps(messages))
+        async with self.clock.running():
+            return await self._call(self._stub.Step, request)
+
+    async def call_tool(self, call: Call, messages: Sequence[Message]) -> str:
+        """Calls may run side by side, so the caller runs the clock."""
+        request = pb.ToolRequest(
+            lease=self._lease, name=call.name, arguments_json=call.arguments_json, messages_json=json.dumps(messages)
+        )
+        return (await self._call(self._stub.CallTool, request)).observation
+
+    async def run_agent(self, base_url: str, api_key: str) -> pb.Outcome:
+        request = pb.AgentRequest(lease=self._lease, base_url=base_url, api_key=api_key)
+        async with self.clock.running():
+            return await self._call(self._stub.RunAgent, request)
+
+    async def _delay(self) -> float:
+        with calling():
+            return float(
+                (await self._stub.GetDelay(Lease(id=self._lease), metadata=self._link.metadata, timeout=30)).seconds
+            )
+
+    async def _call(self, method: Any, request: Any) -> pb.Outcome:
+        with calling():
+            outcome: pb.Outcome = await method(request, metadata=self._link.metadata)
+        if outcome.error:
+            raise EpisodeError(outcome.error)
+        return outcome
