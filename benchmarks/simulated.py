@@ -23,6 +23,7 @@ from kuberl.memory.needs import TrainerSettings
 from kuberl.rollout.engine import NewTokens
 from kuberl.rollout.replica import RolloutService
 from kuberl.runs.folder import RunFolder
+from kuberl.spec.flags import ServeFlags
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.main import Trainer
 from kuberl.v1.reward_pb2 import Verdict
@@ -124,9 +125,9 @@ class Job:
 
     @contextlib.asynccontextmanager
     async def running(self):
-        flags = [f"--job={self.project.path}", f"--dir={self.project.run}", f"--port={self.mesh.coordinator_port}"]
-        flags += [f"--identity={self.mesh.folder / 'coordinator'}", "--exit-with-stdin"]
-        command = [sys.executable, "-m", "kuberl", "serve", "coordinator", *flags]
+        flags = ServeFlags("coordinator", job=self.project.path, dir=str(self.project.run), exit_with_stdin=True)
+        flags = flags.but(port=self.mesh.coordinator_port, identity=self.mesh.folder / "coordinator")
+        command = [sys.executable, "-m", "kuberl", *flags.arguments()]
         with (
             (self.project.folder / "coordinator.log").open("w") as log,
             subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, start_new_session=True) as child,

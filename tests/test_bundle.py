@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from kuberl.cli import bundle, pod
+from kuberl.cli import bundle
 from kuberl.cluster.layout import ARCHIVE
 from kuberl.errors import InputError
+from kuberl.launch import pod
 from kuberl.spec import manifest
 
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from kuberl.cli.fit import fit
-from kuberl.cli.processes import LocalJob
+from kuberl.launch.fit import fit
+from kuberl.launch.local import LocalJob
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 
@@ -34,6 +34,6 @@ def test_the_recipe_is_fitted_to_the_machine(tmp_path, monkeypatch, gpus, device
         "bfloat16" if gpus else "float32",
     )
     assert bool(fitted.notes) == (gpus < 8)
-    assert all(("--shared-gpu" in p.arguments) == (gpus == 1) for p in local.processes)
+    assert all(("--shared-gpu" in p.flags.arguments()) == (gpus == 1) for p in local.processes)
     threads = {p.env["OMP_NUM_THREADS"] for p in local.processes if p.role == "rollout"}
     assert threads == {"1"} or not gpus

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kuberl import host
-from kuberl.cli import fit
 from kuberl.errors import InputError
+from kuberl.launch import fit
 from kuberl.memory import needs, report
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.needs import GIB

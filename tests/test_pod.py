@@ -2,7 +2,8 @@ import signal
 import subprocess
 import sys
 
-from kuberl.cli import pod
+from kuberl import restarts
+from kuberl.launch import pod
 
 RANK = """
 import http.server, os, signal
@@ -21,7 +22,7 @@ os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def test_a_rank_that_the_kubelet_does_not_probe_is_ended_when_it_freezes(monkeypatch):
-    monkeypatch.setattr(pod, "FROZEN_SECONDS", 3)
+    monkeypatch.setattr(restarts, "FROZEN_SECONDS", 3)
     with subprocess.Popen([sys.executable, "-c", RANK], stdout=subprocess.PIPE) as rank:
         pod._end_if_frozen(rank, "127.0.0.1", int(rank.stdout.readline()))
     assert rank.returncode == -signal.SIGKILL

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from kuberl.cluster.api import Object
+from kuberl import restarts
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
-from kuberl_operator import kueue, losses, obstacles
+from kuberl_operator import failures, kueue, pending
 from kuberl_operator.observed import Observed, holds_resources
-from kuberl_operator.status import Autoscaled, Images, Loss, Phase, Reason, Slot, Status, with_conditions
+from kuberl_operator.status import Autoscaled, Images, Phase, Reason, Slot, Status, with_conditions
 
 _MESSAGE_LIMIT = 4000
 # An older CRD wrote these into every job. Such a job must keep its revision, or an upgrade would restart it.
@@ -67,36 +67,39 @@ def ended(status: Status, reason: Reason, message: str, now: datetime) -> Status
 
 
 def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: datetime) -> Status:
-    if any(slot.role == "coordinator" and losses.has_completed(seen.pods.get(slot.name)) for slot in status.pods):
+    if any(slot.role == "coordinator" and failures.has_completed(seen.pods.get(slot.name)) for slot in status.pods):
         return ended(status, Reason.COMPLETE, f"trained {status.step} steps", now)
-    lost = list(_losses(status, seen.pods, now))
-    for _, loss in lost:
-        if loss.reason in losses.FATAL:
-            return ended(status.but(first_failure=status.first_failure or loss), Reason(loss.reason), loss.message, now)
+    failed = list(failures.judged(status, seen.pods, spec.backoff_limit, now))
+    for _, verdict, failure in failed:
+        if verdict.action == "fail":
+            status = status.but(first_failure=status.first_failure or failure)
+            return ended(status, Reason(failure.reason), failure.message, now)
     if spec.suspend:
         return status.but(pods=[], start_time=None)
     if (deadline := deadline_of(status, spec)) and now >= deadline:
         message = f"it has run for its activeDeadlineSeconds ({spec.active_deadline_seconds})"
         return ended(status, Reason.DEADLINE_EXCEEDED, message, now)
-    for _, loss in lost:
-        if loss.reason in losses.COUNTED:
-            status = status.but(failures=status.failures + 1, first_failure=status.first_failure or loss)
-            if status.failures > spec.backoff_limit:
-                message = (
-                    f"crash {status.failures} is over backoffLimit ({spec.backoff_limit}); {loss.pod}: {loss.message}"
-                )
-                return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, message, now)
-    status = _without(status, spec, seen, lost, images)
+    for _, verdict, failure in failed:
+        if verdict.crashes > status.failures:
+            status = status.but(failures=verdict.crashes, first_failure=status.first_failure or failure)
+        if verdict.action == "give up":
+            message = f"crash {status.failures} is over backoffLimit ({spec.backoff_limit})"
+            return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, f"{message}; {failure.pod}: {failure.message}", now)
+    status = _without(status, spec, seen, failed, images)
     if spec.queue_name and kueue.is_jammed(seen.job, status, seen.pods, now):
         status = status.but(pods=[])
     return _with_slots(status, spec, seen, images, now)
 
 
 def backoff_end(status: Status) -> datetime | None:
-    """The first crash is made good at once. Later ones wait, so that a short outage cannot use up backoffLimit."""
-    if status.failures < 2 or not status.last_restart or status.last_restart.reason not in losses.COUNTED:
-        return None
-    return status.last_restart.time + timedelta(seconds=10 * 2 ** min(status.failures - 2, 4))
+    last = status.last_restart
+    if (
+        last
+        and last.reason in (Reason.CRASHED, Reason.OOM_KILLED)
+        and (wait := restarts.backoff_seconds(status.failures))
+    ):
+        return last.time + timedelta(seconds=wait)
+    return None
 
 
 def deadline_of(status: Status, spec: JobSpec) -> datetime | None:
@@ -105,29 +108,21 @@ def deadline_of(status: Status, spec: JobSpec) -> datetime | None:
     return status.start_time + timedelta(seconds=spec.active_deadline_seconds)
 
 
-def _losses(status: Status, pods: Mapping[str, Object], now: datetime) -> Iterator[tuple[list[Slot], Loss]]:
-    """Each loss, with the slots that it takes along."""
-    gang = [slot for slot in status.pods if slot.role == "trainer"]
-    for slots in [gang, *([slot] for slot in status.pods if slot.role != "trainer")]:
-        if loss := losses.loss_of_gang(slots, pods, now):
-            yield slots, loss
-
-
 def _without(
-    status: Status, spec: JobSpec, seen: Observed, lost: list[tuple[list[Slot], Loss]], images: Images
+    status: Status, spec: JobSpec, seen: Observed, failed: Sequence[failures.Judged], images: Images
 ) -> Status:
-    gone = {slot.name for slots, _ in lost for slot in slots}
-    if lost:
-        status = status.but(last_restart=lost[0][1])
+    gone = {slot.name for each in failed for slot in each.slots}
+    if failed:
+        status = status.but(last_restart=failed[0].failure)
         if spec.queue_name and kueue.has_lost_its_group(status, seen.pods, gone):
             return status.but(pods=[], restarts=status.restarts + 1)
     if status.images != images:
         # An upgrade of the chart may be the cure for an image that cannot be pulled.
-        waits = [obstacles.of_pod(seen.pods[slot.name], seen) for slot in status.pods if slot.name in seen.pods]
+        waits = [pending.of_pod(seen.pods[slot.name], seen) for slot in status.pods if slot.name in seen.pods]
         if any(each and each.reason is Reason.IMAGE_PULL_FAILED for each in waits):
             return status.but(pods=[])
     return status.but(
-        pods=[slot for slot in status.pods if slot.name not in gone], restarts=status.restarts + len(lost)
+        pods=[slot for slot in status.pods if slot.name not in gone], restarts=status.restarts + len(failed)
     )
 
 

@@ -15,14 +15,13 @@ from typing import Any
 import aiohttp
 import kopf
 import prometheus_client
-from aiohttp import web
 
 from kuberl.cluster import api
 from kuberl.cluster.api import Api, ApiError
 from kuberl.cluster.layout import JOB_LABEL
+from kuberl.mesh.probes import open_probes
 from kuberl.mesh.waiting import first_of
 from kuberl.telemetry import logs
-from kuberl.telemetry.instruments import exposition
 from kuberl_operator import metrics
 from kuberl_operator.plan import Settings
 from kuberl_operator.progress import Progress
@@ -51,7 +50,10 @@ class Operator:
         self._ready = asyncio.Event()
 
     async def run(self) -> None:
-        await self._open_probes()
+        metrics.QUEUED().set_function(lambda: len(self._queue))
+        prometheus_client.REGISTRY.register(self._reconciler.jobs)
+        options = self._options
+        await open_probes(options.host, options.http_port, {"role": "operator"}, self._ready.is_set, self._is_alive)
         await first_of(self._watch(), self._resync(), self._progress.run(), *(self._work() for _ in range(WORKERS)))
 
     async def _work(self) -> None:
@@ -120,24 +122,8 @@ class Operator:
             registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
         )
 
-    async def _open_probes(self) -> None:
-        async def alive(_: web.Request) -> web.Response:
-            stale = time.monotonic() - self._resynced > 2 * self._options.resync_seconds + 300
-            return web.Response(status=503 if stale else 200)
-
-        async def ready(_: web.Request) -> web.Response:
-            return web.Response(status=200 if self._ready.is_set() else 503)
-
-        async def scrape(_: web.Request) -> web.Response:
-            return web.Response(body=exposition(role="operator"), content_type="text/plain", charset="utf-8")
-
-        metrics.QUEUED().set_function(lambda: len(self._queue))
-        prometheus_client.REGISTRY.register(self._reconciler.jobs)
-        app = web.Application()
-        app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", scrape)])
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        await web.TCPSite(runner, self._options.host, self._options.http_port).start()
+    def _is_alive(self) -> bool:
+        return bool(time.monotonic() - self._resynced <= 2 * self._options.resync_seconds + 300)
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from kuberl.cluster.layout import ROLE_LABEL
 from kuberl.errors import InputError
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
-from kuberl_operator import certificates, children, kueue, lifecycle, obstacles, pods, report, storage
+from kuberl_operator import certificates, children, kueue, lifecycle, pending, pods, report, storage
 from kuberl_operator.observed import Observed, holds_resources, is_deleted, is_ready, owns, termination
-from kuberl_operator.obstacles import Obstacle
+from kuberl_operator.pending import PendingReason
 from kuberl_operator.status import Images, Reason, Status, with_conditions
 
 # How long a coordinator may wait for the trainer's step and checkpoint. Past this, the trainer replays instead.
@@ -70,16 +70,16 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         status = with_conditions(status, status.phase, ready.reason, ready.message, now)
         return _after_the_end(status, list(report.events(before, status, seen)), seen, now)
 
-    hindrance = _hindrance(job, seen, claims, status.step)
-    refused = obstacles.of_refusal(seen.refusal) if seen.refusal else None
-    status = report.with_phase(status, job.spec, seen, hindrance or refused, now)
+    blocker = _blocker(job, seen, claims, status.step)
+    refused = pending.of_refusal(seen.refusal) if seen.refusal else None
+    status = report.with_phase(status, job.spec, seen, blocker or refused, now)
     events, stop = list(report.events(before, status, seen)), list(_retired(status, seen, now))
     again_at = min(filter(None, [lifecycle.deadline_of(status, job.spec), _next_look(status, seen, now)]), default=None)
-    if hindrance or not status.pods:
+    if blocker or not status.pods:
         return Plan(status, events, stop, again_at=again_at)
 
     stuck = [
-        s.role for s in status.pods if (obstacles.of_pod(seen.pods[s.name], seen) if s.name in seen.pods else refused)
+        s.role for s in status.pods if (pending.of_pod(seen.pods[s.name], seen) if s.name in seen.pods else refused)
     ]
     wanted = {each["metadata"]["name"]: each for each in children.wanted(seen.job, job.spec, settings.namespace, stuck)}
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
@@ -119,15 +119,17 @@ def _decide(
     return lifecycle.advance(status, job.spec, seen, settings.images, now)
 
 
-def _hindrance(job: RLJob, seen: Observed, claims: Mapping[str, Object], step: int) -> Obstacle | None:
+def _blocker(job: RLJob, seen: Observed, claims: Mapping[str, Object], step: int) -> PendingReason | None:
     for name, child in seen.children.items():
         if not owns(seen.job, child):
-            return Obstacle(
+            return PendingReason(
                 Reason.NAME_TAKEN, f"{child['kind']} {name} is not this job's; delete it, or rename the job"
             )
     for name in storage.claim_names(job, step):
         if name not in claims:
-            return Obstacle(Reason.VOLUME_UNBOUND, f"claim {name} does not exist in namespace {job.metadata.namespace}")
+            return PendingReason(
+                Reason.VOLUME_UNBOUND, f"claim {name} does not exist in namespace {job.metadata.namespace}"
+            )
     return None
 
 
@@ -144,7 +146,7 @@ def _retired(status: Status, seen: Observed, now: datetime) -> Iterator[Deletion
                     yield Deletion(pod, CHECKPOINT_SECONDS)
                 if is_ready(pod) or (saving and not termination(pod)):
                     return
-    logs = {loss.pod for loss in (status.first_failure, status.last_restart) if loss and status.pods}
+    logs = {failure.pod for failure in (status.first_failure, status.last_restart) if failure and status.pods}
     for name, pod in retired.items():
         if not is_deleted(pod) and (holds_resources(pod, now) or name not in logs):
             yield Deletion(pod)

@@ -1,6 +1,7 @@
 """The pod that fills one slot."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from kuberl.cluster import layout
@@ -15,8 +16,10 @@ from kuberl.cluster.layout import (
     MAIN,
     ROLE_LABEL,
 )
+from kuberl.restarts import FROZEN_SECONDS
 from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
+from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import RLJob
 from kuberl_operator import certificates, children, kueue, storage
 from kuberl_operator.status import Slot, Status
@@ -73,34 +76,39 @@ def merge(base: Any, patch: Any, key: str = "") -> Any:
     return patch
 
 
-def _arguments(owner: Object, job: RLJob, slot: Slot) -> list[str]:
+def _flags(owner: Object, job: RLJob, slot: Slot) -> ServeFlags:
     def service(role: str) -> str:
         return f"{children.name_of(owner, role)}.{job.metadata.namespace}.svc:{GRPC_PORT}"
 
-    flags: dict[str, object] = {
-        "identity": f"{POD_ROOT}/identity",
-        "host": "$(POD_IP)",
-        "port": GRPC_PORT,
-        "http-port": HTTP_PORT,
-        "rank": slot.index,
-        "exit-file": "/dev/termination-log",
-        "job-name": job.metadata.name,
-    }
-    switches = ["--unconfined"] if job.spec.sandbox and job.spec.sandbox.unconfined else []
-    if slot.role != "sandbox":
-        switches = ["--pod"]
-        flags |= {
-            "job": f"{POD_ROOT}/job/job.yaml",
-            "manifest-folder": f"{POD_ROOT}/home/files",
-            "dir": layout.run_place(job),
-            "coordinator": service("coordinator"),
-            "gang": slot.name.rpartition("-")[2],
-        }
-    if slot.role == "coordinator":
-        peers = [each.role for each in roles.workloads(job.spec) if each.role in ("environment", "sandbox")]
-        flags |= {"agent-port": AGENT_PORT, **{role: service(role) for role in peers}}
-        flags |= {"neighbours": f"{_ORIGIN}/{job.metadata.namespace}"} if storage.origin_claim(job) else {}
-    return [*switches, "--json-logs", *(f"--{flag}={value}" for flag, value in flags.items())]
+    flags = ServeFlags(
+        slot.role,
+        identity=Path(POD_ROOT, "identity"),
+        host="$(POD_IP)",
+        port=GRPC_PORT,
+        http_port=HTTP_PORT,
+        rank=slot.index,
+        exit_file=Path("/dev/termination-log"),
+        job_name=job.metadata.name,
+        json_logs=True,
+    )
+    if slot.role == "sandbox":
+        return flags.but(unconfined=bool(job.spec.sandbox and job.spec.sandbox.unconfined))
+    flags = flags.but(
+        pod=True,
+        job=Path(POD_ROOT, "job/job.yaml"),
+        manifest_folder=Path(POD_ROOT, "home/files"),
+        dir=layout.run_place(job),
+        coordinator=service("coordinator"),
+        gang=slot.name.rpartition("-")[2],
+    )
+    if slot.role != "coordinator":
+        return flags
+    return flags.but(
+        agent_port=AGENT_PORT,
+        environment=service("environment") if job.spec.interacts else "",
+        sandbox=[service("sandbox")] if job.spec.sandbox_in_use else None,
+        neighbours=Path(f"{_ORIGIN}/{job.metadata.namespace}") if storage.origin_claim(job) else None,
+    )
 
 
 def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
@@ -118,6 +126,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     if slot.role == "sandbox":
         env.append({"name": "TMPDIR", "value": f"{POD_ROOT}/home"})
     theirs = settings.env if slot.role == "sandbox" else [*spec.env, *settings.env]
+    arguments = _flags(owner, job, slot).arguments()
     resources = settings.resources or layout.RESOURCES
 
     def probe(path: str, period: int, failures: int) -> Object:
@@ -127,14 +136,14 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     return {
         "name": MAIN,
         "image": settings.image or spec.image or (status.images.cuda if workload.gpus else status.images.cpu),
-        "command": ["kuberl", "serve", slot.role],
-        "args": _arguments(owner, job, slot),
+        "command": ["kuberl", *arguments[:2]],
+        "args": arguments[2:],
         "env": merge(env, [each.model_dump(exclude_defaults=True) for each in theirs], "env"),
         "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
         "resources": merge(resources, {"limits": {GPU: workload.gpus}} if workload.gpus else {}),
         # Two hours to install packages, load a model and meet the other ranks.
         "startupProbe": probe("/readyz", 2, 3600),
-        "livenessProbe": probe("/healthz", 10, 6),
+        "livenessProbe": probe("/healthz", 10, FROZEN_SECONDS // 10),
         "securityContext": layout.CONTAINER_SECURITY,
     }
 

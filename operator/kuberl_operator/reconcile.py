@@ -16,12 +16,12 @@ from kuberl.spec.job import RLJob
 from kuberl.telemetry import logs
 from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import certificates, children, metrics, obstacles, storage
+from kuberl_operator import certificates, children, metrics, pending, storage
 from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, owns
 from kuberl_operator.plan import Plan, Settings, parse, plan
 from kuberl_operator.progress import Progress
 from kuberl_operator.report import Event
-from kuberl_operator.status import Loss, Status
+from kuberl_operator.status import PodFailure, Status
 from kuberl_operator.work import Key, about
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Reconciler:
         claims = await named(
             ("PersistentVolumeClaim", each) for each in ([] if isinstance(job, str) else storage.claim_names(job))
         )
-        stuck = obstacles.stuck_in_silence(list(pods.values()), list(claims.values()), now)
+        stuck = pending.needing_events(list(pods.values()), list(claims.values()), now)
         notices = {each["metadata"]["name"]: notice for each in stuck if (notice := await self._notice(each))}
         version, refusal = self._refusals.get(key, (None, None))
         progress = await self._follow(key, pods.values(), around.get(children.name_of(raw, "identities")))
@@ -115,20 +115,24 @@ class Reconciler:
         if status == before:
             return
         for field in ("first_failure", "last_restart"):
-            if (loss := getattr(status, field)) != getattr(before, field) and loss and loss.exit_code is not None:
-                status = status.but(**{field: await self._with_log(key[0], loss)})
+            if (
+                (failure := getattr(status, field)) != getattr(before, field)
+                and failure
+                and failure.exit_code is not None
+            ):
+                status = status.but(**{field: await self._with_log(key[0], failure)})
         await self._api.replace_status(raw | {"status": status.json_value()})
         for event in planned.events:
             log.info("%s: %s", event.reason, event.message, extra=about(key))
             with contextlib.suppress(ApiError):  # the status says the same
                 await self._api.create(_event(raw, event))
 
-    async def _with_log(self, namespace: str, loss: Loss) -> Loss:
+    async def _with_log(self, namespace: str, failure: PodFailure) -> PodFailure:
         try:
-            tail = await self._api.log_tail(namespace, loss.pod, MAIN, _LOG_LINES)
+            tail = await self._api.log_tail(namespace, failure.pod, MAIN, _LOG_LINES)
         except (ApiError, TimeoutError) as error:
             tail = f"(the log could not be read: {error})"
-        return loss.but(log_tail=printable("\n".join(map(logs.readable, tail.splitlines())))[-_LOG_CHARACTERS:])
+        return failure.but(log_tail=printable("\n".join(map(logs.readable, tail.splitlines())))[-_LOG_CHARACTERS:])
 
     async def _carry_out(self, seen: Observed, planned: Plan, now: datetime) -> Refusal | None:
         api = self._api

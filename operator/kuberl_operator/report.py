@@ -11,10 +11,10 @@ from kuberl.cluster.layout import JOB_LABEL, ROLE_LABEL
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import kueue, obstacles
-from kuberl_operator.losses import has_completed
+from kuberl_operator import kueue, pending
+from kuberl_operator.failures import has_completed
 from kuberl_operator.observed import Observed, holds_resources, is_ready, termination
-from kuberl_operator.obstacles import Obstacle
+from kuberl_operator.pending import PendingReason
 from kuberl_operator.status import Phase, Reason, Status, with_conditions
 
 _CALM = (Reason.RUNNING, Reason.STARTING, Reason.QUEUED, Reason.STOPPING, Reason.SUSPENDED, Reason.COMPLETE)
@@ -50,13 +50,13 @@ def with_replicas(status: Status, seen: Observed) -> Status:
     return status.but(rollouts=ready, selector=f"{JOB_LABEL}={seen.job['metadata']['name']},{ROLE_LABEL}=rollout")
 
 
-def with_phase(status: Status, spec: JobSpec, seen: Observed, obstacle: Obstacle | None, now: datetime) -> Status:
-    """For a job that has not finished. `obstacle` is what keeps its pods from being made."""
-    return with_conditions(status, *_phase(status, spec, seen, obstacle, now), now)
+def with_phase(status: Status, spec: JobSpec, seen: Observed, why: PendingReason | None, now: datetime) -> Status:
+    """For a job that has not finished. `why` is what keeps its pods from being made."""
+    return with_conditions(status, *_phase(status, spec, seen, why, now), now)
 
 
 def _phase(
-    status: Status, spec: JobSpec, seen: Observed, obstacle: Obstacle | None, now: datetime
+    status: Status, spec: JobSpec, seen: Observed, why: PendingReason | None, now: datetime
 ) -> tuple[Phase, Reason, str]:
     if not status.pods:
         if any(holds_resources(pod, now) for pod in seen.pods.values()):
@@ -70,8 +70,8 @@ def _phase(
     slots = sorted(status.pods, key=lambda slot: slot.role != "trainer")
     # One that has exited 0 was told that the job is over, and is not missed.
     waiting = [slot for slot in slots if not (is_ready(pod := seen.pods.get(slot.name)) or has_completed(pod))]
-    stuck = (obstacles.of_pod(seen.pods[slot.name], seen) for slot in waiting if slot.name in seen.pods)
-    obstacle = obstacle or next(filter(None, stuck), None)
+    stuck = (pending.of_pod(seen.pods[slot.name], seen) for slot in waiting if slot.name in seen.pods)
+    why = why or next(filter(None, stuck), None)
     # Any one replica will do, but the trainer needs all of its pods.
     absent = [
         each.role
@@ -80,18 +80,18 @@ def _phase(
     ]
     if not absent:
         activity = seen.progress.activity if seen.progress else "running"
-        return "Running", Reason.RUNNING, f"{activity}; {obstacle.message}" if obstacle else activity
-    if obstacle and obstacle.reason is Reason.QUEUED:
-        return "Queued", obstacle.reason, obstacle.message
+        return "Running", Reason.RUNNING, f"{activity}; {why.message}" if why else activity
+    if why and why.reason is Reason.QUEUED:
+        return "Queued", why.reason, why.message
     phase: Phase = "Restarting" if status.phase in ("Running", "Restarting") else "Pending"
-    if obstacle:
-        return phase, obstacle.reason, obstacle.message
+    if why:
+        return phase, why.reason, why.message
     return phase, Reason.STARTING, f"waiting for {', '.join(absent)}"
 
 
 def events(before: Status, after: Status, seen: Observed) -> Iterator[Event]:
-    if after.restarts > before.restarts and (loss := after.last_restart):
-        yield Event(Reason.RESTARTING, f"{loss.pod}: {loss.reason}: {loss.message}", warns=True)
+    if after.restarts > before.restarts and (failure := after.last_restart):
+        yield Event(Reason.RESTARTING, f"{failure.pod}: {failure.reason}: {failure.message}", warns=True)
     if before.phase == "Suspended" and after.phase != "Suspended":
         yield Event(Reason.RESUMED, f"going on from step {after.step}")
     was, now = (sum(slot.role == "rollout" for slot in status.pods) for status in (before, after))

@@ -75,7 +75,7 @@ class Condition(_Part):
     """The generation that this describes."""
 
 
-class Loss(_Part):
+class PodFailure(_Part):
     pod: str
     """The pod. One that crashed is kept for its logs while it is named here."""
     reason: str
@@ -98,7 +98,7 @@ class Slot(_Part):
     index: int
     """Its number within the role."""
     created: bool = False
-    """Whether the pod has been seen, so that its absence is a loss."""
+    """Whether the pod has been seen, so that its absence means that it was deleted."""
 
 
 class Images(_Part):
@@ -146,9 +146,9 @@ class Status(_Part):
     """Lost pods that were replaced. The trainer's pods together are one."""
     failures: int = 0
     """Crashes, which count against `backoffLimit`."""
-    first_failure: Loss | None = None
+    first_failure: PodFailure | None = None
     """The first crash or error."""
-    last_restart: Loss | None = None
+    last_restart: PodFailure | None = None
     """The cause of the latest restart."""
     pods: list[Slot] = Field(default_factory=list)
     """The pods that the job should have. Any other is stopped."""

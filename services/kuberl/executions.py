@@ -5,21 +5,20 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any
 
 from kuberl.mesh.client import Link, PeerError, calling, connect
 from kuberl.mesh.identity import Identity
 from kuberl.mesh.leases import holding
 from kuberl.spec.services import Limits, size_in_bytes
 from kuberl.v1 import sandbox_pb2
-from kuberl.v1.sandbox_pb2 import Command, ExecutePart, Exit, OutputPart
+from kuberl.v1.sandbox_pb2 import Command, ExecutePart
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
-
-T = TypeVar("T")
 
 _CHUNK = 1 << 20
 # The service keeps the real limit. This is for the longest that it allows, and a wait for its turn.
@@ -109,45 +108,12 @@ class Sandbox:
         scratch: bool = False,
     ) -> Result:
         """A string is a shell command. `files` are written first. With `scratch`, it gets an empty folder."""
-        return self._submit(self._run(command, stdin, files, seconds, scratch)).result()
+        with Process(self, command, stdin=stdin, files=files, seconds=seconds, scratch=scratch) as process:
+            return process.finish().result()
 
     async def arun(self, command: str | Sequence[str], **options: Any) -> Result:
-        return await asyncio.wrap_future(self._submit(self._run(command, **options)))
-
-    async def _run(
-        self,
-        command: str | Sequence[str],
-        stdin: str = "",
-        files: Mapping[str, str | bytes] | None = None,
-        seconds: float | None = None,
-        scratch: bool = False,
-    ) -> Result:
-        execution = await _Execution.start(self, self._command(command, files, seconds, scratch))
-        try:
-            await execution.write(stdin.encode(errors="replace"))
-            return await execution.finish()
-        finally:
-            await execution.close()
-
-    def _command(
-        self,
-        command: str | Sequence[str],
-        files: Mapping[str, str | bytes] | None,
-        seconds: float | None,
-        scratch: bool,
-    ) -> Command:
-        if not (argv := ["sh", "-c", command] if isinstance(command, str) else command):
-            raise ValueError("the command is empty")
-        encoded = {
-            name: text.encode(errors="replace") if isinstance(text, str) else text
-            for name, text in (files or {}).items()
-        }
-        if sum(map(len, encoded.values())) > 32 << 20:
-            raise ValueError("files may hold 32 MiB in all")
-        return Command(lease=self._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
-
-    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop or _own_loop())
+        with Process(self, command, output_bytes=0, **options) as process:
+            return await asyncio.wrap_future(process.finish())
 
     @functools.cached_property
     def _stub(self) -> Any:
@@ -156,31 +122,94 @@ class Sandbox:
 
 
 class Process:
-    """A command in a scratch folder that is talked to, with the caller's own limits of time and output."""
+    """A running command. Its call is made on the sandbox's loop, and any thread may talk to it."""
 
-    def __init__(self, sandbox: Sandbox, argv: str | Sequence[str], files: Mapping[str, str], seconds: float) -> None:
-        command, self._submit = sandbox._command(argv, files, seconds, True), sandbox._submit
-        command.output_bytes = 64 << 20
-        self._execution = self._submit(_Execution.start(sandbox, command)).result()
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        command: str | Sequence[str],
+        *,
+        stdin: str = "",
+        files: Mapping[str, str | bytes] | None = None,
+        seconds: float | None = None,
+        scratch: bool = False,
+        output_bytes: int = 0,  # in place of the job's limit
+    ) -> None:
+        if not (argv := ["sh", "-c", command] if isinstance(command, str) else command):
+            raise ValueError("the command is empty")
+        encoded = {
+            name: text.encode(errors="replace") if isinstance(text, str) else text
+            for name, text in (files or {}).items()
+        }
+        if sum(map(len, encoded.values())) > 32 << 20:
+            raise ValueError("files may hold 32 MiB in all")
+        asked = Command(lease=sandbox._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
+        asked.output_bytes = output_bytes
+        self._sandbox = sandbox
+        self._loop = sandbox._loop or _own_loop()
+        self._input: asyncio.Queue[ExecutePart | None] = asyncio.Queue()
+        self._input.put_nowait(ExecutePart(command=asked))
+        self._output: SimpleQueue[bytes | None] = SimpleQueue()
+        self._unread = bytearray()
+        self.write(stdin.encode(errors="replace"))
+        self._result = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
 
     def __enter__(self) -> "Process":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._submit(self._execution.close()).result()
-
-    @property
-    def exit(self) -> Exit | None:
-        return self._execution.exit
+        self.finish().cancel()
 
     def write(self, data: bytes) -> None:
-        self._submit(self._execution.write(data)).result()
+        for start in range(0, len(data), _CHUNK):
+            self._loop.call_soon_threadsafe(self._input.put_nowait, ExecutePart(stdin=data[start : start + _CHUNK]))
 
     def read_line(self) -> bytes:
-        return self._submit(self._execution.read_line()).result()
+        """Empty once the command has ended."""
+        searched = 0
+        while (end := self._unread.find(b"\n", searched)) < 0:
+            searched = len(self._unread)
+            if (chunk := self._output.get()) is None:
+                self._output.put(None)
+                self._result.result()  # raises if the sandbox was lost
+                return b""
+            self._unread += chunk
+        line = bytes(self._unread[: end + 1])
+        del self._unread[: end + 1]
+        return line
 
-    def finish(self) -> Result:
-        return self._submit(self._execution.finish()).result()
+    def finish(self) -> Future[Result]:
+        """Closes its input."""
+        self._loop.call_soon_threadsafe(self._input.put_nowait, None)
+        return self._result
+
+    async def _run(self) -> Result:
+        async def parts() -> AsyncIterator[ExecutePart]:
+            while (part := await self._input.get()) is not None:
+                yield part
+
+        stdout, stderr = [], []
+        waiting = False
+        call = self._sandbox._stub.Execute(parts(), timeout=_CALL_SECONDS)
+        try:
+            with calling():
+                async for part in call:
+                    if part.waiting != waiting:
+                        waiting = part.waiting
+                        self._sandbox._on_wait(waiting)
+                    stdout.append(chunk := part.stdout)
+                    stderr.append(part.stderr)
+                    self._output.put(chunk)
+        except PeerError as error:
+            self._sandbox.lost = True
+            raise SandboxLostError(str(error)) from None
+        finally:
+            call.cancel()
+            self._output.put(None)
+            if waiting:
+                self._sandbox._on_wait(False)
+        out, err = (b"".join(chunks).decode(errors="replace") for chunks in (stdout, stderr))
+        return Result(out, err, part.exit.code, part.exit.limit or None, part.exit.seconds)
 
 
 @functools.cache
@@ -192,66 +221,3 @@ def _own_loop() -> asyncio.AbstractEventLoop:
 @functools.lru_cache(64)
 def _stub(identity: Identity, address: str, loop: asyncio.AbstractEventLoop) -> Any:
     return SandboxStub(connect(identity, "sandbox", address).channel)
-
-
-class _Execution:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox, self._waiting = sandbox, False
-        self._stdout, self._stderr = bytearray(), bytearray()
-        self.exit: Exit | None = None
-        self._input: asyncio.Queue[ExecutePart | None] = asyncio.Queue()
-        self._call = sandbox._stub.Execute(self._parts(), timeout=_CALL_SECONDS)
-
-    @classmethod
-    async def start(cls, sandbox: Sandbox, command: Command) -> "_Execution":
-        (execution := cls(sandbox))._input.put_nowait(ExecutePart(command=command))
-        return execution
-
-    async def write(self, data: bytes) -> None:
-        for start in range(0, len(data), _CHUNK):
-            self._input.put_nowait(ExecutePart(stdin=data[start : start + _CHUNK]))
-
-    async def read_line(self) -> bytes:
-        """Empty once the command has ended."""
-        searched = 0
-        while self._stdout.find(b"\n", searched) < 0 and self.exit is None:
-            searched = len(self._stdout)
-            await self._receive()
-        line = bytes(self._stdout[: self._stdout.find(b"\n") + 1])
-        del self._stdout[: len(line)]
-        return line
-
-    async def finish(self) -> Result:
-        self._input.put_nowait(None)
-        while self.exit is None:
-            await self._receive()
-        stdout, stderr = (each.decode(errors="replace") for each in (self._stdout, self._stderr))
-        return Result(stdout, stderr, self.exit.code, self.exit.limit or None, self.exit.seconds)
-
-    async def close(self) -> None:
-        self._input.put_nowait(None)
-        self._call.cancel()
-        self._set_waiting(False)
-
-    async def _parts(self) -> AsyncIterator[ExecutePart]:
-        while (part := await self._input.get()) is not None:
-            yield part
-
-    async def _receive(self) -> None:
-        try:
-            with calling():
-                part: OutputPart = await self._call.read()
-                if part.HasField("exit"):
-                    self.exit = part.exit
-                    await self._call.read()  # its status, so that the call ends as OK
-        except PeerError as error:
-            self._sandbox.lost = True
-            raise SandboxLostError(str(error)) from None
-        self._set_waiting(part.waiting)
-        self._stdout += part.stdout
-        self._stderr += part.stderr
-
-    def _set_waiting(self, waiting: bool) -> None:
-        if waiting != self._waiting:
-            self._waiting = waiting
-            self._sandbox._on_wait(waiting)

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
-from kuberl.cli.forks import ROLES
 from kuberl.cli.main import main
+from kuberl.launch.forks import ROLES
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([*(f"kuberl.{role}.main" for role in ROLES), "kuberl.cli.check", "peft"])

@@ -13,6 +13,7 @@ import grpc
 from kuberl.mesh import identity
 from kuberl.mesh.client import connect
 from kuberl.mesh.node import Node, Placement
+from kuberl.spec.flags import ServeFlags
 from kuberl.spec.roles import ROLES
 from kuberl.v1.coordinator_pb2 import SequenceLengths
 from tests.support.jobs import until
@@ -60,9 +61,9 @@ class Mesh:
     def process(self, role, job, env=None, patch=""):
         """`kuberl serve`, with no coordinator to talk to. `patch` is code that runs first. Yields its address."""
         port, http_port, log = self.port(), self.port(), self.folder / f"{role}.log"
-        command = [sys.executable, "-c", f"{patch}\nfrom kuberl.cli.main import main\nmain()", "serve", role]
-        command += [f"--job={job}", f"--identity={self.folder / role}"]
-        command += [f"--coordinator=127.0.0.1:{self.coordinator_port}", f"--port={port}", f"--http-port={http_port}"]
+        flags = ServeFlags(role, job=job, identity=self.folder / role, port=port, http_port=http_port)
+        flags = flags.but(coordinator=f"127.0.0.1:{self.coordinator_port}", exit_with_stdin=True)
+        command = [sys.executable, "-c", f"{patch}\nfrom kuberl.cli.main import main\nmain()", *flags.arguments()]
 
         def ready():
             assert child.poll() is None, log.read_text()
@@ -72,7 +73,7 @@ class Mesh:
         with (
             log.open("w") as output,
             subprocess.Popen(
-                [*command, "--exit-with-stdin"],
+                command,
                 env=env,
                 stdin=subprocess.PIPE,
                 stdout=output,

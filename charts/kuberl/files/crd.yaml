@@ -2041,7 +2041,7 @@ spec:
                       type: integer
                     created:
                       description: Whether the pod has been seen, so that its absence
-                        is a loss.
+                        means that it was deleted.
                       type: boolean
                   required:
                   - name

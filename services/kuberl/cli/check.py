@@ -12,10 +12,10 @@ from pathlib import Path
 from kuberl import host
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
-from kuberl.cli import fit
-from kuberl.cli.preflight import Checked, preflight, summary
 from kuberl.data.tasks import TaskRows
 from kuberl.errors import InputError
+from kuberl.launch import fit
+from kuberl.launch.preflight import Checked, preflight, summary
 from kuberl.memory import report
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, plan

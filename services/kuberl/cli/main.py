@@ -13,11 +13,13 @@ from typing import NoReturn
 import shtab
 
 from kuberl import __version__
-from kuberl.cli import serve, watch
+from kuberl.cli import watch
 from kuberl.cli.examples import EXAMPLES, FIRST
 from kuberl.errors import InputError, JobError
+from kuberl.launch.serve import serve
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
+from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import RLJob
 from kuberl.text import printable
 
@@ -84,7 +86,7 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as on verl's command line")
     completion = command("completion", "Print the script that completes this command in a shell.", takes_job=False)
     completion.add_argument("shell", choices=["bash", "zsh"])
-    serve.add_arguments(
+    ServeFlags.add_to(
         command("serve", "Run one service of a job. `kuberl run` and the operator start these.", takes_job=False)
     )
     for added in commands.choices.values():
@@ -109,7 +111,7 @@ def _shown(examples: Iterable[str]) -> str:
 
 def dispatch(args: argparse.Namespace) -> None:
     if args.command == "serve":
-        serve.serve(args)
+        serve(ServeFlags.parsed(args))
     elif args.command in watch.COMMANDS:
         watch.dispatch(args)
     elif args.command == "completion":

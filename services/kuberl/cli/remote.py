@@ -46,7 +46,7 @@ class RemoteRun:
             found = json.loads(await self.output("status", "--json")) if known.get("step") else found
         except (JobError, ApiError) as error:
             print(f"The run's figures cannot be read: {error}", file=sys.stderr)
-        state, loss = known.get("phase", "Pending").lower(), known.get("lastRestart")
+        state, failure = known.get("phase", "Pending").lower(), known.get("lastRestart")
         found |= {
             "state": state,
             "activity": None if state in status.ENDED else known.get("message"),
@@ -54,7 +54,7 @@ class RemoteRun:
             "step": max(found["step"] or 0, known.get("step", 0)),
             "steps": known.get("steps") or found["steps"],
             "restarts": known.get("restarts", 0),
-            "last_restart": loss and f"{loss['pod']}: {loss['reason']}: {loss['message']}",
+            "last_restart": failure and f"{failure['pod']}: {failure['reason']}: {failure['message']}",
         }
         return status.with_open_step(found, manifest.from_cluster(raw).spec) if state == "running" else found
 

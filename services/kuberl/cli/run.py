@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kuberl import host
-from kuberl.cli import forks
-from kuberl.cli.fit import fit, hardware
-from kuberl.cli.processes import LocalJob
 from kuberl.cli.progress import Progress, summary
-from kuberl.cli.supervisor import Supervisor
 from kuberl.errors import InputError, JobError
+from kuberl.launch import forks
+from kuberl.launch.fit import fit, hardware
+from kuberl.launch.local import LocalJob
+from kuberl.launch.supervisor import Supervisor
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
@@ -103,10 +103,10 @@ def _template() -> forks.Template | None:
 
 def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
-    from kuberl.cli import preflight
     from kuberl.cli.check import role_lines
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
+    from kuberl.launch import preflight
     from kuberl.memory.report import require_fit
     from kuberl.rollout.choice import choose_engine
     from kuberl.runs import origin

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kuberl.cli.local_sandbox import local_sandbox
 from kuberl.data import formats, json_text
 from kuberl.data.rows import Row, read_rows
 from kuberl.data.store import RowStore
 from kuberl.errors import InputError
 from kuberl.host import reward_workers
+from kuberl.launch.local_sandbox import local_sandbox
 from kuberl.reward import judge
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer

@@ -27,7 +27,7 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
     if check and (remote := [*collected.remote, *([sent.model.origin.run] if sent.model.origin else [])]):
         print(f"{remote[0]} is not on this machine, so data and rewards are checked in the cluster.", file=sys.stderr)
     elif check:
-        from kuberl.cli.preflight import preflight, summary
+        from kuberl.launch.preflight import preflight, summary
 
         spec = manifest.with_absolute_paths(job, folder).spec
         checked, tasks, *_ = preflight(spec, folder, RunFolder.default(job))

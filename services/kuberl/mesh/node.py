@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -20,9 +19,9 @@ from kuberl.errors import SupersededError
 from kuberl.mesh.client import CHANNEL_OPTIONS, Link, PeerError, calling, connect
 from kuberl.mesh.guard import Guard
 from kuberl.mesh.identity import Identity
+from kuberl.mesh.probes import open_probes
 from kuberl.mesh.waiting import Changes
 from kuberl.telemetry import logs
-from kuberl.telemetry.instruments import exposition
 from kuberl.v1.coordinator_pb2 import Member
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
@@ -92,24 +91,9 @@ class Node:
         return Identity.read(self.placement.identity) != link.identity
 
     async def open_probes(self) -> None:
-        """Plain HTTP, since a kubelet has no certificate. The event loop answers, so a frozen loop fails the probe."""
-
-        def route(status: Callable[[], int], body: Callable[[], bytes] = bytes) -> Handler:
-            async def answer(_: web.Request) -> web.Response:
-                return web.Response(status=status(), body=body(), content_type="text/plain", charset="utf-8")
-
-            return answer
-
-        def metrics() -> bytes:
-            return exposition(rljob=logs.FIELDS.get("job", ""), role=self.placement.role, replica=self.placement.name)
-
-        app = web.Application()
-        app.router.add_get("/healthz", route(lambda: 200))
-        app.router.add_get("/readyz", route(lambda: 200 if self.ready else 503))
-        app.router.add_get("/metrics", route(lambda: 200, metrics))
-        self._http = web.AppRunner(app, access_log=None)
-        await self._http.setup()
-        await web.TCPSite(self._http, self.placement.host, self.placement.http_port, reuse_address=True).start()
+        place = self.placement
+        labels = {"rljob": logs.FIELDS.get("job", ""), "role": place.role, "replica": place.name}
+        self._http = await open_probes(place.host, place.http_port, labels, lambda: self.ready)
 
     async def serve(self, *services: str) -> None:
         """Starts answering. The role has added its servicers, named in `services`, to `self.server`."""

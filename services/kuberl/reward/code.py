@@ -42,9 +42,13 @@ def grade(messages: list[Message], row: dict[str, Any], sandbox: Sandbox, second
     if isinstance(tests, Pairs):
         failure = _failure_on_pairs(code, tests, sandbox, seconds)
     else:
-        with Process(sandbox, ["python", "run.py"], {"run.py": inspect.getsource(candidate)}, seconds) as process:
+        with _start(sandbox, ["python", "run.py"], {"run.py": inspect.getsource(candidate)}, seconds) as process:
             failure = _failure_on_assertions(code, tests, process, seconds)
     return {"score": 1.0} if failure is None else {"score": 0.0, "failure": failure[:300]}
+
+
+def _start(sandbox: Sandbox, command: str | list[str], files: dict[str, str], seconds: float) -> Process:
+    return Process(sandbox, command, files=files, seconds=seconds, scratch=True, output_bytes=64 << 20)
 
 
 def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float) -> str | None:
@@ -54,8 +58,8 @@ def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float)
     for index, (given, wanted) in enumerate(tests.cases):
         # From a file, as on a contest's judge, since fast readers ask for its size.
         files = {"solution.py": code, ".input": given}
-        with Process(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
-            result = process.finish()
+        with _start(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
+            result = process.finish().result()
         if result.limit == "seconds" or (seconds := seconds - result.seconds) <= 0:
             raise OutOfTime
         if result.limit or result.exit_code:
@@ -115,7 +119,7 @@ def _ask(process: Process, request: dict[str, Any]) -> Any:
         line = process.read_line()
     except executions.SandboxLostError as error:
         raise _Broken(str(error)) from None
-    if not line and process.exit and process.exit.limit == "seconds":
+    if not line and process.finish().result().limit == "seconds":
         raise OutOfTime
     try:
         reply = json.loads(line)

@@ -8,40 +8,46 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import aiohttp
 
-from kuberl.cli.processes import LocalJob, Process
-from kuberl.cli.progress import Progress
-from kuberl.cli.serve import STOP_SECONDS
-from kuberl.errors import STOPPED, InputError, JobError
+from kuberl import restarts
+from kuberl.errors import InputError, JobError
+from kuberl.launch.local import LocalJob, Process
+from kuberl.launch.serve import STOP_SECONDS
 from kuberl.mesh.client import PeerError, calling, connect
 from kuberl.mesh.waiting import first_of
+from kuberl.restarts import Cause, Exit, Verdict
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
-from kuberl.v1.coordinator_pb2 import StatusRequest
+from kuberl.v1.coordinator_pb2 import JobStatus, StatusRequest
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
 # Restarts of one process with no step in between.
 MAX_RESTARTS = 5
-# How long a process may leave its probe unanswered: if it does nothing at all meanwhile, and if it is busy.
-FROZEN_SECONDS, BUSY_SECONDS = 6, 60
 DRAIN_SECONDS = 5
 
 
+class Display(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def show(self, status: JobStatus | None) -> None: ...
+
+
 class Supervisor:
-    def __init__(self, job: LocalJob, run: RunFolder, progress: Progress, inherit: Sequence[int]) -> None:
+    def __init__(self, job: LocalJob, run: RunFolder, progress: Display, inherit: Sequence[int]) -> None:
         self._job, self._run, self._progress, self._inherit = job, run, progress, inherit
         self._coordinator = job.processes[0]
         self._signals = 0
         self._complete = False
-        self._restarts: Counter[str] = Counter()
+        self._crashes: Counter[str] = Counter()
         self._step = self._wanted = 0
         self._live: dict[str, Any] = {"activity": "starting", "steps": 0, "restarts": 0, "last_restart": None}
         self._ever_ready: set[str] = set()
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
         self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
+        self._ended: dict[str, tuple[float, str]] = {}  # when it was found dead or frozen, and why
         self._draining: dict[str, float] = {}  # replicas that were scaled away, and until when they may take
 
     async def run(self) -> bool:
@@ -66,37 +72,45 @@ class Supervisor:
     async def _supervise(self) -> None:
         while not self._signals:
             self._follow_scale()
-            for process in list(self._job.processes):
-                status = process.status()
-                if process.name in self._draining:
-                    self._retire(process)
-                    continue
-                if status == 0 and process is self._coordinator and self._run.state().state == "complete":
-                    self._complete = True
-                    return
-                if status == 0 and process is not self._coordinator:
-                    continue  # the coordinator has told it that the job is over
-                if status is not None:
-                    self._restart(process, process.error())
-                elif seconds := self._frozen_for(process):
-                    self._restart(process, f"it has not answered for {seconds} s")
+            for process in [each for each in self._job.processes if each.name in self._draining]:
+                self._retire(process)
+            if self._coordinator.status() == 0:
+                self._complete = True
+                return
+            # The trainer's ranks live and die together.
+            ranks = [each for each in self._job.processes if each.role == "trainer"]
+            others = [[each] for each in self._job.processes if each not in ranks and each.name not in self._draining]
+            for gang in filter(None, [*others, ranks]):
+                exits = [found for process in gang if (found := self._exit_of(process))]
+                if verdict := restarts.judge(exits, len(gang) - len(exits), self._crashes[gang[0].name], MAX_RESTARTS):
+                    self._carry_out(verdict, gang)
             await asyncio.sleep(0.1)
 
-    def _frozen_for(self, process: Process) -> int | None:
+    def _exit_of(self, process: Process) -> Exit | None:
+        name = process.name
+        status = process.status()
+        now = time.monotonic()
+        if status == 0:
+            return None  # the coordinator has told it that the job is over
+        if name not in self._ended and (reason := self._freeze(process) if status is None else process.error()):
+            self._ended[name] = (now, reason)
+        if name not in self._ended:
+            return None
+        return Exit(name, status, process.message(), now - self._ended[name][0], was_ready=name in self._ever_ready)
+
+    def _freeze(self, process: Process) -> str | None:
+        """Says so if the process is frozen."""
         now = time.monotonic()
         silent = now - self._last_answer.get(process.name, now)
-        if silent > BUSY_SECONDS:
-            return BUSY_SECONDS
         # While it starts, only a stopped process is sure to be frozen: one that waits for a download is idle too.
-        if silent > 1 or (process.name not in self._last_answer and process.is_stopped()):
-            cpu, since = self._last_work.get(process.name, (-1, now))
-            if (used := process.cpu_seconds()) != cpu:
-                self._last_work[process.name] = (used, now)
-            elif now - since > FROZEN_SECONDS - 1:
-                return FROZEN_SECONDS
-        else:
+        if silent <= 1 and (process.name in self._last_answer or not process.is_stopped()):
             self._last_work.pop(process.name, None)
-        return None
+            return None
+        used = process.cpu_seconds()
+        if used != self._last_work.get(process.name, (-1, now))[0]:
+            self._last_work[process.name] = (used, now)
+        idle = now - self._last_work[process.name][1]
+        return f"it has not answered for {max(silent, idle):.0f} s" if restarts.is_frozen(silent, idle) else None
 
     def _follow_scale(self) -> None:
         # A request waits while replicas drain, since their names and GPUs are not yet free.
@@ -134,36 +148,22 @@ class Supervisor:
             self._last_answer.pop(process.name, None)
             self._write_processes()
 
-    def _restart(self, process: Process, reason: str) -> None:
-        status = process.status()
-        if process.exit_file.exists() and status == InputError.exit_status:
-            raise InputError(reason)
-        if process.exit_file.exists() and status == JobError.exit_status:
-            raise JobError(reason)
-        if (
-            process.name not in self._ever_ready
-            and (status or 0) > 0
-            and status != STOPPED
-            and not self._is_effect(process)
-        ):
-            raise JobError(f"{process.name} failed to start: {reason}\nIts log is {process.log}")
-        # The trainer's ranks live and die together.
-        gang = [each for each in self._job.processes if each is process or each.role == process.role == "trainer"]
-        self._restarts[gang[0].name] += 1
-        if self._restarts[gang[0].name] > MAX_RESTARTS:
-            raise JobError(f"{process.name} keeps failing: {reason}\nIts log is {process.log}")
-        self._progress.note(f"Restarting {process.name}: {reason}")
-        self._live |= {"restarts": self._live["restarts"] + 1, "last_restart": f"{process.name}: {reason}"}
-        for each in gang:
-            each.kill()
-            self._last_answer.pop(each.name, None)
-            self._last_work.pop(each.name, None)
+    def _carry_out(self, verdict: Verdict, gang: Sequence[Process]) -> None:
+        blamed = next(process for process in gang if process.name == verdict.blamed.name)
+        reason = self._ended[blamed.name][1]
+        if verdict.action == "fail":
+            raise (InputError if verdict.blamed.cause is Cause.INVALID_INPUT else JobError)(reason)
+        if verdict.action != "restart":
+            how = "failed to start" if verdict.action == "fail to start" else "keeps failing"
+            raise JobError(f"{blamed.name} {how}: {reason}\nIts log is {blamed.log}")
+        self._crashes[gang[0].name] = verdict.crashes
+        self._progress.note(f"Restarting {blamed.name}: {reason}")
+        self._live |= {"restarts": self._live["restarts"] + 1, "last_restart": f"{blamed.name}: {reason}"}
+        for process in gang:
+            process.kill()
+            for notes in (self._last_answer, self._last_work, self._ended):
+                notes.pop(process.name, None)
         self._start(gang)
-
-    def _is_effect(self, process: Process) -> bool:
-        """Whether it is a rank that fell with another, which was killed."""
-        ranks = [each for each in self._job.processes if each.role == process.role == "trainer"]
-        return any((rank.status() or 0) < 0 or rank.status() == STOPPED for rank in ranks)
 
     def _start(self, processes: Sequence[Process]) -> None:
         gang = uuid.uuid4().hex
@@ -173,7 +173,7 @@ class Supervisor:
 
     def _write_processes(self) -> None:
         listed = [
-            {"role": each.role, "index": each.index, "pid": each.child.pid, "metrics_url": each.url("metrics")}
+            {"role": each.role, "index": each.flags.rank, "pid": each.child.pid, "metrics_url": each.url("metrics")}
             for each in self._job.processes
             if each.child
         ]
@@ -211,7 +211,7 @@ class Supervisor:
                     status = None
                 if status and status.step > self._step:
                     self._step = status.step
-                    self._restarts.clear()
+                    self._crashes.clear()
                 if status and not self._draining and status.wanted_rollouts != self._wanted:
                     self._autoscale(status.wanted_rollouts)
                 self._live["activity"] = status.activity if status else "waiting for coordinator"

@@ -1,6 +1,5 @@
 """What a pod does for itself where a local run has a launcher: the job's files, its packages, and a trainer's ranks."""
 
-import argparse
 import contextlib
 import http.client
 import os
@@ -11,41 +10,53 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tempfile
 import threading
 import time
 import venv
 from pathlib import Path
-from typing import NoReturn
 
+from kuberl import restarts
 from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER
-from kuberl.errors import CRASHED, InputError, OutageError
+from kuberl.errors import InputError, OutageError
 from kuberl.host import default_environment
+from kuberl.restarts import Exit
 from kuberl.spec import manifest, roles
+from kuberl.spec.flags import ServeFlags
 
 _PIP_SECONDS = 3600
-FROZEN_SECONDS = 60
 
 
-def start(args: argparse.Namespace) -> NoReturn:
-    """`args.rank` is the pod's index. This process becomes the service, or the parent of the pod's ranks."""
-    spec = manifest.read(args.job).spec
-    unpack(Path(CODE_FOLDER), args.manifest_folder)
-    os.chdir(args.manifest_folder)
+def start(flags: ServeFlags) -> tuple[int, str]:
+    """`flags.rank` is the pod's index. This process becomes the service, or the parent of the pod's ranks.
+
+    As their parent, it returns the pod's exit status and message.
+    """
+    assert flags.job and flags.manifest_folder
+    spec = manifest.read(flags.job).spec
+    unpack(Path(CODE_FOLDER), flags.manifest_folder)
+    os.chdir(flags.manifest_folder)
     python = install(spec.code.requirements, Path.home() / "venv") if spec.code.requirements else sys.executable
-    ranks = spec.trainer.ranks_per_replica if args.role == "trainer" else 1
-    env = {**default_environment(args.role, ranks, roles.gpus(spec, args.role)), **os.environ}
-    command = [python, "-P", "-m", "kuberl", *(word for word in sys.argv[1:] if word != "--pod")]
-    if ranks == 1:
-        os.execve(python, command, env)
-    # The first takes the pod's ports.
-    places = (
-        [f"--rank={args.rank * ranks + n}", f"--http-port={args.http_port + n}", f"--port={0 if n else args.port}"]
-        for n in range(ranks)
-    )
-    children = [subprocess.Popen([*command, *place], env=env) for place in places]
-    for n, child in enumerate(children[1:], 1):
-        threading.Thread(target=_end_if_frozen, args=(child, args.host, args.http_port + n), daemon=True).start()
-    os._exit(_first_exit(children))
+    count = spec.trainer.ranks_per_replica if flags.role == "trainer" else 1
+    env = {**default_environment(flags.role, count, roles.gpus(spec, flags.role)), **os.environ}
+    command = [python, "-P", "-m", "kuberl"]
+    flags = flags.but(pod=False)
+    if count == 1:
+        os.execve(python, [*command, *flags.arguments()], env)
+    exit_files = Path(tempfile.mkdtemp(dir=Path.home()))
+    ranks = {}
+    for n in range(count):
+        # The first takes the pod's ports.
+        own = flags.but(
+            rank=flags.rank * count + n,
+            http_port=flags.http_port + n,
+            port=0 if n else flags.port,
+            exit_file=exit_files / str(n),
+        )
+        rank = ranks[exit_files / str(n)] = subprocess.Popen([*command, *own.arguments()], env=env)
+        if n:
+            threading.Thread(target=_end_if_frozen, args=(rank, own.host, own.http_port), daemon=True).start()
+    return _blamed_exit(ranks)
 
 
 def unpack(config_map: Path, folder: Path) -> None:
@@ -84,26 +95,36 @@ def install(requirements: list[str], folder: Path) -> str:
 def _end_if_frozen(rank: subprocess.Popen[bytes], host: str, port: int) -> None:
     """The kubelet probes only the first rank of a pod."""
     answered = None
-    while answered is None or time.monotonic() - answered < FROZEN_SECONDS:
-        time.sleep(FROZEN_SECONDS / 30)
-        probe = http.client.HTTPConnection(host, port, timeout=FROZEN_SECONDS / 6)
+    limit = restarts.FROZEN_SECONDS
+    while answered is None or not restarts.is_frozen(time.monotonic() - answered):
+        time.sleep(limit / 30)
+        probe = http.client.HTTPConnection(host, port, timeout=limit / 6)
         with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(probe):
             probe.request("GET", "/readyz")
             answered = time.monotonic() if probe.getresponse().status == 200 else answered
-    print(f"a rank has not answered for {FROZEN_SECONDS} s", file=sys.stderr)
+    print(f"a rank has not answered for {limit} s", file=sys.stderr)
     rank.kill()
 
 
-def _first_exit(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """The pod's exit status. Its end takes the other ranks with it."""
+def _blamed_exit(ranks: dict[Path, subprocess.Popen[bytes]]) -> tuple[int, str]:
+    """`ranks` are keyed by their exit files. The other ranks end with the pod."""
 
     def pass_on(*_: object) -> None:
-        for rank in ranks:
+        for rank in ranks.values():
             rank.terminate()
 
     signal.signal(signal.SIGTERM, pass_on)
-    while not (ended := [status for rank in ranks if (status := rank.poll()) is not None]):
+    ended: dict[Path, float] = {}
+    while True:
         time.sleep(0.05)
-    # A rank that was killed is the cause, and one that then crashed only the effect.
-    status = min(ended, key=lambda each: each == CRASHED)
-    return status if status >= 0 else 128 - status
+        now = time.monotonic()
+        ended = {path: ended.get(path, now) for path, rank in ranks.items() if rank.poll() is not None}
+        exits = [
+            Exit(
+                path.name, ranks[path].returncode, path.read_text(errors="replace") if path.exists() else "", now - when
+            )
+            for path, when in ended.items()
+        ]
+        if verdict := restarts.judge(exits, len(ranks) - len(exits), 0, 0):
+            status = verdict.blamed.status or 0
+            return status if status >= 0 else 128 - status, verdict.blamed.message

@@ -15,43 +15,47 @@ from pathlib import Path
 
 import psutil
 
-from kuberl.cli import forks
 from kuberl.errors import STOPPED, InputError
 from kuberl.host import default_environment
+from kuberl.launch import forks
+from kuberl.launch.fit import shares_a_gpu
 from kuberl.mesh import identity
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
+from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import JobSpec, RLJob
 
 HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
-    role: str
-    index: int
-    arguments: list[str]
+    flags: ServeFlags
     env: dict[str, str]
-    http_port: int
     log: Path
     exit_file: Path
     gpus: list[str]
     template: forks.Template | None
     child: subprocess.Popen[bytes] | forks.Forked | None = field(default=None, repr=False)
-    _lifeline: int = -1  # its input, which ends when the launcher does
+    _stdin: int = -1  # the launcher holds it open, and the process exits when it closes
+
+    @property
+    def role(self) -> str:
+        return self.flags.role
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.index}"
+        return f"{self.role}-{self.flags.rank}"
 
     def url(self, path: str) -> str:
-        return f"http://{HOST}:{self.http_port}/{path}"
+        return f"http://{HOST}:{self.flags.http_port}/{path}"
 
     def start(self, gang: str, inherit: Sequence[int]) -> None:
         """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
         self.exit_file.unlink(missing_ok=True)
-        arguments, (stdin, self._lifeline) = [*self.arguments, f"--gang={gang}"], os.pipe()
+        arguments = self.flags.but(gang=gang, exit_file=self.exit_file).arguments()
+        stdin, self._stdin = os.pipe()
         with self.log.open("ab") as log:
             if self.template:
                 with contextlib.suppress(OSError):  # the template was killed
@@ -90,15 +94,19 @@ class Process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.child.pid, signal.SIGKILL)
             self.child.wait()
-            os.close(self._lifeline)
+            os.close(self._stdin)
             self.child = None
 
+    def message(self) -> str:
+        """What it wrote as it exited."""
+        return self.exit_file.read_text(errors="replace") if self.exit_file.exists() else ""
+
     def error(self) -> str:
-        """Why it ended, in its own words if it had time for any."""
+        """Why it ended, for people."""
         if self.status() == STOPPED:
             return "it was told to stop"
-        with contextlib.suppress(FileNotFoundError):
-            return self.exit_file.read_text()
+        if message := self.message():
+            return message
         if (status := self.status() or 0) < 0:
             hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
             return f"it was ended by {signal.Signals(-status).name}{hint}"
@@ -121,7 +129,6 @@ class LocalJob:
         template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._name = job.metadata.name
         self._logs, self._private, self._gpus, self._template = run.logs, private, gpus, template
         workloads = roles.workloads(fitted, mode)
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
@@ -139,28 +146,35 @@ class LocalJob:
         (private / "job.yaml").write_text(manifest.dump(job), "utf-8")
         (private / "fitted.yaml").write_text(manifest.dump(job.model_copy(update={"spec": fitted})), "utf-8")
         run.logs.mkdir(parents=True, exist_ok=True)
-        self._common = common = [
-            f"--job={private / 'job.yaml'}",
-            f"--fitted={private / 'fitted.yaml'}",
-            f"--manifest-folder={manifest_folder}",
-            f"--dir={run.path.absolute()}",
-            f"--coordinator={self.coordinator_address}",
-            f"--mode={mode}",
-            *(["--shared-gpu"] if roles.total_gpus(fitted, mode) > len(gpus) else []),
-        ]
-        own = {
-            "coordinator": [*common, *(f"--{role}={HOST}:{port}" for (role, _), port in ports.items())],
-            "sandbox": ["--unconfined"] if fitted.sandbox and fitted.sandbox.unconfined else [],
+        self._common = ServeFlags(
+            "",
+            job=private / "job.yaml",
+            fitted=private / "fitted.yaml",
+            manifest_folder=manifest_folder,
+            dir=str(run.path.absolute()),
+            coordinator=self.coordinator_address,
+            mode=mode,
+            shared_gpu=shares_a_gpu(fitted, len(gpus), mode),
+            host=HOST,
+            exit_with_stdin=True,
+            job_name=job.metadata.name,
+        )
+        own: dict[str, dict[str, object]] = {
+            "coordinator": {
+                "environment": f"{HOST}:{ports['environment', 0]}" if ("environment", 0) in ports else "",
+                "sandbox": [f"{HOST}:{port}" for (role, _), port in ports.items() if role == "sandbox"],
+            },
+            "sandbox": {"unconfined": bool(fitted.sandbox and fitted.sandbox.unconfined), "job": None, "dir": None},
         }
         self.processes: list[Process] = []
         next_gpus = itertools.cycle(gpus)
         for workload in workloads:
             identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
             for replica in range(workload.replicas):
-                arguments = [*own.get(workload.role, common), f"--port={ports.get((workload.role, replica), 0)}"]
+                flags = self._common.but(port=ports.get((workload.role, replica), 0), **own.get(workload.role, {}))
                 its_gpus = list(itertools.islice(next_gpus, workload.gpus))
                 for index in range(replica * workload.processes, (replica + 1) * workload.processes):
-                    self.processes.append(self._process(workload, index, arguments, its_gpus))
+                    self.processes.append(self._process(workload, index, flags, its_gpus))
 
     def add_replicas(self, indices: Sequence[int]) -> list[Process]:
         """Rollout replicas, not yet started. Raises if this machine has no room for them."""
@@ -182,27 +196,14 @@ class LocalJob:
         for reserved in self._reserved:
             reserved.close()
 
-    def _process(self, workload: roles.Workload, index: int, arguments: list[str], gpus: list[str]) -> Process:
-        role, env = workload.role, _environment(workload, gpus if self._gpus else None)
-        name, http_port = f"{role}-{index}", self._reserve_port()
-        exit_file = self._private / f"{name}.exit"
-        command = [
-            "serve",
-            role,
-            *arguments,
-            f"--host={HOST}",
-            "--exit-with-stdin",
-            f"--identity={self._private / role}",
-            f"--name={name}",
-            f"--job-name={self._name}",
-            f"--rank={index}",
-            f"--http-port={http_port}",
-            f"--exit-file={exit_file}",
-        ]
+    def _process(self, workload: roles.Workload, index: int, flags: ServeFlags, gpus: list[str]) -> Process:
+        role = workload.role
+        flags = flags.but(role=role, rank=index, identity=self._private / role, http_port=self._reserve_port())
+        env = _environment(workload, gpus if self._gpus else None)
         # A role's own variables may be ones that a library reads as it loads.
         template = self._template if role in forks.ROLES and not (gpus or workload.settings.env) else None
-        log = self._logs / f"{name}.log"
-        return Process(role, index, command, env, http_port, log, exit_file, gpus, template)
+        name = f"{role}-{index}"
+        return Process(flags, env, self._logs / f"{name}.log", self._private / f"{name}.exit", gpus, template)
 
     def _reserve_port(self) -> int:
         """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""

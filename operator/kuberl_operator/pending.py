@@ -15,20 +15,20 @@ PATIENCE = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class PendingReason:
     reason: Reason
     message: str
 
 
-def of_refusal(refusal: Refusal) -> Obstacle:
-    return Obstacle(Reason.QUOTA_EXCEEDED if " quota" in refusal.message else Reason.FORBIDDEN, refusal.message)
+def of_refusal(refusal: Refusal) -> PendingReason:
+    return PendingReason(Reason.QUOTA_EXCEEDED if " quota" in refusal.message else Reason.FORBIDDEN, refusal.message)
 
 
-def of_pod(pod: Object, seen: Observed) -> Obstacle | None:
+def of_pod(pod: Object, seen: Observed) -> PendingReason | None:
     name = pod["metadata"]["name"]
     if is_gated(pod):
         queue = seen.job["spec"].get("queueName")
-        return Obstacle(
+        return PendingReason(
             Reason.QUEUED,
             f"{name} waits for admission"
             + (f" by queue {queue}; `kubectl describe workloads` says why" if queue else ""),
@@ -36,24 +36,26 @@ def of_pod(pod: Object, seen: Observed) -> Obstacle | None:
     for container in containers(pod):
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") in _IMAGE_REASONS:
-            return Obstacle(Reason.IMAGE_PULL_FAILED, f"{name}: {waiting.get('message') or container['image']}")
+            return PendingReason(Reason.IMAGE_PULL_FAILED, f"{name}: {waiting.get('message') or container['image']}")
         if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
-            return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {waiting.get('message', '')}")
+            return PendingReason(Reason.POD_SETUP_FAILED, f"{name}: {waiting.get('message', '')}")
     if "nodeName" in pod["spec"]:
-        return Obstacle(Reason.POD_SETUP_FAILED, f"{name}: {seen.notices[name]}") if name in seen.notices else None
+        return PendingReason(Reason.POD_SETUP_FAILED, f"{name}: {seen.notices[name]}") if name in seen.notices else None
     refused = (condition(pod, "PodScheduled", "False") or {}).get("message", "")
     # What follows says only that the scheduler's last resorts did not help.
     refused = re.split(" no new claims to deallocate| preemption:", refused)[0]
     if "nvidia.com/gpu" in refused:
-        return Obstacle(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
+        return PendingReason(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
     for claim in _claims_of(pod):
         unbound = claim in seen.claims and seen.claims[claim].get("status", {}).get("phase") != "Bound"
         if unbound and ("volume" in refused.lower() or (claim in seen.notices and not refused)):
-            return Obstacle(Reason.VOLUME_UNBOUND, f"claim {claim} is not bound: {seen.notices.get(claim, refused)}")
-    return Obstacle(Reason.UNSCHEDULABLE, f"{name}: {refused}") if refused else None
+            return PendingReason(
+                Reason.VOLUME_UNBOUND, f"claim {claim} is not bound: {seen.notices.get(claim, refused)}"
+            )
+    return PendingReason(Reason.UNSCHEDULABLE, f"{name}: {refused}") if refused else None
 
 
-def stuck_in_silence(pods: list[Object], claims: list[Object], now: datetime) -> Iterator[Object]:
+def needing_events(pods: list[Object], claims: list[Object], now: datetime) -> Iterator[Object]:
     """The objects whose events are worth reading: one pod that its node has not started, and unbound claims."""
 
     def is_old(thing: Object) -> bool:

@@ -42,10 +42,14 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
             break
     shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
     layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
-    sharing = ", sharing the GPU" if roles.total_gpus(fitted, mode) > gpus else ""
+    sharing = ", sharing the GPU" if shares_a_gpu(fitted, gpus, mode) else ""
     return Fit(
         fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
     )
+
+
+def shares_a_gpu(fitted: JobSpec, gpus: int, mode: roles.Mode) -> bool:
+    return roles.total_gpus(fitted, mode) > gpus
 
 
 def hardware(fitted: JobSpec, cards: Sequence[int], host_memory: int | None, mode: roles.Mode = "train") -> Hardware:
@@ -55,7 +59,7 @@ def hardware(fitted: JobSpec, cards: Sequence[int], host_memory: int | None, mod
         each.role: min(itertools.islice(sizes, each.replicas * each.gpus), default=None)
         for each in roles.workloads(fitted, mode)
     }
-    shared = roles.total_gpus(fitted, mode) > len(cards)
+    shared = shares_a_gpu(fitted, len(cards), mode)
     return Hardware(smallest.get("trainer"), smallest.get("rollout"), shared, host_memory, local=True)
 
 

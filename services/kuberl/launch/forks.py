@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import select
 import signal
 import socket
@@ -24,21 +25,23 @@ ROLES = ("coordinator", "trainer", "broadcast", "rollout")
 class Forked:
     """As much of subprocess.Popen as the launcher uses."""
 
-    def __init__(self, news: int) -> None:
-        self._news = news
+    def __init__(self, status_pipe: int) -> None:
+        self._status_pipe = status_pipe
         self._status: int | None = None
-        self.pid = _read_number(news)
+        self.pid = _read_number(status_pipe)
 
     def poll(self) -> int | None:
-        return self.wait() if self._status is None and select.select([self._news], [], [], 0)[0] else self._status
+        return (
+            self.wait() if self._status is None and select.select([self._status_pipe], [], [], 0)[0] else self._status
+        )
 
     def wait(self) -> int:
         if self._status is None:
             try:
-                self._status = _read_number(self._news)
+                self._status = _read_number(self._status_pipe)
             except BrokenPipeError:  # its waiter was killed
                 self._status = -signal.SIGKILL
-            os.close(self._news)
+            os.close(self._status_pipe)
         return self._status
 
     def terminate(self) -> None:
@@ -67,13 +70,13 @@ class Template:
 
     def start(self, arguments: Sequence[str], env: Mapping[str, str], descriptors: Sequence[int]) -> Forked:
         """Runs `kuberl ARGUMENTS`. `descriptors` are its input, its output and any others. Raises OSError."""
-        news, theirs = os.pipe()
+        status_pipe, theirs = os.pipe()
         try:
             changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
             socket.send_fds(self._socket, [json.dumps([arguments, changed]).encode()], [theirs, *descriptors])
         finally:
             os.close(theirs)
-        return Forked(news)
+        return Forked(status_pipe)
 
 
 def _take_requests(requests: socket.socket) -> None:
@@ -82,35 +85,33 @@ def _take_requests(requests: socket.socket) -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that waiters leave no zombies
     while (received := socket.recv_fds(requests, 1 << 20, 16))[0]:
-        news, *descriptors = received[1]
+        status_pipe, *descriptors = received[1]
         if not os.fork():
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if not (service := os.fork()):
-                _become_service(news, descriptors, *json.loads(received[0]))
+                _become_service(status_pipe, descriptors, *json.loads(received[0]))
             for each in descriptors:
                 os.close(each)
-            _write_number(news, os.waitstatus_to_exitcode(os.waitpid(service, 0)[1]))
+            _write_number(status_pipe, os.waitstatus_to_exitcode(os.waitpid(service, 0)[1]))
             return
         for each in received[1]:
             os.close(each)
 
 
-def _become_service(news: int, descriptors: list[int], arguments: list[str], env: dict[str, str]) -> NoReturn:
+def _become_service(status_pipe: int, descriptors: list[int], arguments: list[str], env: dict[str, str]) -> NoReturn:
     os.setsid()
-    _write_number(news, os.getpid())
-    os.close(news)
+    _write_number(status_pipe, os.getpid())
+    os.close(status_pipe)
     for stream, source in enumerate((descriptors[0], descriptors[1], descriptors[1])):
         os.dup2(source, stream)
     os.environ.update(env)
     try:
         import torch
 
-        from kuberl.cli.main import main
-
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
         sys.argv = ["kuberl", *arguments]
-        main()
+        runpy.run_module("kuberl", run_name="__main__")
     except BaseException:
         traceback.print_exc()
     os._exit(1)
