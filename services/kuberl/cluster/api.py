@@ -1,10 +1,12 @@
 """The Kubernetes API, with objects as plain JSON."""
 
 import contextlib
+import copy
 import json
 import os
+import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +16,9 @@ import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.dynamic.client import DynamicClient
+from kubernetes.aio.dynamic.exceptions import DynamicApiError
+from kubernetes.aio.stream import ws_client
 
 from kuberl.errors import InputError, JobError
 
@@ -91,15 +96,13 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
 
 class Api:
     def __init__(self, client: ApiClient, manager: str) -> None:
-        self._client, self._writing = client, {"fieldManager": manager, "fieldValidation": "Strict"}
+        self._client = client
+        self._writing = {"fieldManager": manager, "fieldValidation": "Strict"}
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
-        try:
-            return await self._json("GET", _path(kind, namespace, name))
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return None
+        with _ignoring(404):
+            return await self._json("GET", _path(kind, namespace, name), {})
+        return None
 
     async def list(self, kind: str, namespace: str | None, **query: str) -> AsyncIterator[Object]:
         """A page at a time. With no namespace, across all."""
@@ -120,66 +123,10 @@ class Api:
         page = await self._json("GET", _path(kind, namespace), {"labelSelector": labels, **floor})
         return [item | {"kind": kind} for item in page["items"]]
 
-    async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
-        query = {"container": container, "tailLines": str(lines), "limitBytes": str(1 << 20)}
-        return (await self._call("GET", f"{_path('Pod', namespace, pod)}/log", query)).decode(errors="replace")
-
-    async def log_lines(self, pod: Object, container: str, tail: int | None, *, follow: bool) -> AsyncIterator[str]:
-        """Each begins with the time at which it was written."""
-        query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
-        url, options = await self._prepare(
-            f"{_path_of(pod)}/log", query | ({} if tail is None else {"tailLines": tail})
-        )
-        async with self._streaming() as session, session.get(url, **options) as response:
-            if not response.ok:
-                raise _refusal(response.status, await response.read())
-            rest = b""
-            async for block in response.content.iter_any():
-                *lines, rest = (rest + block).split(b"\n")
-                for line in lines:
-                    yield line.decode(errors="replace")
-
-    async def execute(self, pod: Object, container: str, command: Sequence[str]) -> tuple[int, bytes, str]:
-        """Its exit status, its output and its errors."""
-        query = {"container": container, "stdout": "true", "stderr": "true"}
-        url, options = await self._prepare(f"{_path_of(pod)}/exec", query, *(("command", word) for word in command))
-        streams: dict[int, bytearray] = defaultdict(bytearray)
-        try:
-            async with (
-                self._streaming() as session,
-                session.ws_connect(url, protocols=["v4.channel.k8s.io"], max_msg_size=0, **options) as socket,
-            ):
-                # Each message's first byte names its stream. The third has the outcome.
-                async for message in socket:
-                    if message.type is aiohttp.WSMsgType.BINARY and message.data:
-                        streams[message.data[0]] += message.data[1:]
-        except aiohttp.WSServerHandshakeError as error:
-            hint = "; it takes the rights get and create on pods/exec" if error.status == 403 else ""
-            raise ApiError(error.status, f"cannot run a command in {pod['metadata']['name']}{hint}") from None
-        outcome = json.loads(streams[3] or b"{}")
-        codes = [
-            each["message"] for each in outcome.get("details", {}).get("causes", ()) if each["reason"] == "ExitCode"
-        ]
-        if outcome.get("status") != "Success" and not codes:
-            raise ApiError(500, outcome.get("message", f"{pod['metadata']['name']} hung up"))
-        return int(codes[0]) if codes else 0, bytes(streams[1]), streams[2].decode(errors="replace")
-
-    def _streaming(self) -> aiohttp.ClientSession:
-        """For calls that last, which the client's own session would time out."""
-        connector = aiohttp.TCPConnector(ssl=self._client.rest_client.ssl_context)
-        timeout = aiohttp.ClientTimeout(connect=_SECONDS)
-        return aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=True)
-
-    async def _prepare(self, path: str, query: Mapping[str, Any], *more: tuple[str, str]) -> tuple[str, dict[str, Any]]:
-        _, url, headers, _, _ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
-        settings = self._client.configuration
-        options = {"headers": headers, "proxy": settings.proxy, "server_hostname": settings.tls_server_name}
-        return url, options | {"params": [*query.items(), *more]}
-
     async def apply(self, wanted: Object, *, dry_run: bool = False) -> Object:
-        """Server-side."""
+        """Server-side apply."""
         query = self._writing | {"force": "true"} | ({"dryRun": "All"} if dry_run else {})
-        return await self._json("PATCH", _path_of(wanted), query, wanted, "application/apply-patch+yaml")
+        return await self._json("PATCH", _path_of(wanted), query, wanted, content_type="application/apply-patch+yaml")
 
     async def create(self, wanted: Object) -> Object:
         return await self._json("POST", _path(wanted["kind"], wanted["metadata"]["namespace"]), self._writing, wanted)
@@ -189,51 +136,93 @@ class Api:
         return await self._json("PUT", f"{_path_of(changed)}/status", self._writing, changed)
 
     async def scale(self, namespace: str, job: str, replicas: int) -> None:
-        path, change = f"{_path('RLJob', namespace, job)}/scale", {"spec": {"replicas": replicas}}
-        await self._call("PATCH", path, {}, change, "application/merge-patch+json")
+        path = f"{_path('RLJob', namespace, job)}/scale"
+        await self._json("PATCH", path, {}, {"spec": {"replicas": replicas}}, content_type="application/merge-patch+json")
 
     async def delete(self, seen: Object, grace_seconds: int | None = None) -> None:
-        """That very object, and never a later one of the same name."""
-        options: Object = {"preconditions": {"uid": seen["metadata"]["uid"]}, "propagationPolicy": "Background"}
-        if grace_seconds is not None:
-            options["gracePeriodSeconds"] = grace_seconds
-        try:
-            await self._call("DELETE", _path_of(seen), {}, options)
-        except ApiError as error:
-            if error.code not in (404, 409):
-                raise
+        """Deletes this object, and never a later one of the same name."""
+        options = {"preconditions": {"uid": seen["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        with _ignoring(404, 409):
+            await self._json("DELETE", _path_of(seen), {}, options | {"gracePeriodSeconds": grace_seconds})
 
-    async def _json(self, method: str, path: str, *rest: Any) -> Object:
-        return dict(json.loads(await self._call(method, path, *rest)))
+    async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
+        query = {"container": container, "tailLines": lines, "limitBytes": 1 << 20}
+        response = await _request(self._client, "GET", f"{_path('Pod', namespace, pod)}/log", query)
+        return await response.text("utf-8", "replace")
 
-    async def _call(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str] | None = None,
-        body: Object | None = None,
-        content_type: str = "application/json",
-    ) -> bytes:
-        # Below the generated methods, which would turn every object into model classes and back.
-        _, url, headers, _, _ = await self._client.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Content-Type": content_type, "Accept": "application/json, */*"},
-            auth_settings=["BearerToken"],
+    async def log_lines(self, pod: Object, container: str, tail: int | None, *, follow: bool) -> AsyncIterator[str]:
+        """Each begins with the time at which it was written."""
+        query = {"container": container, "timestamps": True, "follow": follow}
+        query |= {} if tail is None else {"tailLines": tail}
+        # A client of its own, or the streams of a large job would use up the connection pool.
+        async with ApiClient(self._client.configuration) as client:
+            response = await _request(client, "GET", f"{_path_of(pod)}/log", query, seconds=None)
+            while line := await response.content.readuntil(max_size=sys.maxsize):
+                yield line.decode(errors="replace").removesuffix("\n")
+
+    async def execute(self, pod: Object, container: str, command: Sequence[str]) -> tuple[int, bytes, str]:
+        """Its exit status, its output and its errors."""
+        from kubernetes.aio.client.api.core_v1_api import CoreV1Api  # slow to import
+
+        name = pod["metadata"]["name"]
+        streams: dict[int, bytearray] = defaultdict(bytearray)
+        async with ws_client.WsApiClient(_for_websockets(self._client.configuration)) as client:
+            connecting: Any = await CoreV1Api(client).connect_get_namespaced_pod_exec_without_preload_content(
+                name, pod["metadata"]["namespace"], [*command], container, stderr=True, stdout=True
+            )
+            try:
+                async with connecting as socket:
+                    # Each message's first byte names its stream.
+                    async for message in socket:
+                        if message.type is aiohttp.WSMsgType.BINARY and message.data:
+                            streams[message.data[0]] += message.data[1:]
+            except aiohttp.WSServerHandshakeError as error:
+                hint = "; it takes the rights get and create on pods/exec" if error.status == 403 else ""
+                raise ApiError(error.status, f"cannot run a command in {name}{hint}") from None
+        outcome = json.loads(streams[ws_client.ERROR_CHANNEL] or b"{}")
+        if outcome.get("status") != "Success" and outcome.get("reason") != "NonZeroExitCode":
+            raise ApiError(500, outcome.get("message", f"{name} hung up"))
+        status = client.parse_error_data(streams[ws_client.ERROR_CHANNEL])
+        errors = streams[ws_client.STDERR_CHANNEL].decode(errors="replace")
+        return status, bytes(streams[ws_client.STDOUT_CHANNEL]), errors
+
+    async def _json(self, method: str, path: str, query: Object, body: Object | None = None, **options: Any) -> Object:
+        return dict(await (await _request(self._client, method, path, query, body=body, **options)).json())
+
+
+async def _request(
+    client: ApiClient, method: str, path: str, query: Object, seconds: float | None = _SECONDS, **options: Any
+) -> aiohttp.ClientResponse:
+    timeout = aiohttp.ClientTimeout(seconds, connect=_SECONDS)
+    options |= {"query_params": [*query.items()], "header_params": {"Accept": "application/json, */*"}}
+    try:
+        response: aiohttp.ClientResponse = await DynamicClient(client).request(
+            method, path, serialize=False, _request_timeout=timeout, **options
         )
-        response = await self._client.call_api(method, url, headers, body, _request_timeout=_SECONDS)
-        content: bytes = await response.read()
-        if response.status >= 400:
-            raise _refusal(response.status, content)
-        return content
+    except DynamicApiError as error:
+        raise ApiError(error.status, error.summary().strip()) from None
+    return response
 
 
-def _refusal(code: int, content: bytes) -> ApiError:
-    message = content.decode(errors="replace").strip()
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        message = json.loads(message)["message"]
-    return ApiError(code, message)
+def _for_websockets(settings: Configuration) -> Configuration:
+    """The WebSocket client ignores the kubeconfig's proxy-url and tls-server-name, so its session is given them."""
+
+    async def name_the_server(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> Any:
+        request.server_hostname = settings.tls_server_name
+        return await send(request)
+
+    changed = copy.copy(settings)
+    changed.client_session_kwargs = {"proxy": settings.proxy, "middlewares": [name_the_server]}
+    return changed
+
+
+@contextlib.contextmanager
+def _ignoring(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.code not in codes:
+            raise
 
 
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:

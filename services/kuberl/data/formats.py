@@ -1,7 +1,6 @@
 """From a data file's bytes to its records, a little at a time."""
 
 import io
-import json
 import shutil
 import tempfile
 import zipfile
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 
 from kuberl.data import json_text, tables
 from kuberl.errors import InputError
+from kuberl.text import encoding_of
 
 KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": ",", ".tsv": "\t", ".tab": "\t"}
 KINDS |= {".parquet": "parquet", ".pq": "parquet"}
@@ -68,8 +68,7 @@ def _only_member(name: str, archive: zipfile.ZipFile) -> IO[bytes]:
 def decoded(file: Any, encoding: str | None = None) -> IO[str]:
     """Bad bytes are kept as surrogates, so that the error can name their line."""
     buffered = io.BufferedReader(file)
-    found = json.detect_encoding(buffered.peek(4)[:4])
-    return io.TextIOWrapper(buffered, encoding if encoding and found == "utf-8" else found, "surrogateescape")
+    return io.TextIOWrapper(buffered, encoding_of(buffered.peek(), encoding or "utf-8"), "surrogateescape")
 
 
 def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:
