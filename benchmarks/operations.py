@@ -35,7 +35,7 @@ def pretend_gpu(fused_norms: bool) -> torch.library.Library:
     def attend(query, *_, **__):
         return torch.zeros_like(query), torch.zeros(query.shape[1], len(query)), *[torch.empty(0)] * 3
 
-    kernels, hollow = torch.library.Library("aten", "IMPL"), loading.hollow
+    kernels, hollow = torch.library.Library("aten", "IMPL"), loading.on_meta_device
     kernels.impl("_flash_attention_forward", attend, "CPU")
     kernels.impl("_flash_attention_backward", lambda _, *rest, **__: tuple(map(torch.zeros_like, rest[:3])), "CPU")
     attention.has_flash, loading.check_packed = lambda *_: True, lambda *_: None
@@ -43,7 +43,7 @@ def pretend_gpu(fused_norms: bool) -> torch.library.Library:
     torch._inductor.config.cpp.enable_kernel_profile = True
     if fused_norms:
         forward._rms_norm = lambda norm, inputs: layer_norm(inputs, norm.weight.shape, norm.weight)
-        loading.hollow = lambda *args: (model := hollow(*args), forward.fuse_norms(model))[0]
+        loading.on_meta_device = lambda *args: (model := hollow(*args), forward.fuse_norms(model))[0]
     return kernels
 
 

@@ -26,8 +26,8 @@ def after(chat, reply, observations, tools=(), closed=True):
     conversation.tokens.add_sampled(sampled, [-1] * len(sampled), 0)
     before = list(conversation.tokens.token_ids)
     conversation.go_on(conversation.continuation(observations))
-    assert conversation.logs[0].token_ids[: len(before)] == before
-    assert [int(log.build().loss_mask.sum()) for log in conversation.logs] in ([len(sampled)], [len(sampled), 0])
+    assert conversation.samples[0].token_ids[: len(before)] == before
+    assert [int(each.build().loss_mask.sum()) for each in conversation.samples] in ([len(sampled)], [len(sampled), 0])
     return conversation
 
 
@@ -38,7 +38,7 @@ def test_the_glue_is_the_templates_and_sampled_ids_stay(chats, style, role, clos
     chat, tools, observed = chats[style], TOOLS * (role == "tool"), [{"role": role, "content": "4"}] * 2
     conversation = after(chat, "the answer", observed, tools, closed)
     whole = chat.prompt_ids([*ASKED, {"role": "assistant", "content": "the answer"}, *observed], tools=tools)
-    assert len(conversation.logs) == 1 and conversation.tokens.token_ids != whole
+    assert len(conversation.samples) == 1 and conversation.tokens.token_ids != whole
     assert chat.raw_text(conversation.tokens.token_ids) == chat.raw_text(whole)
     check_glue(chat, tools, role)
 
@@ -51,7 +51,7 @@ def test_chatml_has_one_untrained_newline_after_the_end_token(chats):
 
 def test_a_reply_that_the_template_would_trim_is_kept_as_sampled(chats):
     conversation = after(chats["llama3"], " a \n", ASKED)
-    assert len(conversation.logs) == 1 and "\n\n a \n<|eot_id|>" in chats["llama3"].raw_text(
+    assert len(conversation.samples) == 1 and "\n\n a \n<|eot_id|>" in chats["llama3"].raw_text(
         conversation.tokens.token_ids
     )
 
@@ -59,9 +59,9 @@ def test_a_reply_that_the_template_would_trim_is_kept_as_sampled(chats):
 def test_dropped_thinking_starts_a_new_sequence_and_kept_thinking_does_not(chats):
     chat, reply = chats["qwen3"], "<think>hm</think>\nso"
     dropped = after(chat, reply, ASKED)
-    assert len(dropped.logs) == 2
+    assert len(dropped.samples) == 2
     assert dropped.tokens.token_ids == chat.prompt_ids([*ASKED, {"role": "assistant", "content": "so"}, *ASKED])
-    assert len(after(chat, reply, [{"role": "tool", "content": "4"}], TOOLS).logs) == 1
+    assert len(after(chat, reply, [{"role": "tool", "content": "4"}], TOOLS).samples) == 1
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])

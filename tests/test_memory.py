@@ -20,7 +20,7 @@ from kuberl.memory.needs import GIB
 from kuberl.memory.plan import Problem, plan, total
 from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.models import forward, loading, source
-from kuberl.models.attention import Bundle, Packed
+from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.rollout import main as rollout
 from kuberl.spec import manifest
 from kuberl.spec.model import Model
@@ -218,7 +218,7 @@ def test_the_estimate_bounds_what_a_block_keeps_for_the_backward_pass(tmp_path, 
     (block,) = forward.blocks(built)
     unwatched, block.forward = block.forward, watched
     # Short replies to a long prompt make the most copies of its keys.
-    packed = Packed([Bundle(120, (1,) * 8)], torch.device("cpu"))
+    packed = Packed([PrefixGroup(120, (1,) * 8)], torch.device("cpu"))
     forward.hidden_states(built, torch.arange(128), packed.positions, packed)
     measured = sum(storage.nbytes() for storage in kept.values()) / 128
     estimate = needs.kept_by_a_block(shape, manifest.load(RECIPE).spec, longest=128, keys_per_token=9)

@@ -32,7 +32,7 @@ def test_packing_keeps_each_token_with_its_own_sample(seed):
     assert len({tuple(micro_batch.learns for micro_batch in share.updates[0]) for share in shares}) == 1
     found = []
     for micro_batch in (micro_batch for share in shares for micro_batch in share.updates[0]):
-        assert len(micro_batch.token_ids) <= limit or sum(len(bundle.replies) for bundle in micro_batch.bundles) == 1
+        assert len(micro_batch.token_ids) <= limit or sum(len(group.replies) for group in micro_batch.groups) == 1
         before = micro_batch.token_ids[micro_batch.sources]
         found += zip(
             micro_batch.targets, before, micro_batch.columns["logprobs"], micro_batch.columns["advantages"], strict=True
@@ -59,6 +59,6 @@ def test_the_copies_of_prompts_keys_stay_within_their_limit(seed):
             each for share in divide(ranks.episodes(batch), 2, 200, SETTINGS, **limit) for each in share.updates[0]
         ]
         assert sum(len(each.episodes) for each in micro_batches) == 150
-        return max(len(Packed(each.bundles, torch.device("cpu")).flash.seen) for each in micro_batches)
+        return max(len(Packed(each.groups, torch.device("cpu")).flash.seen) for each in micro_batches)
 
     assert most_keys(keys_per_token=9) <= 9 * 200 < most_keys()

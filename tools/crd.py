@@ -73,7 +73,8 @@ def text() -> str:
 
 def _spec() -> Schema:
     spec = _structural(JobSpec, defaults=True)
-    sections, training = spec["properties"], spec["properties"]["training"]["properties"]
+    sections = spec["properties"]
+    training = spec["properties"]["training"]["properties"]
     fixed = [sections[name] for name in (*continuation.FIXED_SECTIONS, "storage") if name != "training"]
     for schema in fixed + [field for name, field in training.items() if name not in continuation.FREE_IN_TRAINING]:
         # Such a rule is skipped where the field is absent on either side.

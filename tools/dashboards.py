@@ -16,9 +16,11 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
-JOB, IN_OPERATOR = 'namespace="$namespace", rljob="$job"', 'job_namespace="$namespace", rljob="$job"'
+JOB = 'namespace="$namespace", rljob="$job"'
+IN_OPERATOR = 'job_namespace="$namespace", rljob="$job"'
 # Figures that change once a step need a window that holds one.
-STEPS, LIVE = "$window", "$__rate_interval"
+STEPS = "$window"
+LIVE = "$__rate_interval"
 
 
 @dataclass(frozen=True)

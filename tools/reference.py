@@ -46,13 +46,14 @@ pod, only the first rank is scraped.
 
 
 def _section(path: str, name: str, definitions: dict[str, Schema], seen: dict[str, str]) -> Iterator[str]:
-    schema, children = definitions[name], []
+    schema = definitions[name]
+    children = []
     yield f"## `{path}`\n\n| Field | Type | Default | Meaning |\n|---|---|---|---|"
     for key, field in schema["properties"].items():
         kind = next((option for option in field.get("anyOf", []) if option.get("type") != "null"), field)
         child = kind.get("items", kind).get("$ref", "").rpartition("/")[2]
         if child and child not in seen:
-            seen[child] = f"{path}.{key}{'[]' * ('items' in kind)}".removeprefix("spec.")
+            seen[child] = f"{path}.{key}{'[]' if 'items' in kind else ''}".removeprefix("spec.")
             children.append(child)
         if key in schema.get("required", ()):
             default = "required"

@@ -57,7 +57,7 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
     # Collectives use ephemeral ports.
     for suffix, members in (("gang", selector(job, "trainer")), ("weights", selector(job, "broadcast", "rollout"))):
         yield _policy(job, suffix, members, [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}])
-    # One replica at a time. One that cannot start is not waited for, which would block a drain for good.
+    # Allow one eviction at a time. Replicas that cannot start are left out, or they would block a drain forever.
     for role in ELASTIC:
         if replicas.get(role, 0) > 1:
             budget = {

@@ -44,7 +44,7 @@ def has_lost_its_group(status: Status, pods: Mapping[str, Object], lost: set[str
     return not left or any(name in pods and condition(pods[name], "TerminationTarget") for name in core)
 
 
-def leavers(job: Object, status: Status, pods: Mapping[str, Object]) -> list[Object]:
+def replaced_members(job: Object, status: Status, pods: Mapping[str, Object]) -> list[Object]:
     """Replaced pods that Kueue still counts in the group. Until they have failed, it deletes a newcomer as excess."""
     current = {slot.name for slot in status.pods}
     return [
@@ -57,9 +57,9 @@ def leavers(job: Object, status: Status, pods: Mapping[str, Object]) -> list[Obj
     ]
 
 
-def is_jammed(job: Object, status: Status, pods: Mapping[str, Object], now: datetime) -> bool:
-    """Whether a leaver will never fail: it has succeeded, or its node is lost."""
-    return any(not holds_resources(pod, now) for pod in leavers(job, status, pods))
+def is_stuck(job: Object, status: Status, pods: Mapping[str, Object], now: datetime) -> bool:
+    """Whether a replaced pod will never fail, because it has succeeded or its node is lost."""
+    return any(not holds_resources(pod, now) for pod in replaced_members(job, status, pods))
 
 
 def is_ignored(pod: Object) -> bool:

@@ -86,7 +86,7 @@ def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: 
             message = f"crash {status.failures} is over backoffLimit ({spec.backoff_limit})"
             return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, f"{message}; {failure.pod}: {failure.message}", now)
     status = _without(status, spec, seen, failed, images)
-    if spec.queue_name and kueue.is_jammed(seen.job, status, seen.pods, now):
+    if spec.queue_name and kueue.is_stuck(seen.job, status, seen.pods, now):
         status = status.but(pods=[])
     return _with_slots(status, spec, seen, images, now)
 
@@ -117,7 +117,7 @@ def _without(
         if spec.queue_name and kueue.has_lost_its_group(status, seen.pods, gone):
             return status.but(pods=[], restarts=status.restarts + 1)
     if status.images != images:
-        # An upgrade of the chart may be the cure for an image that cannot be pulled.
+        # An upgrade of the chart may be the fix for an image that cannot be pulled.
         waits = [pending.of_pod(seen.pods[slot.name], seen) for slot in status.pods if slot.name in seen.pods]
         if any(each and each.reason is Reason.IMAGE_PULL_FAILED for each in waits):
             return status.but(pods=[])
@@ -133,7 +133,8 @@ def _with_slots(status: Status, spec: JobSpec, seen: Observed, images: Images, n
         if any(holds_resources(pod, now) for pod in seen.pods.values()):
             return status
         status = status.but(images=images, start=attempt)
-    names, known = seen.job["metadata"], {(slot.role, slot.index): slot for slot in status.pods}
+    names = seen.job["metadata"]
+    known = {(slot.role, slot.index): slot for slot in status.pods}
     suffix = digest([names["uid"], attempt])[:5]
     places = [(each.role, index) for each in roles.workloads(spec) for index in range(each.replicas)]
     slots = [

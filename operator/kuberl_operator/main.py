@@ -35,12 +35,13 @@ WORKERS = 8
 RECONCILE_SECONDS = 120
 # Secrets and claims are left to the resync, so that the operator needs no right to list them.
 WATCHED = ("Pod", "Service", "NetworkPolicy", "PodDisruptionBudget")
-_PASSING = (ApiError, aiohttp.ClientError, TimeoutError)
+_TRANSIENT = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Operator:
     def __init__(self, cluster: Api, options: argparse.Namespace) -> None:
-        self._api, self._options = cluster, options
+        self._api = cluster
+        self._options = options
         self._queue = WorkQueue()
         self._progress = Progress(self._queue.add)
         settings = Settings(Images(cpu=options.cpu_image, cuda=options.cuda_image), options.own_namespace)
@@ -71,7 +72,7 @@ class Operator:
                 conflict = isinstance(error, ApiError) and error.code == 409
                 metrics.RECONCILES("conflict" if conflict else "error").inc()
                 if not conflict:
-                    log.warning("%r", error, exc_info=not isinstance(error, _PASSING), extra=about(key))
+                    log.warning("%r", error, exc_info=not isinstance(error, _TRANSIENT), extra=about(key))
             self._queue.done(key, again_in)
 
     async def _resync(self) -> None:
@@ -80,7 +81,7 @@ class Operator:
                 for namespace in self._options.namespace or [None]:
                     async for job in self._api.list("RLJob", namespace):
                         self._queue.add((job["metadata"]["namespace"], job["metadata"]["name"]))
-            except _PASSING as error:
+            except _TRANSIENT as error:
                 log.warning("cannot list RLJobs: %r", error)
                 await asyncio.sleep(2)
                 continue
@@ -91,7 +92,8 @@ class Operator:
     async def _watch(self) -> None:
         # kopf looks for resources only once, so the CRD must be there first.
         await self._ready.wait()
-        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        registry = kopf.OperatorRegistry()
+        settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
         settings.watching.chunk_size = 200
@@ -100,7 +102,7 @@ class Operator:
         kopf.on.login(registry=registry)(login)
 
         async def on_job(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
-            # Our own status coming back is no news, unless the job is going.
+            # Ignore the event that our own status write causes.
             news = body.meta.get("generation") != body.status.get("observedGeneration")
             if news or event["type"] != "MODIFIED":
                 self._queue.add((body.meta["namespace"], body.meta["name"]), urgent=news)

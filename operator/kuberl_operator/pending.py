@@ -10,7 +10,7 @@ from kuberl_operator.observed import Observed, Refusal, condition, containers, i
 from kuberl_operator.status import Reason
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-# Only events tell why these wait, and events are costly to read, so they get this long first.
+# Events are costly to list, so a pod's are read only once it has been pending for this long.
 PATIENCE = timedelta(seconds=10)
 
 

@@ -43,7 +43,7 @@ class Plan:
     issue_certificates: bool = False
     apply: list[Object] = field(default_factory=list)
     create: list[Object] = field(default_factory=list)
-    again_at: datetime | None = None  # if only time need pass for the plan to change
+    again_at: datetime | None = None  # when the plan changes even if nothing else does
 
 
 def parse(job: Object) -> RLJob | str:
@@ -73,7 +73,8 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     blocker = _blocker(job, seen, claims, status.step)
     refused = pending.of_refusal(seen.refusal) if seen.refusal else None
     status = report.with_phase(status, job.spec, seen, blocker or refused, now)
-    events, stop = list(report.events(before, status, seen)), list(_retired(status, seen, now))
+    events = list(report.events(before, status, seen))
+    stop = list(_retired(status, seen, now))
     again_at = min(filter(None, [lifecycle.deadline_of(status, job.spec), _next_look(status, seen, now)]), default=None)
     if blocker or not status.pods:
         return Plan(status, events, stop, again_at=again_at)
@@ -85,8 +86,8 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
     # Further replicas wait for the group, or they could take the quota that it needs.
     everyone = not job.spec.queue_name or kueue.is_admitted(status, seen.pods)
-    rested = lifecycle.backoff_end(status) or now
-    group_has_room = not kueue.leavers(seen.job, status, seen.pods)
+    may_restart_at = lifecycle.backoff_end(status) or now
+    group_has_room = not kueue.replaced_members(seen.job, status, seen.pods)
     return Plan(
         status,
         events,
@@ -97,9 +98,9 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         create=[
             pods.build(seen.job, job, slot, status, claims)
             for slot in status.pods
-            if not slot.created and now >= rested and (group_has_room if kueue.is_core(slot) else everyone)
+            if not slot.created and now >= may_restart_at and (group_has_room if kueue.is_core(slot) else everyone)
         ],
-        again_at=min(again_at or rested, rested) if rested > now else again_at,
+        again_at=min(again_at or may_restart_at, may_restart_at) if may_restart_at > now else again_at,
     )
 
 

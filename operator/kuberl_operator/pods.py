@@ -112,7 +112,8 @@ def _flags(owner: Object, job: RLJob, slot: Slot) -> ServeFlags:
 
 
 def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
-    spec, settings = job.spec, workload.settings
+    spec = job.spec
+    settings = workload.settings
     env = [
         {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "KUBERL_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},

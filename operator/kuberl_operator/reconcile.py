@@ -1,4 +1,4 @@
-"""One look at one job: observe, plan, carry out. All of the operator's writes are here."""
+"""One reconcile of one job: observe, plan, carry out. All of the operator's writes are here."""
 
 import asyncio
 import contextlib
@@ -26,19 +26,22 @@ from kuberl_operator.work import Key, about
 
 log = logging.getLogger(__name__)
 
-_LOG_LINES, _LOG_CHARACTERS = 20, 2000
+_LOG_LINES = 20
+_LOG_CHARACTERS = 2000
 
 
 class Reconciler:
     def __init__(self, api: Api, settings: Settings, progress: Progress) -> None:
-        self._api, self._settings, self._progress = api, settings, progress
-        # With the uid and generation of the job that met it. Lost in a restart, and then simply met again.
+        self._api = api
+        self._settings = settings
+        self._progress = progress
+        # Each job's last refusal by the API server, with the job's uid and generation at the time.
         self._refusals: dict[Key, tuple[tuple[str, int], Refusal]] = {}
         self._versions: Counter[str] = Counter()
         self.jobs = metrics.Jobs()
 
     def heard_of(self, kind: str, version: int) -> None:
-        """No later look at this kind is older than an object that has been seen."""
+        """Later lists of this kind will be at least as new as this resource version."""
         self._versions[kind] = max(self._versions[kind], version)
 
     async def reconcile(self, key: Key) -> float | None:
@@ -49,7 +52,8 @@ class Reconciler:
             self.jobs.note(key, None)
             await self._progress.forget(key)
             return None
-        job, now = parse(raw), datetime.now(UTC).replace(microsecond=0)
+        job = parse(raw)
+        now = datetime.now(UTC).replace(microsecond=0)
         seen = await self._observe(key, raw, job, now)
         planned = plan(seen, job, self._settings, now)
         await self._write_status(key, raw, planned)
@@ -75,7 +79,8 @@ class Reconciler:
                 self.heard_of(kind, int(each["metadata"]["resourceVersion"]))
             return {each["metadata"]["name"]: each for each in found if owns(raw, each)}
 
-        pods, around = await labelled("Pod"), await labelled("PodDisruptionBudget")
+        pods = await labelled("Pod")
+        around = await labelled("PodDisruptionBudget")
         if not isinstance(job, str):
             around |= await named(children.kinds_and_names(raw, job.spec))
         claims = await named(
@@ -111,7 +116,8 @@ class Reconciler:
         return None
 
     async def _write_status(self, key: Key, raw: Object, planned: Plan) -> None:
-        status, before = planned.status, Status.model_validate(raw.get("status", {}))
+        status = planned.status
+        before = Status.model_validate(raw.get("status", {}))
         if status == before:
             return
         for field in ("first_failure", "last_restart"):
@@ -161,7 +167,8 @@ def _version(job: Object) -> tuple[str, int]:
 
 
 def _event(job: Object, event: Event) -> Object:
-    names, now = job["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    names = job["metadata"]
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     subject = {key: job[key] for key in ("apiVersion", "kind")} | {
         key: names[key] for key in ("name", "namespace", "uid")
     }

@@ -28,7 +28,7 @@ class Event:
 
 
 def with_progress(status: Status, seen: Observed) -> Status:
-    """From the running coordinator, or from the last words of one that has ended."""
+    """From the running coordinator, or from the termination message of one that has ended."""
     reports = [seen.progress] if seen.progress and seen.progress.steps else []
     for pod in seen.pods.values():
         if pod["metadata"]["labels"].get(ROLE_LABEL) == "coordinator" and (ended := termination(pod)):
@@ -68,7 +68,7 @@ def _phase(
         return "Suspended", Reason.SUSPENDED, f"suspended after step {status.step}"
     # The trainer's first, since the others may only be waiting for its node.
     slots = sorted(status.pods, key=lambda slot: slot.role != "trainer")
-    # One that has exited 0 was told that the job is over, and is not missed.
+    # One that has exited 0 was told that the job is over, so it does not count as missing.
     waiting = [slot for slot in slots if not (is_ready(pod := seen.pods.get(slot.name)) or has_completed(pod))]
     stuck = (pending.of_pod(seen.pods[slot.name], seen) for slot in waiting if slot.name in seen.pods)
     why = why or next(filter(None, stuck), None)

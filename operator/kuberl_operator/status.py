@@ -183,7 +183,8 @@ def with_conditions(status: Status, phase: Phase, reason: str, message: str, now
     conditions = []
     for kind, its_phase in holds_in.items():
         value: Literal["True", "False"] = "True" if phase == its_phase else "False"
-        old, explains = status.condition(kind), phase == its_phase or kind == "Ready"
+        old = status.condition(kind)
+        explains = phase == its_phase or kind == "Ready"
         conditions.append(
             Condition(
                 type=kind,

@@ -10,7 +10,8 @@ from kuberl.spec.job import RLJob
 
 def origin_claim(job: RLJob, step: int = 0) -> str:
     """Where jobs have claims of their own, a run "beside this one" is on that job's. It is needed until step 1."""
-    origin, storage = None if step else job.spec.model.origin, job.spec.storage
+    origin = None if step else job.spec.model.origin
+    storage = job.spec.storage
     return own_claim(origin.run) if origin and origin.is_name and not (storage.uri or storage.claim_name) else ""
 
 
@@ -48,7 +49,8 @@ def is_read_only(claim: Object) -> bool:
 
 def problem(job: RLJob, claims: Mapping[str, Object]) -> str | None:
     for name, claim in claims.items():
-        modes, holds_run = claim["spec"]["accessModes"], name == run_claim(job)
+        modes = claim["spec"]["accessModes"]
+        holds_run = name == run_claim(job)
         place = f"spec.{'storage' if holds_run else 'mounts'}: claim {name}"
         if claim["spec"].get("volumeMode") == "Block":
             return f"{place} is a block device; use one with a file system"

@@ -1,8 +1,8 @@
 """Errors whose message is all that a user needs to see."""
 
-# The exit status of a service that ended in a way that says nothing against the job.
+# The exit status of a service that crashed, and may be restarted.
 CRASHED = 3
-# And of one that was told to stop. 0 means that the job is over.
+# The exit status of a service that was told to stop. 0 means that the job is over.
 STOPPED = 143
 
 

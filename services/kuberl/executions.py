@@ -21,12 +21,12 @@ from kuberl.v1.sandbox_pb2 import Command, ExecutePart
 from kuberl.v1.sandbox_pb2_grpc import SandboxStub
 
 _CHUNK = 1 << 20
-# The service keeps the real limit. This is for the longest that it allows, and a wait for its turn.
+# The service enforces the real time limit. This deadline covers the largest limit plus time in its queue.
 _CALL_SECONDS = 2 * 86400
 
 
 class SandboxLostError(Exception):
-    """Not the model's doing: its episode starts over."""
+    """The sandbox service went away. The episode starts over, since the model is not at fault."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,15 @@ class Waits:
     """Adds up the time in which at least one command was waiting for its turn. Any thread may tell it."""
 
     def __init__(self) -> None:
-        self._lock, self._count, self._since, self._total = threading.Lock(), 0, 0.0, 0.0
+        self._lock = threading.Lock()
+        self._count = 0
+        self._since = 0.0
+        self._total = 0.0
 
     def __call__(self, waiting: bool) -> None:
         with self._lock:
-            self._total, self._since = self.seconds(), time.monotonic()
+            self._total = self.seconds()
+            self._since = time.monotonic()
             self._count += 1 if waiting else -1
 
     def seconds(self) -> float:
@@ -94,7 +98,11 @@ class Sandbox:
         Calls are made on `loop`, or else on one of this module's own. gRPC's blocking calls would each poll in a
         thread, and hundreds of those starve a service.
         """
-        self._identity, self._address, self._lease, self._on_wait, self._loop = identity, address, lease, on_wait, loop
+        self._identity = identity
+        self._address = address
+        self._lease = lease
+        self._on_wait = on_wait
+        self._loop = loop
         # Kept here, since the user's code may catch the error.
         self.lost = False
 

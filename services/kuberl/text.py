@@ -22,7 +22,7 @@ def encoding_of(start: bytes, default: str = "utf-8") -> str:
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """The cure for an unknown name: the nearest known one, or else all of them."""
+    """A hint for an unknown name: the nearest known one, or else all of them."""
     folded = {_fold(name): name for name in known}
     if near := difflib.get_close_matches(_fold(wrong), folded, n=1, cutoff=0.7):
         return f"did you mean {folded[near[0]]!r}?"
@@ -46,7 +46,7 @@ def printable(text: str) -> str:
 
 
 def encodable(text: str) -> str:
-    """Python and JSON can spell half a character, which neither a tokenizer nor protobuf takes."""
+    """Replaces lone surrogates, which Python and JSON allow but tokenizers and protobuf refuse."""
     return text.encode(errors="replace").decode()
 
 
@@ -67,4 +67,4 @@ def literal(text: str) -> Any:
 
 
 def _with_comma(item: re.Match[str]) -> str:
-    return item[1] + "," * bool(item[2])
+    return item[1] + ("," if item[2] else "")

@@ -23,7 +23,8 @@ class NoSandboxError(InputError):
 
 class UserFunction:
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
-        self.function, self._args = function, args
+        self.function = function
+        self._args = args
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.declared = [p.name for p in named]

@@ -1,10 +1,10 @@
 import torch
 
-from kuberl.models.attention import Bundle, Layer, Packed
+from kuberl.models.attention import Layer, Packed, PrefixGroup
 
 
 def output_and_gradients(window, device, dtype):
-    packed = Packed([Bundle(9, (3, 0, 12)), Bundle(1), Bundle(2, (1,))], torch.device(device))
+    packed = Packed([PrefixGroup(9, (3, 0, 12)), PrefixGroup(1), PrefixGroup(2, (1,))], torch.device(device))
     draw = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, heads, 28, 32, generator=draw).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
     output = packed(Layer(0, 0.1, window, None), *inputs)

@@ -41,7 +41,8 @@ def gae(values: Tensor, rewards: Tensor, lengths: Tensor, gamma: float, lambda_:
     goes_on = torch.ones_like(values).index_fill(0, last, 0)
     sums = (gamma * goes_on * values.roll(-1) - values).index_add(0, last, rewards)
     # sums[t] += factors[t] * sums[t + 1], from the end, in as many rounds as the longest episode has bits.
-    factors, reach = gamma * lambda_ * goes_on, 1
+    factors = gamma * lambda_ * goes_on
+    reach = 1
     while reach < lengths.max():
         sums, factors, reach = sums + factors * sums.roll(-reach), factors * factors.roll(-reach), 2 * reach
     return sums

@@ -22,7 +22,8 @@ LOSS_NAMES = (*_PER_TOKEN, "sequences", *_CLIPS)
 
 class TensorFunction:
     def __init__(self, function: UserFunction, place: str) -> None:
-        self._function, self._place = function, place
+        self._function = function
+        self._place = place
 
     def __call__(self, like: Tensor, **offered: Any) -> Tensor:
         """The result has the shape of `like`."""

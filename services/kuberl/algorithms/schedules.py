@@ -17,7 +17,9 @@ def learning_rate(training: Training, step: int, steps: int) -> float:
 
 def step_settings(spec: JobSpec, step: int, steps: int) -> dict[str, Any]:
     """The fields of a StepSettings message."""
-    algorithm, preset, rate = spec.algorithm, spec.algorithm.preset, learning_rate(spec.training, step, steps)
+    algorithm = spec.algorithm
+    preset = spec.algorithm.preset
+    rate = learning_rate(spec.training, step, steps)
     settings: dict[str, Any] = {
         "learning_rate": rate,
         "weight_decay": spec.training.weight_decay,

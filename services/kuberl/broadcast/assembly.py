@@ -29,7 +29,7 @@ class Version:
     layout: Layout
     data: Tensor
     first_shard_time: float
-    # If that is under half its size: the version as frames on the one before it, laid out as in a file.
+    # The delta from the version before, as frames. Set only if it is under half the full size.
     base: WeightsId | None = None
     delta: bytes = b""
 
@@ -37,7 +37,9 @@ class Version:
 class _Assembly:
     def __init__(self, header: ShardHeader, base: str, before: Version | None, *, in_place: bool) -> None:
         """`base` is the publication that `before` came from."""
-        self.publication, self.base, self.before = header.publication, base, before
+        self.publication = header.publication
+        self.base = base
+        self.before = before
         self.layout = Layout.from_manifest(header.manifest)
         self.data = before.data if before and in_place else torch.empty(self.layout.size, dtype=torch.uint8)
         self.started = time.monotonic()
@@ -49,7 +51,8 @@ class _Assembly:
 
     def take(self, part: PublishPart, memory: Tensor | None) -> tuple[int, int]:
         if memory is not None and part.HasField("shared"):
-            span, source = (part.shared.offset, part.shared.offset + part.shared.length), part.shared.source
+            span = (part.shared.offset, part.shared.offset + part.shared.length)
+            source = part.shared.source
             self.data.numpy()[slice(*span)] = memory.numpy()[source : source + part.shared.length]
         else:
             span = place(part.frame, self.data, self.before.data if self.before else None)
@@ -63,7 +66,8 @@ class _Assembly:
         one_run = header.ranks == 1 and self.ranges[0] == sorted(self.ranges[0])
         digest = header.checksum if one_run else checksum(self.data)
         made = (WeightsId(version=header.version, checksum=digest), self.layout, self.data, self.started)
-        before, deltas = self.before, self._deltas
+        before = self.before
+        deltas = self._deltas
         size = sum(frame.ByteSize() for frame in deltas) + sum(end - start for start, end in self._whole)
         if before is None or size > len(self.data) / 2:
             return Version(*made)
@@ -75,13 +79,15 @@ class _Assembly:
     def end(self, result: WeightsId | None) -> None:
         if not self.result.done():
             self.result.set_result(result)
-        self.before, self._deltas = None, []  # so that its memory can go
+        self.before = None  # frees its memory
+        self._deltas = []
 
 
 class BroadcastService(BroadcastServicer):
-    def __init__(self, on_version: Callable[[Version], None], take_back: Callable[[], bool]) -> None:
-        """`take_back` says whether nothing reads the last version any more, and then sees that nothing will."""
-        self._on_version, self._take_back = on_version, take_back
+    def __init__(self, on_version: Callable[[Version], None], reclaim_memory: Callable[[], bool]) -> None:
+        """`reclaim_memory` returns True if the last version has no reader, and its memory may now be overwritten."""
+        self._on_version = on_version
+        self._reclaim_memory = reclaim_memory
         self._assembly: _Assembly | None = None
         self._newest: tuple[str, Version | None] = ("", None)  # with its publication
         self._memories: dict[int, tuple[SharedMemory, Tensor]] = {}  # by rank; mapping anew would cost page faults
@@ -93,7 +99,9 @@ class BroadcastService(BroadcastServicer):
         try:
             if header.base not in ("", assembly.base):
                 raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "the base of these frames is not here")
-            memory, ranges, digest = self._memory_of(header), [], xxhash.xxh3_64()
+            memory = self._memory_of(header)
+            ranges = []
+            digest = xxhash.xxh3_64()
             async for part in parts:
                 if assembly.result.done():
                     raise RefusedError(grpc.StatusCode.UNAVAILABLE, "another rank's shards did not arrive")
@@ -106,7 +114,7 @@ class BroadcastService(BroadcastServicer):
                 await self._complete(assembly, header)
             result = await asyncio.shield(assembly.result)
         finally:
-            # One rank's failure is every rank's.
+            # If one rank fails, the publication fails for all.
             assembly.end(None)
         if result is None:
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "another rank's shards did not arrive")
@@ -118,7 +126,7 @@ class BroadcastService(BroadcastServicer):
                 self._assembly.end(None)
             base, before = self._newest
             fits = before is not None and before.layout == Layout.from_manifest(header.manifest)
-            if in_place := fits and self._take_back():
+            if in_place := fits and self._reclaim_memory():
                 self._newest = ("", None)
             self._assembly = _Assembly(header, base, before, in_place=in_place)
         return self._assembly

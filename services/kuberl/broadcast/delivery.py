@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class WeightUpdate:
     """A version in the form in which it is sent."""
 
     version: Version
@@ -37,7 +37,7 @@ class Parcel:
     file: str = ""  # where the storage transport has put it
 
     @classmethod
-    def fitting(cls, version: Version, replicas: Sequence["Replica"]) -> "Parcel":
+    def for_replicas(cls, version: Version, replicas: Sequence["Replica"]) -> "WeightUpdate":
         return cls(version, version.base is not None and all(each.holds == version.base for each in replicas))
 
     @property
@@ -45,7 +45,8 @@ class Parcel:
         return len(self.version.delta if self.as_delta else self.version.data)
 
     def header(self, seat: Seat | None) -> LoadHeader:
-        version, (base, size) = self.version, (self.version.base, self.size) if self.as_delta else (None, 0)
+        version = self.version
+        (base, size) = (self.version.base, self.size) if self.as_delta else (None, 0)
         manifest = version.layout.manifest()
         return LoadHeader(weights=version.id, manifest=manifest, seat=seat, file=self.file, base=base, frame_bytes=size)
 
@@ -59,21 +60,26 @@ class Parcel:
 
 
 class Replica:
+    """A rollout replica, and the version that it is known to hold."""
+
     def __init__(self, member: Member, link: Link) -> None:
-        self.id, self.name, self.link = member.id, member.name, link
+        self.id = member.id
+        self.name = member.name
+        self.link = link
         self.holds: WeightsId | None = member.weights if member.HasField("weights") else None
         self.catching_up: asyncio.Task[None] | None = None
-        # After a failure it gets streams until one works, so that it cannot hold up the others again.
+        # After a failed load it is sent streams until one succeeds, so that it cannot stall the collective again.
         self.suspect = False
 
-    async def load(self, parcel: Parcel, seat: Seat | None = None) -> None:
+    async def load(self, update: WeightUpdate, seat: Seat | None = None) -> None:
         def parts() -> Iterator[LoadPart]:
-            yield LoadPart(header=parcel.header(seat))
-            if seat is None and not parcel.file:
-                yield from (LoadPart(frame=frame) for frame in parcel.frames())
+            yield LoadPart(header=update.header(seat))
+            if seat is None and not update.file:
+                yield from (LoadPart(frame=frame) for frame in update.frames())
 
         # A load that is cut short may leave the replica's staging half written, and so no base for the next.
-        version, self.holds = parcel.version, None
+        version = update.version
+        self.holds = None
         try:
             with calling():
                 stub = RolloutStub(self.link.channel)
@@ -87,42 +93,43 @@ class Replica:
         self.suspect = False
 
 
-def store(parcel: Parcel, folder: Path) -> Parcel:
+def store(update: WeightUpdate, folder: Path) -> WeightUpdate:
     """Leaves the files of the version before it too, which a slow replica may still be reading."""
-    weights = parcel.version.id
-    name = f"version-{weights.version:06d}-{weights.checksum:016x}" + "-delta" * parcel.as_delta
+    weights = update.version.id
+    name = f"version-{weights.version:06d}-{weights.checksum:016x}" + ("-delta" if update.as_delta else "")
     if not (folder / name).exists():
         with files.replacing(folder / name) as file:
-            write_frames(file, parcel.frames())
+            write_frames(file, update.frames())
     for path in folder.iterdir():
         if not any(f"version-{weights.version - back:06d}-" in path.name for back in (0, 1)):
             path.unlink(missing_ok=True)
-    return dataclasses.replace(parcel, file=name)
+    return dataclasses.replace(update, file=name)
 
 
 class Fanout:
     """The collective, kept from one version to the next while its members stay the same."""
 
     def __init__(self, node: Node, backend: str) -> None:
-        self._host, self._backend = node.placement.host, backend
+        self._host = node.placement.host
+        self._backend = backend
         self._collective: Collective | None = None
         self._members: list[str] = []
 
-    async def push(self, parcel: Parcel, replicas: Sequence[Replica]) -> bool:
+    async def push(self, update: WeightUpdate, replicas: Sequence[Replica]) -> bool:
         """Returns whether every replica now serves the version. The first failure ends the push for all."""
         collective = self._collective_of(replicas)
 
         async def send() -> None:
             started = time.monotonic()
-            await collective.transfer(parcel.for_collective())
-            log.info("sent %d bytes in %.3f s", parcel.size, time.monotonic() - started)
+            await collective.transfer(update.for_collective())
+            log.info("sent %d bytes in %.3f s", update.size, time.monotonic() - started)
 
         tasks = [asyncio.create_task(send())]
         for rank, replica in enumerate(replicas, 1):
             seat = Seat()
             seat.CopyFrom(collective.seat)
             seat.rank = rank
-            tasks.append(asyncio.create_task(replica.load(parcel, seat)))
+            tasks.append(asyncio.create_task(replica.load(update, seat)))
         # Not a TaskGroup: before Python 3.13 one that fails can leave its parent marked as cancelled.
         try:
             await asyncio.gather(*tasks)
@@ -144,6 +151,7 @@ class Fanout:
                 self._collective.close()
             store, address = host_rendezvous(self._host, TIMEOUT)
             seat = Seat(group=uuid.uuid4().hex, backend=self._backend, rendezvous=address, size=len(members) + 1)
-            self._collective, self._members = Collective(seat, self._host, store), members
+            self._collective = Collective(seat, self._host, store)
+            self._members = members
             log.info("built a %s collective with %s", self._backend, ", ".join(replica.name for replica in replicas))
         return self._collective

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from kuberl.broadcast.assembly import BroadcastService, Version
-from kuberl.broadcast.delivery import Fanout, Parcel, Replica, store
+from kuberl.broadcast.delivery import Fanout, Replica, WeightUpdate, store
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
@@ -28,7 +28,9 @@ _SYNCS_KEPT = 16
 class Broadcaster:
     def __init__(self, node: Node, transport: str, folder: Path | None) -> None:
         """`folder` is for the storage transport."""
-        self._node, self._transport, self._folder = node, transport, folder
+        self._node = node
+        self._transport = transport
+        self._folder = folder
         self._fanout = Fanout(node, transport)
         self._storing = asyncio.Lock()
         self._newest: Version | None = None
@@ -41,8 +43,8 @@ class Broadcaster:
         metrics.BROADCAST_VERSION().set(version.id.version)
         self._node.changes.notify()
 
-    def take_back(self) -> bool:
-        """Until the next version is whole, a replica that joins then has to wait."""
+    def reclaim_memory(self) -> bool:
+        """Gives up the last version if nothing is sending it. A replica that joins then waits for the next."""
         if idle := self._newest is self._pushed and not any(each.catching_up for each in self._replicas.values()):
             self._newest = self._pushed = None
         return idle
@@ -54,14 +56,14 @@ class Broadcaster:
                 await self._node.announce()  # for the replicas as they are now
             await self._follow_membership()
             if (version := self._newest) is not self._pushed and version:
-                self._pushed = None  # so that its memory can go
+                self._pushed = None  # frees its memory
                 await self._push(version)
                 self._pushed = version
             if self._pushed and self._pushed is self._newest:
                 self._start_catching_up(self._pushed)
 
-    async def drop_the_silent(self) -> None:
-        """Even in mid-push, which a frozen replica would hold up. Its call fails, and that ends the push."""
+    async def drop_silent_replicas(self) -> None:
+        """Runs during a push too. Dropping a frozen replica fails its call, which ends the push that it stalled."""
         while True:
             await self._node.changes.until(self._gone, 1)
             await self._follow_membership()
@@ -83,17 +85,19 @@ class Broadcaster:
     async def _push(self, version: Version) -> None:
         """Gives a new version to every replica that is ready for it, and then tells the coordinator."""
         ready = [replica for replica in self._behind(version) if not replica.suspect]
-        transport, parcel = self._transport, Parcel.fitting(version, ready)
-        if ready and (transport in ("stream", "storage") or not await self._fanout.push(parcel, ready)):
+        transport = self._transport
+        update = WeightUpdate.for_replicas(version, ready)
+        if ready and (transport in ("stream", "storage") or not await self._fanout.push(update, ready)):
             if self._folder:
-                parcel = await self._stored(parcel, self._folder)
-            transport = "storage" if parcel.file else "stream"
+                update = await self._stored(update, self._folder)
+            transport = "storage" if update.file else "stream"
             for replica in self._behind(version):
-                same = replica.holds == version.base or not parcel.as_delta
-                replica.catching_up = asyncio.create_task(self._catch_up(replica, version, parcel if same else None))
+                same = replica.holds == version.base or not update.as_delta
+                replica.catching_up = asyncio.create_task(self._catch_up(replica, version, update if same else None))
             if streams := [r.catching_up for r in ready if r.catching_up and not r.suspect]:
                 await asyncio.wait(streams)
-        seconds, size = time.monotonic() - version.first_shard_time, parcel.size if ready else 0
+        seconds = time.monotonic() - version.first_shard_time
+        size = update.size if ready else 0
         log.info("version %d went to %d replicas by %s in %.2f s", version.id.version, len(ready), transport, seconds)
         metrics.SYNC_SECONDS(transport).observe(seconds)
         metrics.SYNC_BYTES().inc(size)
@@ -109,20 +113,20 @@ class Broadcaster:
         for replica in self._behind(version):
             replica.catching_up = asyncio.create_task(self._catch_up(replica, version))
 
-    async def _stored(self, parcel: Parcel, folder: Path) -> Parcel:
+    async def _stored(self, update: WeightUpdate, folder: Path) -> WeightUpdate:
         try:
             async with self._storing:
-                return await asyncio.to_thread(store, parcel, folder)
+                return await asyncio.to_thread(store, update, folder)
         except Exception as error:
-            log.warning("version %d was not stored, so it goes by stream: %r", parcel.version.id.version, error)
-            return parcel
+            log.warning("version %d was not stored, so it goes by stream: %r", update.version.id.version, error)
+            return update
 
-    async def _catch_up(self, replica: Replica, version: Version, parcel: Parcel | None = None) -> None:
-        if parcel is None:
-            parcel = Parcel.fitting(version, [replica])
-            parcel = await self._stored(parcel, self._folder) if self._folder else parcel
+    async def _catch_up(self, replica: Replica, version: Version, update: WeightUpdate | None = None) -> None:
+        if update is None:
+            update = WeightUpdate.for_replicas(version, [replica])
+            update = await self._stored(update, self._folder) if self._folder else update
         with contextlib.suppress(PeerError):
-            await replica.load(parcel)
+            await replica.load(update)
             log.info("%s caught up to version %d", replica.name, version.id.version)
         if replica.suspect:
             await asyncio.sleep(1)
@@ -131,6 +135,6 @@ class Broadcaster:
 
 async def main(node: Node, transport: str, folder: Path | None = None) -> None:
     broadcaster = Broadcaster(node, transport, folder)
-    add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold, broadcaster.take_back), node.server)
+    add_BroadcastServicer_to_server(BroadcastService(broadcaster.hold, broadcaster.reclaim_memory), node.server)
     await node.serve("kuberl.v1.Broadcast")
-    await first_of(broadcaster.run(), broadcaster.drop_the_silent(), node.heartbeats())
+    await first_of(broadcaster.run(), broadcaster.drop_silent_replicas(), node.heartbeats())

@@ -74,7 +74,8 @@ def _calls(text: str) -> Iterator[Call]:
         raise ValueError(f"{constant} is not JSON")
 
     # Not strict, since code often comes with real line breaks in it.
-    decoder, rest = json.JSONDecoder(strict=False, parse_constant=refuse), text.strip()
+    decoder = json.JSONDecoder(strict=False, parse_constant=refuse)
+    rest = text.strip()
     while True:
         try:
             value, end = decoder.raw_decode(rest)

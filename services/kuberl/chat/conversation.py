@@ -24,15 +24,18 @@ class Continuation:
 class Conversation:
     def __init__(self, chat: Chat, messages: Sequence[Message], tools: Sequence[ToolSchema], prefill: str = "") -> None:
         """`messages` have been through `chat.guarded`."""
-        self._chat, self._tools, self._prefill, self._messages = chat, tools, prefill, list(messages)
+        self._chat = chat
+        self._tools = tools
+        self._prefill = prefill
+        self._messages = list(messages)
         self._text = chat.render(self._messages, tools)  # up to the reply that is being sampled
-        self.logs = [SampleBuilder()]
+        self.samples = [SampleBuilder()]
         self.tokens.add_given(chat.tokenise(self._text + prefill))
         self._reply_start = len(self.tokens.token_ids)
 
     @property
     def tokens(self) -> SampleBuilder:
-        return self.logs[-1]
+        return self.samples[-1]
 
     @property
     def reply_ids(self) -> list[int]:
@@ -72,9 +75,11 @@ class Conversation:
 
     def go_on(self, continuation: Continuation) -> None:
         if not continuation.extends:
-            self.logs.append(SampleBuilder())
+            self.samples.append(SampleBuilder())
         self.tokens.add_given(continuation.token_ids)
-        self._messages, self._text, self._prefill = continuation.messages, continuation.text, ""
+        self._messages = continuation.messages
+        self._text = continuation.text
+        self._prefill = ""
         self._reply_start = len(self.tokens.token_ids)
 
     def take_back(self) -> None:
@@ -86,7 +91,7 @@ class Conversation:
 
 
 def check_glue(chat: Chat, tools: Sequence[ToolSchema], role: str) -> None:
-    """Holds the glue before a message of this role to what the template gives for the whole conversation."""
+    """Checks that the glue before a message of this role matches the template's whole conversation."""
     opening = [{"role": "user", "content": "Question"}]
     observation = {"role": role, "content": "PROBE"} | (
         {"name": "probe", "tool_call_id": "a" * 9} if role == "tool" else {}

@@ -14,19 +14,22 @@ def demonstration(chat: Chat, messages: Sequence[Message], tools: Sequence[ToolS
 
     Where the template rewrites earlier turns, a new sequence begins. Raises TemplateError.
     """
-    guarded, logs, seen = list(map(chat.guarded, messages)), list[SampleBuilder](), ""
+    guarded = list(map(chat.guarded, messages))
+    samples = list[SampleBuilder]()
+    seen = ""
     for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
-        opening, whole = chat.render(guarded[:index], tools), chat.render(guarded[: index + 1], tools, opening=False)
+        opening = chat.render(guarded[:index], tools)
+        whole = chat.render(guarded[: index + 1], tools, opening=False)
         # A template may open a reply with something, such as <think>, that this turn does not have.
         opening = opening if whole.startswith(opening) else os.path.commonprefix([opening, whole])  # noqa: RUF071
         reply, closed = chat.closed_reply(whole[len(opening) :])
         if not reply:
             raise TemplateError(f"it leaves out message {index}, or has no token that ends a reply")
-        if logs and opening.startswith(seen):
-            logs[-1].add_given(chat.tokenise(opening[len(seen) :]))
+        if samples and opening.startswith(seen):
+            samples[-1].add_given(chat.tokenise(opening[len(seen) :]))
         else:
-            logs.append(SampleBuilder())
-            logs[-1].add_given(chat.tokenise(opening))
-        logs[-1].add_sampled(reply, [0.0] * len(reply), -1)
+            samples.append(SampleBuilder())
+            samples[-1].add_given(chat.tokenise(opening))
+        samples[-1].add_sampled(reply, [0.0] * len(reply), -1)
         seen = opening + closed
-    return [log.build() for log in logs]
+    return [each.build() for each in samples]

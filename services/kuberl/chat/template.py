@@ -56,7 +56,8 @@ def load_tokenizer(model: Model) -> Any:
 
 class Chat:
     def __init__(self, model: Model) -> None:
-        self.model, config = model, load_config(model)
+        self.model = model
+        config = load_config(model)
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args
@@ -105,7 +106,8 @@ class Chat:
         tools = [self.guarded(tool) for tool in tools]
         uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded)
         if uses_tools and not self._knows_tools:
-            guarded, tools = calls.spelled_out(guarded, tools), []
+            guarded = calls.spelled_out(guarded, tools)
+            tools = []
         return self._render(guarded, opening=opening, tools=tools)
 
     def tokenise(self, rendered: str) -> list[int]:
@@ -125,7 +127,8 @@ class Chat:
         ]
         if stops:
             return self.tokenise(rendered[: stops[0].end()]), rendered[: stops[0].end()]
-        text, end = rendered.rstrip(), self._tokenizer.eos_token_id
+        text = rendered.rstrip()
+        end = self._tokenizer.eos_token_id
         return [*self.tokenise(text), end] if text and end is not None else [], text
 
     @functools.cached_property
@@ -133,7 +136,8 @@ class Chat:
         """The one that can read a call as the template writes it."""
         if self._parser != "auto" or not self._knows_tools:
             return calls.PARSERS.get(self._parser, calls.hermes)
-        asked, call = [{"role": "user", "content": "Question"}], {"name": "probe_tool", "arguments": {"a": 1}}
+        asked = [{"role": "user", "content": "Question"}]
+        call = {"name": "probe_tool", "arguments": {"a": 1}}
         reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
         with contextlib.suppress(TemplateError):
             before = self._render(asked, opening=True, tools=[_PROBE_TOOL])

@@ -27,7 +27,9 @@ class Bundle:
 
 
 def collect(spec: JobSpec, folder: Path) -> Bundle:
-    settings, found, remote = spec.model_dump(), list[Path](), []
+    settings = spec.model_dump()
+    found = list[Path]()
+    remote = []
     for holder, key, written, suffix in manifest.local_paths(settings, folder):
         path = Path(os.path.normpath(folder / Path(written).expanduser()))
         mounted = Path(written).is_absolute() and any(path.is_relative_to(mount.path) for mount in spec.mounts)
@@ -35,7 +37,7 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
             raise InputError(f"spec.model.from.run: pods cannot see {written}; give a job's name, a URI or a mount")
         files = [] if mounted or spec.code.config_map else list(_files(path))
         if files:
-            holder[key] = "./" * (key in ("name", "hub", "model")) + _inside(path, folder) + suffix
+            holder[key] = ("./" if key in ("name", "hub", "model") else "") + _inside(path, folder) + suffix
             found += _with_imports(path) if key in ("python", "mcp") else files
         elif not (Path(written).is_absolute() or spec.code.config_map):
             raise InputError(f"{path}: no such file; relative paths start at the manifest's folder")
@@ -56,7 +58,8 @@ def pack(files: Mapping[str, Path]) -> bytes:
         plain = io.BytesIO()
         with tarfile.open(fileobj=plain, mode="w") as archive:
             for name, path in files.items():
-                member, content = tarfile.TarInfo(name), path.read_bytes()
+                member = tarfile.TarInfo(name)
+                content = path.read_bytes()
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
         if len(packed := gzip.compress(plain.getvalue(), mtime=0)) <= MAX_PACKED_BYTES:

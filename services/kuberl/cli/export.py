@@ -8,7 +8,8 @@ from kuberl.runs.folder import RunFolder
 
 
 def export_run(run: RunFolder, step: int | None, target: Path) -> None:
-    job, saved = run.job(), checkpoints.choose(run, step)
+    job = run.job()
+    saved = checkpoints.choose(run, step)
     files.check_unused(target)
     from kuberl.runs import origin
     from kuberl.runs.export import export

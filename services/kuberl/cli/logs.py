@@ -33,12 +33,13 @@ def of_folder(run: RunFolder, role: str | None, tail: int | None, *, follow: boo
         raise InputError(f"{run.path}: has no logs here; for a job in a cluster, give the RLJob's name")
     places: dict[str, tuple[int, str]] = {}  # how far each has been read, and its latest time
     while True:
-        follow = follow and status.standing(run)["state"] not in status.ENDED
+        follow = follow and status.liveness(run)["state"] not in status.ENDED
         entries: list[Entry] = []
         for path in sorted(path for path in run.logs.glob("*.log") if _is_chosen(path.stem, role)):
             offset, when = places.get(path.stem, (0, ""))
             content = files.read_from(path, offset)
-            content, own = lines.whole(content) if follow else content, []
+            content = lines.whole(content) if follow else content
+            own = []
             for line in content.splitlines():
                 words = line.decode(errors="replace")
                 when = found[0] if (found := _TIME.match(words)) else when
@@ -59,7 +60,8 @@ async def of_cluster(run: "RemoteRun", role: str | None, tail: int | None, *, fo
     latest: dict[str, str] = {}  # by pod
 
     async def read(pod: Object, place: str, last: int | None, *, live: bool) -> list[Entry]:
-        entries, name = [], pod["metadata"]["name"]
+        entries = []
+        name = pod["metadata"]["name"]
         seen = latest.setdefault(name, "")
         try:
             async for line in run.cluster.log_lines(pod, MAIN, last, follow=live):

@@ -18,11 +18,13 @@ from kuberl.v1.coordinator_pb2 import JobStatus
 
 class Progress:
     def __init__(self, run: RunFolder) -> None:
-        self._metrics, self._evaluations = LineReader(run.metrics), LineReader(run.evaluations)
+        self._metrics = LineReader(run.metrics)
+        self._evaluations = LineReader(run.evaluations)
         self._step = next(reversed(self._metrics.read_new()), {"step": 0})["step"]
         self._evaluations.read_new()
         self._recent: deque[dict[str, Any]] = deque(maxlen=10)
-        self._steps, self._activity = 0, "starting"
+        self._steps = 0
+        self._activity = "starting"
         self._showing = threading.Lock()
         self._live = sys.stderr.isatty()
         self._bar = bars.Progress(
@@ -57,7 +59,8 @@ class Progress:
         if status:
             if not self._live and status.activity not in (self._activity, "training"):
                 self.note(status.activity)
-            self._steps, self._activity = status.steps, status.activity
+            self._steps = status.steps
+            self._activity = status.activity
         for line in self._metrics.read_new():
             self._step = line["step"]
             self._recent.append(line)
@@ -72,7 +75,8 @@ class Progress:
     def _figures(self) -> str:
         text = f"step {self._step}/{self._steps}"
         if self._recent:
-            last, pace = self._recent[-1], statistics.median(line["step_seconds"] for line in self._recent)
+            last = self._recent[-1]
+            pace = statistics.median(line["step_seconds"] for line in self._recent)
             rate = sum(line["sampled_tokens"] for line in self._recent) / max(
                 sum(line["step_seconds"] for line in self._recent), 1e-9
             )

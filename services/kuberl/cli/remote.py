@@ -15,13 +15,16 @@ from kuberl.inspection import status
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
 
-# A reader pod has this long to start, and ends by itself after the other if we are killed.
-_START_SECONDS, _READER_SECONDS = 300, 900
+_START_SECONDS = 300
+# A reader pod ends by itself after this long, in case this command is killed.
+_READER_SECONDS = 900
 
 
 class RemoteRun:
     def __init__(self, cluster: Api, namespace: str, name: str) -> None:
-        self.cluster, self.namespace, self.name = cluster, namespace, name
+        self.cluster = cluster
+        self.namespace = namespace
+        self.name = name
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -41,12 +44,14 @@ class RemoteRun:
 
     async def status(self) -> status.Status:
         """What the operator knows, with the run's figures where they can be read."""
-        known, found = (raw := await self.job()).get("status", {}), status.blank(self.name)
+        known = (raw := await self.job()).get("status", {})
+        found = status.blank(self.name)
         try:
             found = json.loads(await self.output("status", "--json")) if known.get("step") else found
         except (JobError, ApiError) as error:
             print(f"The run's figures cannot be read: {error}", file=sys.stderr)
-        state, failure = known.get("phase", "Pending").lower(), known.get("lastRestart")
+        state = known.get("phase", "Pending").lower()
+        failure = known.get("lastRestart")
         found |= {
             "state": state,
             "activity": None if state in status.ENDED else known.get("message"),
@@ -75,7 +80,7 @@ class RemoteRun:
             if pod["metadata"]["labels"][ROLE_LABEL] == "coordinator" and _is_running(pod):
                 yield pod
                 return
-        # One that is about to start needs its volume, which a pod of ours could tie to the wrong node.
+        # A reader pod could attach the volume to the wrong node for a coordinator that is about to start.
         if (phase := raw.get("status", {}).get("phase", "Pending")).lower() not in status.ENDED:
             raise JobError(f"{self.name} is {phase}, and has no coordinator just now; try again soon")
         if not raw["status"].get("images", {}).get("cpu"):
@@ -87,7 +92,8 @@ class RemoteRun:
             await self.cluster.delete(made, 0)
 
     async def _once_running(self, name: str) -> Object:
-        started, told = time.monotonic(), False
+        started = time.monotonic()
+        told = False
         while not _is_running(pod := await self.cluster.get("Pod", self.namespace, name) or {}):
             waited = time.monotonic() - started
             if waited > _START_SECONDS or pod.get("status", {}).get("phase") != "Pending":
@@ -101,7 +107,8 @@ class RemoteRun:
 
 def reader_pod(raw: Object, job: RLJob) -> Object:
     """It has none of the job's labels, or the operator would take it for a stray."""
-    spec, claim = job.spec, layout.run_claim(job)
+    spec = job.spec
+    claim = layout.run_claim(job)
     theirs = (spec.coordinator.pod_template or {}).get("spec")
     placing = ("nodeSelector", "tolerations", "imagePullSecrets", "serviceAccountName", "securityContext")
     container = {

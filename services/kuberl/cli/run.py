@@ -1,4 +1,4 @@
-"""`kuberl run`, `eval` and `replay`: check the job, fit it to this machine, and see it through."""
+"""`kuberl run`, `eval` and `replay`: check the job, fit it to this machine, and run it."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,10 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
 def replay(source: RunFolder, folder: RunFolder) -> None:
     from kuberl.runs import journal
 
-    job, state, steps, path = source.job(), source.state(), source.journalled_steps(), folder.path
+    job = source.job()
+    state = source.state()
+    steps = source.journalled_steps()
+    path = folder.path
     if not steps or steps[0] != 1:
         raise InputError(
             f"{source.path}: its journal {'was pruned up to step ' + str(steps[0]) if steps else 'is empty'}"
@@ -108,20 +111,21 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     from kuberl.data.tasks import digests
     from kuberl.launch import preflight
     from kuberl.memory.report import require_fit
-    from kuberl.rollout.choice import choose_engine
+    from kuberl.rollout.engine_selection import choose_engine
     from kuberl.runs import origin
 
     here = fit(spec, len(host.visible_gpus()), host.cores(), mode)
     engine = choose_engine(here.spec)
     tracking.check(spec)
     checked = preflight.preflight(here.spec, folder, run, mode)
-    fitted, tasks = checked.spec, checked.tasks
+    fitted = checked.spec
+    tasks = checked.tasks
     if mode == "train":
         origin.check_rows(spec, run, digests(tasks))
     for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
-        unused = "; rollout.engineArgs do not apply" * bool(spec.rollout.engine_args)
+        unused = "; rollout.engineArgs do not apply" if spec.rollout.engine_args else ""
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
     if roles.total_gpus(fitted, mode):
         cards = [host.gpu_memory(index) for index in range(len(host.visible_gpus()))]

@@ -28,7 +28,7 @@ def scale(run: str, replicas: int, namespace: str | None) -> None:
 
 
 def _scale_here(run: RunFolder, replicas: int) -> None:
-    """The launcher takes the request away, and leaves its refusal if it has one."""
+    """The launcher deletes the request file once it has acted, and writes a refusal file if it refuses."""
     run.state()
     run.scale_refusal.unlink(missing_ok=True)
     files.replace(run.scale_request, str(replicas).encode())

@@ -58,7 +58,8 @@ def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
 def _completion(where: str, record: Any, rows: RowStore) -> tuple[str, Row, str]:
     if not isinstance(record, dict):
         raise InputError(f"{where}: should be an object with row and completion, not {excerpt(record)}")
-    index, text = record.get("row"), record.get("completion")
+    index = record.get("row")
+    text = record.get("completion")
     if type(index) is not int or not 0 <= index < len(rows):
         raise InputError(f"{where}: field 'row': should be an index from 0 to {len(rows) - 1}, not {excerpt(index)}")
     if not isinstance(text, str):

@@ -83,9 +83,11 @@ def dispatch(args: argparse.Namespace) -> None:
         case "logs":
             logs.of_folder(run, args.role, args.tail, follow=args.follow)
         case "episodes":
-            from kuberl.inspection.episodes import Choice, Reader
+            from kuberl.inspection.episodes import EpisodeFilter, Reader
 
-            _show_episodes(itertools.islice(Reader(run).find(Choice(**_choice(args))), args.limit or None), args)
+            _show_episodes(
+                itertools.islice(Reader(run).find(EpisodeFilter(**_filter_of(args))), args.limit or None), args
+            )
         case "report":
             from kuberl.inspection import report
 
@@ -103,17 +105,17 @@ async def _in_the_cluster(args: argparse.Namespace) -> None:
             case "logs":
                 await logs.of_cluster(run, args.role, args.tail, follow=args.follow)
             case "episodes":
-                chosen = (_choice(args) | {"limit": args.limit}).items()
+                chosen = (_filter_of(args) | {"limit": args.limit}).items()
                 flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen if value is not None]
                 _show_episodes(map(json.loads, (await run.output("episodes", "--json", *flags)).splitlines()), args)
             case "report":
                 _save(await run.output("report", "--to=-"), args.to)
 
 
-def _choice(args: argparse.Namespace) -> dict[str, Any]:
-    from kuberl.inspection.episodes import Choice
+def _filter_of(args: argparse.Namespace) -> dict[str, Any]:
+    from kuberl.inspection.episodes import EpisodeFilter
 
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(Choice)}
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(EpisodeFilter)}
 
 
 def _show_status(found: status.Status, args: argparse.Namespace) -> bool:
@@ -122,14 +124,15 @@ def _show_status(found: status.Status, args: argparse.Namespace) -> bool:
         print(json.dumps(found), flush=True)
     else:
         clear = "\x1b[H\x1b[J" if args.watch and sys.stdout.isatty() else ""
-        print(clear + status.text(found, time.time()) + "\n" * args.watch, flush=True)
+        print(clear + status.text(found, time.time()) + ("\n" if args.watch else ""), flush=True)
     return args.watch and found["state"] not in status.ENDED
 
 
 def _show_episodes(found: Iterable[dict[str, Any]], args: argparse.Namespace) -> None:
     from kuberl.inspection.episodes import text
 
-    colour, shown = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), None
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    shown = None
     for shown in found:
         print(json.dumps(shown) if args.json else text(shown, colour=colour))
     if shown is None:

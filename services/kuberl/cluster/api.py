@@ -137,7 +137,9 @@ class Api:
 
     async def scale(self, namespace: str, job: str, replicas: int) -> None:
         path = f"{_path('RLJob', namespace, job)}/scale"
-        await self._json("PATCH", path, {}, {"spec": {"replicas": replicas}}, content_type="application/merge-patch+json")
+        await self._json(
+            "PATCH", path, {}, {"spec": {"replicas": replicas}}, content_type="application/merge-patch+json"
+        )
 
     async def delete(self, seen: Object, grace_seconds: int | None = None) -> None:
         """Deletes this object, and never a later one of the same name."""

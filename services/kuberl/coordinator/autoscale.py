@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from kuberl.spec.services import Autoscale
 
-# A decision rests on at least this much, all with the same replicas.
-WINDOW_SECONDS, WINDOW_STEPS = 20.0, 3
-# For how many windows a change that was undone is not tried again. It doubles each time.
+# A decision needs at least this much history, all with the same number of replicas.
+WINDOW_SECONDS = 20.0
+WINDOW_STEPS = 3
+# A change that was undone is not retried for this many windows. The number doubles each time.
 _FIRST_BAN = 10
 
 
@@ -34,12 +35,14 @@ class Autoscaler:
         self._window: Window | None = None
         self._step: int | None = None
         self._before: Window | None = None  # the window that led to the last change
-        self._ban, self._ban_length = (0, 0), _FIRST_BAN  # a direction, and the windows for which it is closed
+        self._ban = (0, 0)  # the banned direction, and the windows left
+        self._ban_length = _FIRST_BAN
         self.wanted = 0  # until the pool has that size
 
     def observe(self, seconds: float, step: int, replicas: int, busy_replicas: int, trainer_waits: bool) -> None:
         """What the last `seconds` were like. A window runs from one step's end to another's."""
-        ended, self._step = step - (step if self._step is None else self._step), step
+        ended = step - (step if self._step is None else self._step)
+        self._step = step
         if replicas == self.wanted:
             self.wanted = 0
         if self._window and self._window.replicas != replicas:
@@ -53,37 +56,40 @@ class Autoscaler:
         self._window = Window(replicas) if ended and replicas else None
 
     def disturb(self) -> None:
-        """An evaluation or a recovery says nothing about the pool."""
+        """Discards the window, since an evaluation or a recovery says nothing about the pool's size."""
         self._window = self._step = None
 
     def decide(self, window: Window) -> int:
-        now, (banned, left) = window.replicas, self._ban
+        now = window.replicas
+        (banned, left) = self._ban
         self._ban = (banned, max(left - 1, 0))
         before, self._before = self._before, None
         size = _size_for(window)
-        if before and before.replicas < now and not _has_paid(before, window):
+        if before and before.replicas < now and not _paid_off(before, window):
             size = before.replicas
         size = min(max(size, self._bounds.min_replicas), self._bounds.max_replicas)
         within = self._bounds.min_replicas <= now <= self._bounds.max_replicas
         if size == now or (within and left and _sign(size - now) == banned):
             return now
         if before and _sign(size - now) == -_sign(now - before.replicas):
-            self._ban, self._ban_length = (_sign(now - before.replicas), self._ban_length), 2 * self._ban_length
+            self._ban = (_sign(now - before.replicas), self._ban_length)
+            self._ban_length = 2 * self._ban_length
         else:
             self._before = window
         return size
 
 
 def _size_for(window: Window) -> int:
-    replicas, waiting = window.replicas, window.waiting / window.seconds
-    # More replicas help only if those there are were at work while the trainer waited, and not a tool or a reward.
+    replicas = window.replicas
+    waiting = window.waiting / window.seconds
+    # Add replicas only if they were busy while the trainer waited. Otherwise it waited for tools or rewards.
     busy = window.busy_while_waiting / window.waiting if waiting > 0.05 else window.busy / window.seconds
     if waiting > 0.2 and busy > 0.75:
         return math.ceil(replicas * 1.25)
     return replicas - 1 if busy * replicas < 0.6 * (replicas - 1) else replicas
 
 
-def _has_paid(before: Window, after: Window) -> bool:
+def _paid_off(before: Window, after: Window) -> bool:
     """Whether steps became faster by a quarter of what the new replicas could give. A long tail gains nothing."""
     gain = (before.seconds / before.steps) / (after.seconds / after.steps)
     return gain - 1 >= (after.replicas / before.replicas - 1) / 4

@@ -32,8 +32,11 @@ class RolloutBuffer:
         run_group: RunGroup,
         on_news: Callable[[], None],
     ) -> None:
-        algorithm, training = spec.algorithm, spec.training
-        self._spec, self._run_group, self._on_news = spec, run_group, on_news
+        algorithm = spec.algorithm
+        training = spec.training
+        self._spec = spec
+        self._run_group = run_group
+        self._on_news = on_news
         self._advantage = advantage_of(algorithm) if tasks else None
         self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
@@ -66,7 +69,8 @@ class RolloutBuffer:
         for _ in range(math.ceil(_EPISODES_AT_ONCE / self._spec.algorithm.group_size)):
             if not (self._upcoming and self.ledger.has_room()):
                 return
-            group, self._upcoming = self._upcoming, next(self._draws, None)
+            group = self._upcoming
+            self._upcoming = next(self._draws, None)
             self._start(group, self.ledger.admit(group))
         asyncio.get_running_loop().call_later(0.01, self._on_news)
 

@@ -1,4 +1,4 @@
-"""Evaluation. No step is sealed while one is owed, so no newer weights can exist and it sees exactly one version."""
+"""Evaluation. No step is sealed while one is due, so all of its episodes see the same weights."""
 
 import asyncio
 import dataclasses
@@ -23,7 +23,9 @@ class Evaluator:
     def __init__(
         self, spec: JobSpec, tasks: Sequence[TaskRows], run_group: RunGroup, run: RunFolder, fence: Callable[[], None]
     ) -> None:
-        self._spec, self._tasks, self._run_group = spec, tasks, run_group
+        self._spec = spec
+        self._tasks = tasks
+        self._run_group = run_group
         self._log = lines.LineWriter(run.evaluations, fence)
         self._done: set[tuple[int, str]] = set()
         for line in lines.read(run.evaluations):
@@ -47,9 +49,11 @@ class Evaluator:
     async def _evaluate(self, step: int, source: TaskRows) -> dict[str, Any]:
         settings = self._spec.evaluation
         assert settings
-        started, total = time.monotonic(), len(source.rows) * settings.samples
+        started = time.monotonic()
+        total = len(source.rows) * settings.samples
         failures = FailureWatch(self._spec.training.max_failed_fraction, total)
-        rows, episodes = iter(source.rows), list[Episode]()
+        rows = iter(source.rows)
+        episodes = list[Episode]()
 
         async def work() -> None:
             for row in rows:

@@ -25,7 +25,8 @@ class History:
 
     def __init__(self, run: RunFolder, fence: Callable[[], None], timer: PhaseTimer) -> None:
         """`fence` raises if a newer coordinator has taken over."""
-        self._run, self._fence = run, fence
+        self._run = run
+        self._fence = fence
         self._log = lines.LineWriter(run.metrics, fence)
         self.latest: dict[str, Any] = next(reversed(lines.read(run.metrics)), {"step": 0})
         self.journalled = run.last_step()
@@ -50,7 +51,8 @@ class History:
             await asyncio.to_thread(journal.write, self._run, batch)
         except FileExistsError:
             raise SupersededError(f"another coordinator has journalled step {batch.step}") from None
-        self._unrecorded[batch.step], self.journalled = batch, batch.step
+        self._unrecorded[batch.step] = batch
+        self.journalled = batch.step
 
     async def batch(self, step: int) -> Batch:
         return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
@@ -78,7 +80,8 @@ class History:
             line |= {"sync_seconds": sync.seconds, "sync_bytes": sync.bytes}
             line |= {"step_seconds": sum(phases.values()), "phase_seconds": phases, "time": time.time()}
             await asyncio.to_thread(self._log.append, line)
-            self.latest, self._totals = line, totals
+            self.latest = line
+            self._totals = totals
             await asyncio.to_thread(prometheus.count_step, batch, line)
             self._show()
             self._unrecorded.pop(report.step, None)
@@ -91,7 +94,7 @@ class History:
                 )
 
     def overdue_phase(self) -> str | None:
-        """Where most of the open step has gone, once that is far longer than the last."""
+        """The longest phase of the current step, if that step is taking far longer than the last."""
         phases = self._since_the_last_step(self._timer.totals())
         phases.pop("evaluation", None)
         overdue = sum(phases.values()) > max(OVERDUE_SECONDS, 3 * self.latest.get("step_seconds", 0))
@@ -106,7 +109,7 @@ class History:
         logs.FIELDS["step"] = self.recorded + 1
 
     async def prune(self, keep: int) -> None:
-        """Never what a checkpoint needs to be replayed from."""
+        """Keeps every step after the oldest checkpoint, since a replay needs those."""
         oldest = min((saved.step for saved in await asyncio.to_thread(checkpoints.whole, self._run)), default=0)
         await asyncio.to_thread(self._fence)
         await asyncio.to_thread(journal.prune, self._run, min(self.journalled - keep, oldest))

@@ -16,7 +16,8 @@ class Ledger(Generic[G]):
     def __init__(self, batch_size: int, max_staleness: int, next_step: int, last_step: int) -> None:
         self.next_step, self.last_step = next_step, last_step
         self.version: int | None = None  # the newest that has been published
-        self._batch_size, self._max_staleness = batch_size, max_staleness
+        self._batch_size = batch_size
+        self._max_staleness = max_staleness
         self._due: dict[G, int] = {}  # oldest first, which is also by due step
         self._finished: set[G] = set()
 

@@ -4,13 +4,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-# The activity of a job whose open step is overdue, before the phase that has had most of it.
+# The activity of a job whose current step is overdue. The step's longest phase is appended.
 LONG_STEP = "a long step, mostly "
 
 
 class PhaseTimer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._since = clock, clock()
+        self._clock = clock
+        self._since = clock()
         self._work: str | None = None
         self._cause: str | None = None
         self._syncing = False

@@ -47,7 +47,8 @@ class TimeExport:
     """Exports the phase timer within a step too, so that a stalled job shows what it is waiting for."""
 
     def __init__(self, timer: PhaseTimer) -> None:
-        self._timer, self._shown = timer, dict[str, float]()
+        self._timer = timer
+        self._shown = dict[str, float]()
 
     def update(self) -> None:
         for phase, seconds in (totals := self._timer.totals()).items():

@@ -6,7 +6,8 @@ from kuberl.errors import JobError
 class StepRetries:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens  # in a micro-batch, as the trainer has it
-        self._step, self._deaths = 0, 0
+        self._step = 0
+        self._deaths = 0
         self._unfinished: int | None = None  # the incarnation that was given the step, and has not been back
         self._working_on: dict[str, list[str]] = {}
 
@@ -43,6 +44,8 @@ class StepRetries:
         if step < self._step and self._deaths:
             return None  # it is replaying earlier steps
         if step != self._step:
-            self._step, self._deaths, self._working_on = step, 0, {}
+            self._step = step
+            self._deaths = 0
+            self._working_on = {}
         self._unfinished = incarnation
         return self._sizes[min(self._deaths, len(self._sizes) - 1)]

@@ -24,7 +24,7 @@ def with_advantages(group: Sequence[Episode], function: TensorFunction | None) -
         for name in {name for episode in scored for name in episode.scores}
     }
     found = function(rewards, rewards=rewards, lengths=_lengths(scored), scores=scores)
-    if len(scored) == 1 < len(group):  # a formula with a spread in it has no value for a lone survivor
+    if len(scored) == 1 < len(group):  # the standard deviation of one episode is NaN
         found = found.nan_to_num(0, 0, 0)
     if not found.isfinite().all():
         raise InputError(f"spec.algorithm.advantage: gave {found.tolist()} for the rewards {rewards.tolist()}")
@@ -47,15 +47,18 @@ class GroupFilter:
     """Dynamic sampling. Groups count towards a step in the order in which they come back."""
 
     def __init__(self, settings: FilterGroups, groups_per_step: int) -> None:
-        self._settings, self._needed = settings, groups_per_step
+        self._settings = settings
+        self._needed = groups_per_step
         self._drawn = self._kept = 0
         self._exists = False  # whether any episode has had the metric
 
     def apply(self, group: Sequence[Episode]) -> list[Episode]:
         metric = self._settings.metric
         values = {_measured(each, metric) for each in group if not each.failed}
-        kept, self._exists = len(values - {None}) > 1, self._exists or bool(values - {None})
-        self._drawn, self._kept = self._drawn + 1, self._kept + kept
+        kept = len(values - {None}) > 1
+        self._exists = self._exists or bool(values - {None})
+        self._drawn = self._drawn + 1
+        self._kept = self._kept + kept
         if values and not self._exists and self._drawn >= self._needed:
             known = {name for each in group for name in each.scores}
             raise InputError(f"spec.algorithm.filterGroups.metric: no score is {metric!r}; {suggest(metric, known)}")

@@ -19,7 +19,9 @@ from kuberl.spec.job import JobSpec, RLJob
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS, RETRY_SECONDS, CLOSE_SECONDS = 2.0, 60.0, 20.0
+POLL_SECONDS = 2.0
+RETRY_SECONDS = 60.0
+CLOSE_SECONDS = 20.0
 
 
 class Tracker(Protocol):
@@ -106,7 +108,9 @@ def check(spec: JobSpec) -> None:
 
 class Tracking:
     def __init__(self, job: RLJob, run: RunFolder) -> None:
-        self._job, self._run, self._closing = job, run, threading.Event()
+        self._job = job
+        self._run = run
+        self._closing = threading.Event()
         names = [name for name in _TRACKERS if getattr(job.spec.tracking, name)]
         self._threads = [threading.Thread(target=self._keep_up, args=(name,), daemon=True) for name in names]
         for thread in self._threads:
@@ -128,7 +132,9 @@ class Tracking:
                 return None
 
     def _follow(self, tracker: Tracker) -> None:
-        steps, evaluations, last = LineReader(self._run.metrics), LineReader(self._run.evaluations), False
+        steps = LineReader(self._run.metrics)
+        evaluations = LineReader(self._run.evaluations)
+        last = False
         try:
             while not last:
                 last = self._closing.wait(POLL_SECONDS)

@@ -73,7 +73,8 @@ def decoded(file: Any, encoding: str | None = None) -> IO[str]:
 
 def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:
     try:
-        source, index = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 0
+        source = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        index = 0
         for batch in source.iter_batches(256):
             # Through text, or a float32 label of 0.1 would become 0.10000000149.
             whole = batch.to_struct_array()

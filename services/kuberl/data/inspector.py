@@ -50,7 +50,8 @@ class Inspector:
     reason: str
 
     def inspect(self, chat: Chat, index: int, record: Record) -> Inspected:
-        task, row = self.task, understand(self.task, index, record, whole=self.whole)
+        task = self.task
+        row = understand(self.task, index, record, whole=self.whole)
         where = row.where if self.whole else f"{row.where}: field {task.data.prompt_field!r}"
         try:
             if self.whole:

@@ -43,44 +43,53 @@ def rows(name: str, file: IO[str], fields: Sequence[str]) -> Iterator[tuple[str,
 
 def values(name: str, file: IO[str]) -> Iterator[tuple[str, Any]]:
     """Each value of the file, or of the one list that it is, with the line on which it begins."""
-    text, start, line, ended = "", 0, 1, False
+    text = ""
+    start = 0
+    line = 1
+    ended = False
     in_list: bool | None = None
-    previous, count = 0, 0
+    previous = 0
+    count = 0
     while True:
         begin = _BETWEEN.match(text, start).end()  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, begin), begin
+        line = line + text.count("\n", start, begin)
+        start = begin
         if in_list is None and start < len(text):
             in_list = text[start] == "["
             start += in_list
             continue
         if in_list and text.startswith("]", start):
-            in_list, start = False, start + 1
+            in_list = False
+            start = start + 1
             continue
         if ended and start == len(text):
             if in_list:
                 raise InputError(f"{name}:{line}: the file ends before its list does; it may be cut short")
             return
-        where = f"{name}:{line}" + f", row {count}" * (line == previous)
+        where = f"{name}:{line}" + (f", row {count}" if line == previous else "")
         try:
             value, end = _DECODER.raw_decode(text, start)
         except RecursionError:
             raise InputError(f"{where}: the row is nested over {limits.NESTING} deep") from None
         except ValueError as error:
-            # What broke before the end of a line that has been read will not be mended by more.
+            # An error inside a complete line is real. Any other may only mean that more must be read.
             if ended or text.find("\n", getattr(error, "pos", start)) >= 0:
                 raise _not_json(where, text, start, error) from None
             if len(text) - start > limits.ROW_BYTES:
-                cure = "if it is the whole table, save that as a list or as JSON lines"
-                raise InputError(
-                    f"{where}: the row is over the limit of {limits.ROW_BYTES >> 20} MiB; {cure}"
-                ) from None
+                fix = "if it is the whole table, save that as a list or as JSON lines"
+                raise InputError(f"{where}: the row is over the limit of {limits.ROW_BYTES >> 20} MiB; {fix}") from None
             more = file.read(max(_BLOCK, len(text) - start))
-            text, start, ended = text[start:] + more, 0, not more
+            text = text[start:] + more
+            start = 0
+            ended = not more
             continue
         if not text.isascii() and _BAD_BYTE.search(text, start, end):
             raise not_text(where)
         yield where, value
-        previous, line, start, count = line, line + text.count("\n", start, end), end, count + 1
+        previous = line
+        line = line + text.count("\n", start, end)
+        start = end
+        count = count + 1
 
 
 def _not_json(where: str, text: str, start: int, error: ValueError) -> InputError:
@@ -88,8 +97,9 @@ def _not_json(where: str, text: str, start: int, error: ValueError) -> InputErro
         return InputError(f"{where}: not JSON that can be read: {error}")
     if _BAD_BYTE.search(text, start, error.pos + 1):
         return not_text(where)
-    below, near = text.count("\n", start, error.pos), text[error.pos : error.pos + 20].partition("\n")[0]
-    place = f" at {near!r}" * bool(near) + f", {below} line(s) further down" * bool(below)
+    below = text.count("\n", start, error.pos)
+    near = text[error.pos : error.pos + 20].partition("\n")[0]
+    place = (f" at {near!r}" if near else "") + (f", {below} line(s) further down" if below else "")
     return InputError(f"{where}: not JSON: {error.msg.removesuffix(' at')}{place}; each row must be one whole object")
 
 

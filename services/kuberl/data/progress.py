@@ -10,13 +10,15 @@ from rich.console import Console
 
 log = logging.getLogger(__name__)
 
-_QUIET_SECONDS, _LOG_SECONDS = 1.0, 30.0
+_QUIET_SECONDS = 1.0
+_LOG_SECONDS = 30.0
 
 
 @contextlib.contextmanager
 def shown(what: str) -> Iterator[Callable[[int, float | None], None]]:
     """Gives a function to call with the rows so far and, if it is known, their share of all."""
-    console, due = Console(stderr=True), time.monotonic() + _QUIET_SECONDS
+    console = Console(stderr=True)
+    due = time.monotonic() + _QUIET_SECONDS
     columns = (bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn())
     bar = bars.Progress(*columns, bars.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(what, total=None)

@@ -80,9 +80,10 @@ def read_rows(task: Task, place: str, evaluation: bool, run_seed: int) -> Iterat
 def read_records(task: Task, place: str, evaluation: bool, run_seed: int, *, whole: bool) -> Iterator[Record]:
     """With `whole`, a row's messages are a finished conversation, and not a prompt."""
     # Hashed, since reasoning-gym seeds row i with seed + i, and held-out rows must not repeat training rows.
-    data, seed = task.data, xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
+    data = task.data
+    seed = xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
     labels = [data.answer_field] if data.answer_field else _ANSWER_FIELDS
-    fields = [data.prompt_field, *[data.messages_field] * whole, *labels]
+    fields = [data.prompt_field, *([data.messages_field] if whole else []), *labels]
     for where, value, share in itertools.islice(sources.records(data, f"{place}.data", seed, fields), data.limit):
         yield Record(where, _plain_record(where, value, labels), share)
 
@@ -94,7 +95,7 @@ def understand(task: Task, index: int, record: Record, *, whole: bool) -> Row:
 def _plain_record(where: str, record: Any, labels: Sequence[str]) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f"{where}: a row should be an object with named fields, not {excerpt(record)}")
-    # Rows cross process boundaries as JSON, so every reader should see what that leaves of dates and the like.
+    # Rows cross processes as JSON. Convert now, so that every reader sees dates and the like in the same form.
     try:
         text = _ENCODER.encode(record)
         if len(text.encode()) > limits.ROW_BYTES:
@@ -126,8 +127,8 @@ def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row
         if record.get(column) and any(f"<{column[:-1]}>" in message["content"] for message in messages):
             raise InputError(f"{where}: field {column!r}: only text is trained, so the model would never see these")
     if messages[-1]["role"] == "assistant":
-        cure = "remove it, or open the reply with the task's prefill"
-        raise InputError(f"{where}: field {field!r}: ends with the assistant's turn; {cure}")
+        fix = "remove it, or open the reply with the task's prefill"
+        raise InputError(f"{where}: field {field!r}: ends with the assistant's turn; {fix}")
     return Row(index, where, record, prompt, _with_system_prompt(task, messages), _answer(task, record, where))
 
 
@@ -138,7 +139,8 @@ def _conversation(task: Task, index: int, where: str, record: dict[str, Any]) ->
         and _find(record, field) in (_ABSENT, None, "")
         and _find(record, task.data.prompt_field) is not _ABSENT
     ):
-        row, field = _question(task, index, where, record), answer_field(task, record)
+        row = _question(task, index, where, record)
+        field = answer_field(task, record)
         label = _required(record, field, where, "answerField")
         if isinstance(label, list) or _MESSAGES_AS_TEXT.match(str(label)):  # TRL's prompt and completion
             turns = _prompt(label, f"{where}: field {field!r}")

@@ -58,8 +58,8 @@ def _names(filesystem: Any, root: str, place: str) -> list[str]:
         names = [name for name in filesystem.glob(root) if filesystem.isfile(name)] if glob.has_magic(root) else []
     if not names:
         nearby = [sibling.name for sibling in Path(root).parent.glob("*") if formats.kind_of(sibling.name)]
-        cure = suggest(Path(root).name, nearby) if nearby else "relative paths start at the manifest's folder"
-        raise InputError(f"{place}: no {formats.NAMES} file at {root}; {cure}")
+        fix = suggest(Path(root).name, nearby) if nearby else "relative paths start at the manifest's folder"
+        raise InputError(f"{place}: no {formats.NAMES} file at {root}; {fix}")
     for name in names:
         if not formats.kind_of(name):
             raise InputError(f"{place}: {name} is not named as {formats.NAMES}; rename it, or save it as one of these")
@@ -108,7 +108,8 @@ def _drain(rows: Any) -> Iterator[Any]:
 def _reasoning_gym(data: Data, place: str, seed: int) -> Iterator[Record]:
     import reasoning_gym  # slow to import, and most jobs do not need it
 
-    name, tasks = str(data.reasoning_gym), reasoning_gym.factory.DATASETS
+    name = str(data.reasoning_gym)
+    tasks = reasoning_gym.factory.DATASETS
     if name not in tasks:
         raise InputError(f"{place}.reasoningGym: no task {name!r}; {suggest(name, tasks)}")
     settings = [field.name for field in dataclasses.fields(tasks[name][1])]

@@ -17,7 +17,8 @@ class RowStore(Mapping[int, Row]):
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="kuberl-rows-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self.indices, self._ends = array("q"), array("q", [0])
+        self.indices = array("q")
+        self._ends = array("q", [0])
 
     def add(self, index: int, pickled: bytes) -> None:
         self.indices.append(index)

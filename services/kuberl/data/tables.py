@@ -29,8 +29,8 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
         except csv.Error as error:
             if "field limit" in str(error):
                 raise _too_large(where) from None
-            cure = 'put the cell in quotes, and write each quote in it as ""'
-            raise InputError(f"{where}: a quote is not closed, or not doubled ({error}); {cure}") from None
+            fix = 'put the cell in quotes, and write each quote in it as ""'
+            raise InputError(f"{where}: a quote is not closed, or not doubled ({error}); {fix}") from None
         if cells is None:
             return
         if not header:

@@ -66,12 +66,15 @@ def context_length(spec: JobSpec, chat: Chat) -> int | None:
 
 
 def sequence_lengths(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat) -> Lengths:
-    sampling, context = spec.sampling, context_length(spec, chat)
+    sampling = spec.sampling
+    context = context_length(spec, chat)
     expected = longest = 0
     for source in tasks:
-        task, prompt = source.task, max(source.lengths)
+        task = source.task
+        prompt = max(source.lengths)
         if spec.algorithm.supervised and not source.evaluation:
-            expected, longest = max(expected, prompt), max(longest, prompt)
+            expected = max(expected, prompt)
+            longest = max(longest, prompt)
             continue
         response = sampling.longest_response if task.interacts else sampling.max_new_tokens
         if not task.interacts:
@@ -97,14 +100,19 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         check_glue(chat, tools, "user")
     whole = spec.algorithm.supervised and not evaluation
     limit, reason = _row_limit(chat, task) if whole else _prompt_limit(spec, chat, task, place)
-    rows, skipped, lengths, digest, columns = RowStore(), 0, Counter[int](), xxhash.xxh3_64(), set[str]()
+    rows = RowStore()
+    skipped = 0
+    lengths = Counter[int]()
+    digest = xxhash.xxh3_64()
+    columns = set[str]()
     records = read_records(task, place, evaluation, spec.training.seed, whole=whole)
 
     def noting_columns(record: Record) -> Record:
         columns.update(record.value)
         return record
 
-    inspector, most = Inspector(task, place, whole, tools, limit, reason), task.data.limit
+    inspector = Inspector(task, place, whole, tools, limit, reason)
+    most = task.data.limit
     with progress.shown(f"Checking {task.name}") as advance:
         for found in inspector.inspect_all(chat, map(noting_columns, records), cores()):
             if found.pickled is None:
@@ -128,7 +136,9 @@ def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:
 
 
 def _prompt_limit(spec: JobSpec, chat: Chat, task: Task, place: str) -> tuple[int | None, str]:
-    context, reply, chosen = context_length(spec, chat), spec.sampling.max_new_tokens, task.data.max_prompt_tokens
+    context = context_length(spec, chat)
+    reply = spec.sampling.max_new_tokens
+    chosen = task.data.max_prompt_tokens
     if context is not None and (chosen or 1) + reply > context:
         prompt = f"{place}.data.maxPromptTokens ({chosen})" if chosen else "a prompt"
         raise InputError(

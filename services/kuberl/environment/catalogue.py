@@ -24,7 +24,9 @@ class Instance(Protocol):
 
 
 @dataclass
-class Kit:
+class TaskCode:
+    """One task's loaded tools, environment and agent."""
+
     tools: dict[str, FunctionTool | McpServer] = field(default_factory=dict)
     # In OpenAI's form, each with its limit on output beside it.
     schemas: list[dict[str, Any]] = field(default_factory=list)
@@ -32,30 +34,32 @@ class Kit:
     agent: usercode.UserFunction | None = None
 
 
-async def load(spec: JobSpec, folder: Path) -> dict[str, Kit]:
+async def load(spec: JobSpec, folder: Path) -> dict[str, TaskCode]:
     """By a task's place in the manifest. `folder` is the manifest's."""
     offered = [name for name in OFFERED if name != "sandbox" or spec.sandbox_in_use]
-    return {place: await _kit(task, place, offered, folder) for place, task, _ in spec.all_tasks() if task.interacts}
+    return {
+        place: await _load_task(task, place, offered, folder) for place, task, _ in spec.all_tasks() if task.interacts
+    }
 
 
-async def _kit(task: Task, place: str, offered: list[str], folder: Path) -> Kit:
-    kit = Kit()
+async def _load_task(task: Task, place: str, offered: list[str], folder: Path) -> TaskCode:
+    code = TaskCode()
     for index, settings in enumerate(task.tools):
         here = f"{place}.tools.{index}"
         tool = McpServer(settings, folder) if settings.mcp else FunctionTool(settings, here, offered)
         for schema in await tool.schemas(here) if isinstance(tool, McpServer) else [tool.schema]:
-            if (name := schema["function"]["name"]) in kit.tools:
+            if (name := schema["function"]["name"]) in code.tools:
                 raise InputError(f"{here}: the task already has a tool named {name!r}; set `name`")
-            kit.tools[name] = tool
-            kit.schemas.append(schema | {"maxOutputTokens": settings.max_output_tokens})
+            code.tools[name] = tool
+            code.schemas.append(schema | {"maxOutputTokens": settings.max_output_tokens})
     if task.environment:
-        kit.new_environment = await _environment(task.environment, f"{place}.environment", offered)
+        code.new_environment = await _environment(task.environment, f"{place}.environment", offered)
     if task.agent:
-        kit.agent = usercode.load(task.agent.python, task.agent.args, f"{place}.agent")
-        kit.agent.check([*offered, "base_url", "api_key"], f"{place}.agent")
-        if not {"base_url", "api_key"} <= set(kit.agent.declared):
+        code.agent = usercode.load(task.agent.python, task.agent.args, f"{place}.agent")
+        code.agent.check([*offered, "base_url", "api_key"], f"{place}.agent")
+        if not {"base_url", "api_key"} <= set(code.agent.declared):
             raise InputError(f"{place}.agent.python: the function must take base_url and api_key, to reach the model")
-    return kit
+    return code
 
 
 async def _environment(settings: Environment, place: str, offered: list[str]) -> Callable[[], Instance]:

@@ -14,7 +14,7 @@ from kuberl.text import encodable, excerpt, without_middle
 from kuberl.usercode import UserFunction
 from kuberl.v1.environment_pb2 import Outcome
 
-# What each method is mainly given. It may call that by any name.
+# Each method's main argument. The user's method may give that parameter any name.
 _MAIN = {"reset": "row", "step": "reply", "close": None}
 
 
@@ -30,7 +30,9 @@ def load(settings: Environment, place: str, offered: Collection[str]) -> UserFun
             # Bound to a stand-in, which takes `self` out of the signature.
             plain = inspect.isfunction(inspect.getattr_static(kind.function, name))
             function = UserFunction(method.__get__(object()) if plain else method, {})
-            function.check([*offered, *_own_name(function, name), *["reply"] * (name == "step")], f"{place}.{name}")
+            function.check(
+                [*offered, *_own_name(function, name), *(["reply"] if name == "step" else [])], f"{place}.{name}"
+            )
             if name == "step" and not ({"reply", "messages"} & set(function.declared) or _own_name(function, name)):
                 raise InputError(
                     f"{place}.python: step never gets the model's reply; name that parameter `reply`, "

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
 from kuberl.environment import catalogue
-from kuberl.environment.catalogue import Kit
+from kuberl.environment.catalogue import TaskCode
 from kuberl.environment.session import Session
 from kuberl.environment.threads import Stalls
 from kuberl.executions import Sandbox, Waits
@@ -22,16 +22,19 @@ from kuberl.v1.lease_pb2 import Lease
 
 
 class EnvironmentService(EnvironmentServicer):
-    def __init__(self, kits: Mapping[str, Kit], identity: Path) -> None:
-        self._kits, self._identity = kits, identity
+    def __init__(self, task_code: Mapping[str, TaskCode], identity: Path) -> None:
+        self._task_code = task_code
+        self._identity = identity
         self.sessions = Leases[Session](Session.close)
         self.stalls = Stalls()
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
-        return pb.Description(tools_json={place: json.dumps(kit.schemas) for place, kit in self._kits.items()})
+        return pb.Description(tools_json={place: json.dumps(code.schemas) for place, code in self._task_code.items()})
 
     async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
-        place, waits, stalled = request.sandbox, Waits(), self.stalls.seconds()
+        place = request.sandbox
+        waits = Waits()
+        stalled = self.stalls.seconds()
         sandbox = (
             Sandbox(self._identity, place.address, place.lease, waits, asyncio.get_running_loop())
             if place.lease
@@ -42,7 +45,7 @@ class EnvironmentService(EnvironmentServicer):
             return waits.seconds() + self.stalls.seconds() - stalled
 
         session = self.sessions.add(
-            request.lease, lambda: Session(self._kits[request.task], request.row_json, sandbox, delay)
+            request.lease, lambda: Session(self._task_code[request.task], request.row_json, sandbox, delay)
         )
         return await session.reset(request.seed)
 

@@ -19,7 +19,8 @@ START_SECONDS = 120
 
 class McpServer:
     def __init__(self, settings: Tool, folder: Path) -> None:
-        self.settings, self._folder = settings, folder
+        self.settings = settings
+        self._folder = folder
 
     def client(self) -> Any:
         from mcp import Client, StdioServerParameters  # slow to import, and most jobs do not need it
@@ -32,7 +33,8 @@ class McpServer:
         return Client(StdioServerParameters(command=command, args=args, env=dict(os.environ), cwd=self._folder))
 
     async def schemas(self, place: str) -> list[dict[str, Any]]:
-        found, cursor = [], None
+        found = []
+        cursor = None
         try:
             async with asyncio.timeout(START_SECONDS), self.client() as client:
                 while True:
@@ -44,7 +46,8 @@ class McpServer:
             raise InputError(
                 f"{place}.mcp: cannot list the tools of {self.settings.mcp}: {_innermost(error)}"
             ) from None
-        names, fixed = [tool.name for tool in found], self.settings.args
+        names = [tool.name for tool in found]
+        fixed = self.settings.args
         if not found or self.settings.name not in (None, *names):
             wanted = self.settings.name or "at all"
             raise InputError(f"{place}: the server has no tool {wanted}; {suggest(wanted, names)}")
@@ -66,7 +69,8 @@ class McpConnection:
     """The SDK's client must be closed by the task that opened it, so one task holds it."""
 
     def __init__(self, server: McpServer) -> None:
-        self._server, self._closing = server, asyncio.Event()
+        self._server = server
+        self._closing = asyncio.Event()
         self._client: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold())
 

@@ -33,7 +33,8 @@ def action_for(reply: str, fields: Mapping[str, Any]) -> dict[str, Any] | None:
     names = fields["required"] or list(fields["properties"])
     if len(names) == 1 and fields["properties"][names[0]].get("type") == "string":
         return {names[0]: reply}
-    found, start = None, reply.find("{")
+    found = None
+    start = reply.find("{")
     while start >= 0:
         try:
             found, end = json.JSONDecoder().raw_decode(reply, start)
@@ -45,7 +46,8 @@ def action_for(reply: str, fields: Mapping[str, Any]) -> dict[str, Any] | None:
 
 class OpenEnvSession:
     def __init__(self, settings: Environment, fields: Mapping[str, Any]) -> None:
-        self._settings, self._fields = settings, fields
+        self._settings = settings
+        self._fields = fields
         self._http = aiohttp.ClientSession()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._next: asyncio.Task[aiohttp.WSMessage] | None = None

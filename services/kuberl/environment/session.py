@@ -11,7 +11,7 @@ import grpc
 
 from kuberl import usercode
 from kuberl.environment import threads
-from kuberl.environment.catalogue import Instance, Kit
+from kuberl.environment.catalogue import Instance, TaskCode
 from kuberl.environment.classes import clean
 from kuberl.environment.mcp_tools import McpConnection, McpServer
 from kuberl.executions import Sandbox
@@ -26,11 +26,12 @@ _closing: set[asyncio.Task[None]] = set()
 
 
 class Session:
-    def __init__(self, kit: Kit, row_json: str, sandbox: Sandbox | None, delay: Callable[[], float]) -> None:
+    def __init__(self, code: TaskCode, row_json: str, sandbox: Sandbox | None, delay: Callable[[], float]) -> None:
         self.delay = delay
-        self._kit, self._sandbox = kit, sandbox
+        self._code = code
+        self._sandbox = sandbox
         self._offered = json.loads(row_json) | ({"sandbox": sandbox} if sandbox else {})
-        self._environment = kit.new_environment() if kit.new_environment else None
+        self._environment = code.new_environment() if code.new_environment else None
         self._connections: dict[McpServer, McpConnection] = {}
         self._calls: set[asyncio.Task[Outcome]] = set()
 
@@ -48,7 +49,7 @@ class Session:
 
     async def call_tool(self, name: str, arguments_json: str, messages_json: str) -> Outcome:
         async def call() -> Outcome:
-            if isinstance(tool := self._kit.tools[name], McpServer):
+            if isinstance(tool := self._code.tools[name], McpServer):
                 self._connections[tool] = self._connections.get(tool) or McpConnection(tool)
                 return Outcome(observation=clean(await self._connections[tool].call(name, arguments_json)))
             offered = self._offered | {"messages": json.loads(messages_json)}
@@ -63,8 +64,8 @@ class Session:
                 return Outcome(reward=usercode.number(result))
             return Outcome(error=f"the agent returned {excerpt(result)}; return a finite number, or None")
 
-        assert self._kit.agent
-        return await self._guarded("the agent", run(self._kit.agent))
+        assert self._code.agent
+        return await self._guarded("the agent", run(self._code.agent))
 
     async def close(self) -> None:
         for call in self._calls:

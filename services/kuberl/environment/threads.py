@@ -12,7 +12,8 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_STALL_SECONDS, _STUCK_SECONDS = 0.5, 120
+_STALL_SECONDS = 0.5
+_STUCK_SECONDS = 120
 # A thread is made only when all are busy, so no call waits for another.
 _shared = ThreadPoolExecutor(16384, "user")
 
@@ -34,7 +35,8 @@ class Stalls:
     """Time in which no episode could go on, since async code blocked its loop or a computation held the interpreter."""
 
     def __init__(self) -> None:
-        self._total, self._asked = 0.0, time.monotonic()
+        self._total = 0.0
+        self._asked = time.monotonic()
 
     def seconds(self) -> float:
         late = time.monotonic() - self._asked
@@ -50,7 +52,8 @@ class Stalls:
                 raise RuntimeError(f"async code has blocked its event loop for {_STUCK_SECONDS} s") from None
             if (total := self.seconds()) > self._total + 2:
                 log.warning("users' code held up every episode for %.0f s", total - self._total)
-            self._total, self._asked = total, time.monotonic()
+            self._total = total
+            self._asked = time.monotonic()
 
 
 async def call(function: Callable[..., Any], arguments: dict[str, Any], thread: Executor | None = None) -> Any:

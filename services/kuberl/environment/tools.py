@@ -54,7 +54,7 @@ class FunctionTool:
         described = {each.arg_name: each.description for each in words.params}
         if not words.description:
             raise InputError(f"{place}.python: the function needs a docstring, which is what the model is told of it")
-        # With submit(answer: str), every episode would be right.
+        # A tool like submit(answer: str) would be given the row's label, and so score every episode as right.
         spelt_out = {*described, *getattr(self._function.function, "__annotations__", ())}
         if not asked and (name := next((name for name in ("answer", "prompt") if name in spelt_out), None)):
             raise InputError(
@@ -83,7 +83,8 @@ class FunctionTool:
 
 
 def _model_of(function: Any, names: list[str], described: Mapping[str, str | None]) -> type[pydantic.BaseModel]:
-    parameters, fields = inspect.signature(function).parameters, dict[str, Any]()
+    parameters = inspect.signature(function).parameters
+    fields = dict[str, Any]()
     for index, name in enumerate(names):
         parameter = parameters[name]
         # One at a time, since the types of the parameters that we fill in need not be importable.

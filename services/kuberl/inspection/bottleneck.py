@@ -30,7 +30,7 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
     if not (found := shares(lines)):
         return None
     phase, share = next(iter(found.items()))
-    setting, advice = cure(phase, spec)
+    setting, advice = fix(phase, spec)
     work = found.get("training", 0)
     waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "sync"))
     if not (spec.algorithm.max_staleness or spec.algorithm.supervised) and min(work, waits) > 0.2:
@@ -38,7 +38,7 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
     return Bottleneck(phase, share, setting, advice)
 
 
-def cure(phase: str, spec: JobSpec) -> tuple[str | None, str]:
+def fix(phase: str, spec: JobSpec) -> tuple[str | None, str]:
     match phase:
         case "training" if spec.trainer.offload:
             return "trainer.offload", "Turn trainer.offload off if memory allows, or raise trainer.gpus."
@@ -50,7 +50,7 @@ def cure(phase: str, spec: JobSpec) -> tuple[str | None, str]:
         case "reward":
             return "reward.replicas", "Raise reward.replicas, or make the slowest reward faster."
         case "environment":
-            sandbox = " or sandbox.replicas" * bool(spec.sandbox_in_use)
+            sandbox = " or sandbox.replicas" if spec.sandbox_in_use else ""
             return "environment.replicas", f"Raise environment.replicas{sandbox}, or make the slowest tool faster."
         case "sync":
             return "model.dtype", "With model.dtype bfloat16 only changes are sent; with broadcast.gpus, over NCCL."

@@ -8,8 +8,14 @@ from html import escape
 Points = Sequence[tuple[float, float]]
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#db2777", "#6b7280")
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 460, 230, 52, 10, 14, 22
-_MOST_POINTS, _LEGEND_ROW = 400, 16
+_WIDTH = 460
+_HEIGHT = 230
+_LEFT = 52
+_TOP = 10
+_RIGHT = 14
+_BOTTOM = 22
+_MOST_POINTS = 400
+_LEGEND_ROW = 16
 
 
 def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
@@ -55,7 +61,7 @@ def chart(title: str, series: Mapping[str, Points], *, stacked: bool = False) ->
                 f'<polygon points="{x(points[0][0])},{y(0)} {line} {x(points[-1][0])},{y(0)}" fill="{colour}"/>'
             )
             continue
-        dashes = ' stroke-dasharray="4"' * (len(points) < len(set(steps)) / 2)  # most steps were not measured
+        dashes = ' stroke-dasharray="4"' if len(points) < len(set(steps)) / 2 else ""  # most steps were not measured
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.6"{dashes}/>')
         for step, value in points if len(points) <= 60 else ():
             tip = f"<title>{escape(name)}, step {step:.0f}: {value:.4g}</title>"

@@ -19,7 +19,7 @@ Shown = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Choice:
+class EpisodeFilter:
     step: int | None = None
     task: str | None = None
     min_reward: float | None = None
@@ -27,7 +27,7 @@ class Choice:
     ending: str | None = None
     outcome: str | None = None
 
-    def takes(self, row: dict[str, Any]) -> bool:
+    def matches(self, row: dict[str, Any]) -> bool:
         reward = row["reward"]
         if any(getattr(self, name) not in (None, row[name]) for name in ("task", "ending", "outcome")):
             return False
@@ -41,18 +41,19 @@ class Reader:
         found = next((path for path in (run.tokenizer, run.model / "tokenizer.json") if path.exists()), None)
         self._tokenizer = Tokenizer.from_buffer(found.read_bytes()) if found else None
 
-    def find(self, choice: Choice) -> Iterator[Shown]:
+    def find(self, wanted: EpisodeFilter) -> Iterator[Shown]:
         """From the newest step back."""
-        tasks, steps = [task.name for task in self._run.job().spec.tasks], self._run.journalled_steps()
-        if choice.task not in (None, *tasks):
-            raise InputError(f"--task: no training task is {choice.task!r}; {suggest(choice.task or '', tasks)}")
-        if choice.step not in (None, *steps):
+        tasks = [task.name for task in self._run.job().spec.tasks]
+        steps = self._run.journalled_steps()
+        if wanted.task not in (None, *tasks):
+            raise InputError(f"--task: no training task is {wanted.task!r}; {suggest(wanted.task or '', tasks)}")
+        if wanted.step not in (None, *steps):
             kept = f"has steps {steps[0]} to {steps[-1]}" if steps else "is empty"
-            raise InputError(f"--step {choice.step}: the journal of {self._run.path} {kept}")
-        for step in reversed(steps) if choice.step is None else [choice.step]:
+            raise InputError(f"--step {wanted.step}: the journal of {self._run.path} {kept}")
+        for step in reversed(steps) if wanted.step is None else [wanted.step]:
             try:
                 rows = journal.columns(self._run, step, "episode_id", "task", "reward", "ending", "outcome")
-                chosen = {row["episode_id"] for row in rows if choice.takes(row)}
+                chosen = {row["episode_id"] for row in rows if wanted.matches(row)}
                 episodes = journal.read(self._run, step).episodes if chosen else ()
             except FileNotFoundError:  # pruned meanwhile
                 return
@@ -77,7 +78,8 @@ class Reader:
         }
 
     def _spans(self, sequence: Sample, trained: bool) -> Iterator[dict[str, Any]]:
-        token_ids, start = sequence.token_ids.tolist(), 0
+        token_ids = sequence.token_ids.tolist()
+        start = 0
         for sampled, same in itertools.groupby(sequence.loss_mask.tolist()):
             end = start + len(list(same))
             # Some tokenizers drop a leading space, unless there is a token before it.

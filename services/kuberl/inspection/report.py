@@ -23,16 +23,21 @@ from kuberl.text import without_middle
 T = TypeVar("T")
 
 # A sample of the episodes, so that a long run's report still opens.
-STEPS, GROUPS, EPISODES, CHARACTERS = 10, 8, 16, 12_000
+STEPS = 10
+GROUPS = 8
+EPISODES = 16
+CHARACTERS = 12_000
 
 
 def page(run: RunFolder) -> str:
-    standing, steps, assets = status.of_folder(run), lines.read(run.metrics), files(__package__)
+    summary = status.of_folder(run)
+    steps = lines.read(run.metrics)
+    assets = files(__package__)
     script = assets.joinpath("report.js").read_text("utf-8")
     template = jinja2.Environment(autoescape=True).from_string(assets.joinpath("report.html").read_text("utf-8"))
     return template.render(
-        name=standing["name"],
-        rows=list(status.rows(standing, time.time())),
+        name=summary["name"],
+        rows=list(status.rows(summary, time.time())),
         figures=[figure for figure in curves(steps, lines.read(run.evaluations)) if figure],
         shares=list(zip(bottleneck.shares(steps).items(), charts.COLOURS, strict=False)),
         episodes=list(_sample(run)),
@@ -68,16 +73,18 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
     trained = {f"training: {task}": points for task, points in inside("task_rewards").items()}
     length = of(lambda line: line["sampled_tokens"] / line["episodes"] if line["episodes"] else None)
     phases = inside("phase_seconds", 0.0)
-    yield figure("Reward", "It should rise, and on held-out rows too.", held_out | trained)
+    yield figure("Reward", "It should rise, on training and held-out rows alike.", held_out | trained)
     yield figure("Scores", "The parts of the reward, before their weights.", inside("scores"))
     yield figure("Entropy", "In nats. Near 0, the model has stopped exploring.", fields("entropy"))
     yield figure("Length", "Sampled tokens in an episode, on average.", {"tokens": length})
-    yield figure("Endings", "Episodes. Many at length want more room.", inside("endings", 0), stacked=True)
-    yield figure("Groups", "One with no advantage teaches nothing.", inside("groups", 0), stacked=True)
-    yield figure("Loss", "In RL its level says little; with sft it should fall.", fields("loss", "kl", "value_loss"))
-    yield figure("Gradient norm", "Before clipping. Spikes come before a collapse.", fields("grad_norm"))
+    yield figure(
+        "Endings", "Episodes. If many end at length, raise the token limit.", inside("endings", 0), stacked=True
+    )
+    yield figure("Groups", "A group whose rewards are all equal gives no gradient.", inside("groups", 0), stacked=True)
+    yield figure("Loss", "In RL its value says little. With sft it should fall.", fields("loss", "kl", "value_loss"))
+    yield figure("Gradient norm", "Before clipping. Spikes often precede a collapse.", fields("grad_norm"))
     gaps = fields("logprob_gap", "fresh_logprob_gap")
-    yield figure("Log-probability gap", "Trainer against sampler. Fresh, it is only rounding.", gaps)
+    yield figure("Log-probability gap", "Trainer minus sampler. On fresh samples it should be near 0.", gaps)
     by_share = {name: phases[name] for name in bottleneck.shares(steps)}
     yield figure("Seconds a step", "What the trainer did, or waited for.", by_share, stacked=True)
 

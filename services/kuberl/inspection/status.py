@@ -19,7 +19,7 @@ from kuberl.spec.job import JobSpec
 from kuberl.text import printable
 
 RECENT = 10  # steps
-# `kuberl run` writes how it stands every second.
+# `kuberl run` updates its live file at least once a second.
 _SILENT_SECONDS = 30
 ENDED = ("complete", "failed", "stopped", "suspended")
 
@@ -33,8 +33,8 @@ def blank(name: str) -> Status:
     return {"name": name, **dict.fromkeys(keys.split()), **lists, "groups": {}, "failed_episodes": 0}
 
 
-def standing(run: RunFolder) -> Status:
-    """All that needs no figures."""
+def liveness(run: RunFolder) -> Status:
+    """The run's state, activity and restarts, without reading its metrics."""
     state = run.state()
     status: Status = {"state": state.state, "error": state.error}
     with contextlib.suppress(OSError, ValueError):
@@ -48,14 +48,16 @@ def standing(run: RunFolder) -> Status:
 
 
 def of_folder(run: RunFolder) -> Status:
-    job, steps = run.job(), lines.read(run.metrics)
-    status = blank(job.metadata.name) | standing(run)
+    job = run.job()
+    steps = lines.read(run.metrics)
+    status = blank(job.metadata.name) | liveness(run)
     status |= {"step": 0, "steps": status["steps"] or job.spec.training.steps}
     status["evaluations"] = evaluations(run)
     if steps:
         # The first step has the start-up in it.
         recent = steps[1:][-RECENT:] or steps
-        seconds, found = sum(line["step_seconds"] for line in recent), bottleneck.find(recent, job.spec)
+        seconds = sum(line["step_seconds"] for line in recent)
+        found = bottleneck.find(recent, job.spec)
         window = max(min(RECENT, len(steps) // 2), 1)
         status |= {
             "step": steps[-1]["step"],
@@ -77,7 +79,7 @@ def with_open_step(status: Status, spec: JobSpec) -> Status:
     """Finished steps do not say what holds up one that is overdue."""
     if not (found := re.match(rf"{LONG_STEP}(\w+)", status["activity"] or "")):
         return status
-    cause = bottleneck.Bottleneck(found[1], None, *bottleneck.cure(found[1], spec))
+    cause = bottleneck.Bottleneck(found[1], None, *bottleneck.fix(found[1], spec))
     return status | {"bottleneck": dataclasses.asdict(cause)}
 
 
@@ -130,9 +132,8 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         fields = ("loss", "entropy", "grad_norm", "logprob_gap", "truncated_fraction", "staleness_max")
         yield "Last step", ", ".join(f"{name} {last[name]:.3g}" for name in fields if last.get(name) is not None)
     if groups := status["groups"]:
-        idle = " No group's rewards differ, so nothing is learnt." * (
-            "no_advantage" in groups and "trained" not in groups
-        )
+        all_equal = "no_advantage" in groups and "trained" not in groups
+        idle = " No group's rewards differ, so nothing is learnt." if all_equal else ""
         yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())} in recent steps.{idle}"
     if status["failed_episodes"]:
         yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"

@@ -129,7 +129,10 @@ class LocalJob:
         template: forks.Template | None,
     ) -> None:
         self._reserved: list[socket.socket] = []
-        self._logs, self._private, self._gpus, self._template = run.logs, private, gpus, template
+        self._logs = run.logs
+        self._private = private
+        self._gpus = gpus
+        self._template = template
         workloads = roles.workloads(fitted, mode)
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
         # These are called before they could have said where they are.
@@ -140,7 +143,8 @@ class LocalJob:
             if each.role in ("coordinator", "environment", "sandbox")
         }
         self.coordinator_address = f"{HOST}:{ports['coordinator', 0]}"
-        now, lifetime = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=3650)
+        now = datetime.datetime.now(datetime.UTC)
+        lifetime = datetime.timedelta(days=3650)
         authority = identity.new_authority(now)
         self.observer = identity.issue(authority, identity.OBSERVER, now, lifetime)
         (private / "job.yaml").write_text(manifest.dump(job), "utf-8")

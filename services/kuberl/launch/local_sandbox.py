@@ -21,7 +21,8 @@ Folders = Callable[[], contextlib.AbstractAsyncContextManager[dict[str, str]]]
 
 @contextlib.asynccontextmanager
 async def local_sandbox(settings: Sandbox) -> AsyncIterator[Folders]:
-    now, lifetime = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=30)
+    now = datetime.datetime.now(datetime.UTC)
+    lifetime = datetime.timedelta(days=30)
     authority = identity.new_authority(now)
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private:
         for role in ("sandbox", "reward"):

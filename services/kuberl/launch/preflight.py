@@ -27,7 +27,7 @@ from kuberl.models.source import skeleton
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
-from kuberl.rollout.choice import check_engine_args
+from kuberl.rollout.engine_selection import check_engine_args
 from kuberl.runs import origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
@@ -61,8 +61,8 @@ def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train")
     check_engine_args(spec, mode)
     try:
         with _variables(spec.environment.plain_env):
-            kits = asyncio.run(catalogue.load(spec, folder))
-        tools = {place: kit.schemas for place, kit in kits.items()}
+            task_code = asyncio.run(catalogue.load(spec, folder))
+        tools = {place: code.schemas for place, code in task_code.items()}
         tasks = load_tasks(spec, chat := Chat(model), tools, mode)
         with _variables(spec.reward.plain_env):
             asyncio.run(_check_rewards(spec, tasks))

@@ -163,7 +163,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         case "trainer" if run:
             import torch
 
-            from kuberl.rollout.choice import choose_engine
+            from kuberl.rollout.engine_selection import choose_engine
             from kuberl.trainer import main as trainer
             from kuberl.trainer.gang import Rank
 

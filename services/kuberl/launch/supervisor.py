@@ -37,7 +37,10 @@ class Display(Protocol):
 
 class Supervisor:
     def __init__(self, job: LocalJob, run: RunFolder, progress: Display, inherit: Sequence[int]) -> None:
-        self._job, self._run, self._progress, self._inherit = job, run, progress, inherit
+        self._job = job
+        self._run = run
+        self._progress = progress
+        self._inherit = inherit
         self._coordinator = job.processes[0]
         self._signals = 0
         self._complete = False

@@ -15,7 +15,7 @@ CUDA_RUNTIME = GIB
 # Python, torch and the model's code, in each process.
 HOST_RUNTIME = 2 * GIB
 DEFAULT_MICRO_BATCH_TOKENS = 4096
-# Each reply's keys begin with a copy of its prompt's. On a GPU, packing holds them to so many for each token allowed.
+# Each reply's keys begin with a copy of its prompt's. On a GPU, packing limits the keys to this many per token.
 MOST_KEYS_PER_TOKEN = 9
 _CUDA_GRAPHS = GIB
 # The most that one chunk of the trainer's logits takes, with its temporaries.
@@ -77,7 +77,8 @@ def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, 
 
 def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
     """Of one rank, beside what it has on its device."""
-    ranks, served = spec.trainer.ranks, _WIDTH[roles.serving_dtype(spec)]
+    ranks = spec.trainer.ranks
+    served = _WIDTH[roles.serving_dtype(spec)]
     staging = served * shape.parameters // ranks if spec.generates else 0
     snapshot = _pinned(shape, served, ranks, BUCKET_BYTES) if spec.generates and spec.trainer.gpus else 0
     if not offload:
@@ -112,7 +113,9 @@ def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_tok
 
 def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tokens: int, *, vllm: bool) -> Parts:
     """Of one GPU, without the KV cache. The engine runs so many sequences and tokens at once."""
-    width, gpus, arguments = _WIDTH[roles.serving_dtype(spec)], max(spec.rollout.gpus, 1), spec.rollout.engine_args
+    width = _WIDTH[roles.serving_dtype(spec)]
+    gpus = max(spec.rollout.gpus, 1)
+    arguments = spec.rollout.engine_args
     offloaded = arguments.get("cpu_offload_gb") if vllm else 0
     weights = served_bytes(shape, spec) // gpus - int(offloaded * GIB if isinstance(offloaded, int | float) else 0)
     forward = width * batched_tokens * (3 * shape.mlp // gpus + (6 + shape.experts_per_token) * shape.hidden)
@@ -175,7 +178,8 @@ def _trainer_state(shape: ModelShape, spec: JobSpec) -> int:
 def _activations(
     shape: ModelShape, spec: JobSpec, settings: TrainerSettings, tokens: int, longest: int, keys_per_token: int
 ) -> int:
-    width, block = _WIDTH[roles.compute_dtype(spec)], kept_by_a_block(shape, spec, longest, keys_per_token)
+    width = _WIDTH[roles.compute_dtype(spec)]
+    block = kept_by_a_block(shape, spec, longest, keys_per_token)
     # One block more than is kept, for the gradients of the block that the backward pass has reached.
     if settings.gradient_checkpointing:
         of_a_token = shape.layers * width * shape.hidden + 2 * block

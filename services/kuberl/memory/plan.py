@@ -24,11 +24,15 @@ from kuberl.spec.roles import Mode
 # The share of a card that a plan fills. The rest is for fragmentation, and for the error of the estimates.
 FILL = 0.9
 # Below the middle size, kernels are so short that checkpointing with larger micro-batches is faster.
-SMALLEST_MICRO_BATCH, EFFICIENT_MICRO_BATCH, LARGEST_MICRO_BATCH = 256, 2048, 32_768
+SMALLEST_MICRO_BATCH = 256
+EFFICIENT_MICRO_BATCH = 2048
+LARGEST_MICRO_BATCH = 32_768
 # The KV cache's share of a card that the trainer is on too, unless that would force the trainer to offload.
 SHARED_CACHE = 0.15
 # The embedded engine's limits. Its cache reserves up to twice the tokens that are in use.
-EMBEDDED_SEQUENCES, EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS = 128, 2048, 65_536
+EMBEDDED_SEQUENCES = 128
+EMBEDDED_BATCHED_TOKENS = 2048
+EMBEDDED_CACHE_TOKENS = 65_536
 # vLLM hands out its cache in blocks, and keeps one back.
 _BLOCK_SLACK_TOKENS = 512
 
@@ -76,7 +80,8 @@ class Plan:
 
 def plan(problem: Problem) -> Plan:
     """What the user has set is kept. If nothing fits, the plan has the leanest settings that are allowed."""
-    spec, shared = problem.spec, problem.hardware.shared
+    spec = problem.spec
+    shared = problem.hardware.shared
     engine = _Engine(problem) if spec.generates and problem.mode != "replay" else None
     trainer = None
     if problem.mode != "evaluate":
@@ -109,7 +114,7 @@ def total(parts: Parts) -> int:
 
 
 def _plan_trainer(problem: Problem, claims: Sequence[int]) -> TrainerPlan:
-    """`claims` is what a replica on the same card would take, from the most to the least."""
+    """`claims` lists the bytes that a replica on the same card could work with, largest first."""
     shape, spec, lengths = problem.shape, problem.spec, problem.lengths
     card = problem.hardware.trainer_card if spec.trainer.gpus else None
 
@@ -161,7 +166,9 @@ class _Engine:
     def __init__(self, problem: Problem) -> None:
         shape, spec, lengths, vllm = problem.shape, problem.spec, problem.lengths, problem.vllm
         card = problem.hardware.rollout_card if spec.rollout.gpus else None
-        self._spec, self._card, self._vllm = spec, card, vllm
+        self._spec = spec
+        self._card = card
+        self._vllm = vllm
         self._host = needs.replica_host(shape, spec, vllm=vllm)
         self._token = needs.cache_bytes(shape, spec, 1)
         self._context = int(self._given("max_model_len") or lengths.longest)
@@ -174,7 +181,8 @@ class _Engine:
             self._least = needs.cache_bytes(shape, spec, self._context + _BLOCK_SLACK_TOKENS, batched)
             self._most = max(sequences * self._context * self._token, self._least)
         else:
-            sequences, batched = EMBEDDED_SEQUENCES, max(EMBEDDED_BATCHED_TOKENS, lengths.expected)
+            sequences = EMBEDDED_SEQUENCES
+            batched = max(EMBEDDED_BATCHED_TOKENS, lengths.expected)
             self._token *= 2
             self._least = lengths.expected * self._token
             self._most = max(EMBEDDED_CACHE_TOKENS * self._token, self._least)

@@ -11,7 +11,8 @@ from kuberl.memory.plan import Plan, Problem, host_for_offload, plan, total
 from kuberl.memory.shape import Lengths
 from kuberl.spec.model import Lora
 
-_MOST_RANKS, _MOST_TENSOR_PARALLEL = 256, 8
+_MOST_RANKS = 256
+_MOST_TENSOR_PARALLEL = 8
 _COMBINE = "No one change is enough. Use a larger GPU, or combine model.lora, trainer.offload and more GPUs."
 
 
@@ -60,7 +61,8 @@ def require_fit(problem: Problem, *, proven: bool, warn: Callable[[str], None]) 
 
 
 def refusal(problem: Problem, made: Plan) -> str:
-    hardware, lines = problem.hardware, []
+    hardware = problem.hardware
+    lines = []
     roles = [
         (role, card)
         for role, planned, card in (
@@ -73,14 +75,14 @@ def refusal(problem: Problem, made: Plan) -> str:
         lines += [f"{role}: {line}" for line in describe(problem, made, role)[:2]]
     where = "trainer and replica share a GPU" if hardware.shared else "a GPU"
     host = f", beside {size(hardware.host)} of host memory" if hardware.host and roles[0][0] == "trainer" else ""
-    cures = [cure for cure, changed in _changes(problem) if plan(changed).fits] + list(_larger_changes(problem))
+    fixes = [fix for fix, changed in _changes(problem) if plan(changed).fits] + list(_larger_changes(problem))
     return "\n  ".join(
         [
             f"spec.{roles[0][0]}.gpus: the job does not fit: {where} of {size(roles[0][1])}{host}, "
             f"with sequences of {problem.lengths.longest:,} tokens. At the least it needs:",
             *lines,
-            "Any one of these would make it fit:" if cures else _COMBINE,
-            *(f"- {cure}" for cure in cures),
+            "Any one of these would make it fit:" if fixes else _COMBINE,
+            *(f"- {fix}" for fix in fixes),
         ]
     )
 
@@ -104,15 +106,15 @@ def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:
     ):
         settings = getattr(spec, section)
         if getattr(settings, field) is not None:
-            cure = f"remove {section}.{settings.key(field)}, so that it is planned"
-            yield cure, _with(problem, section, **{field: None})
+            fix = f"remove {section}.{settings.key(field)}, so that it is planned"
+            yield fix, _with(problem, section, **{field: None})
     for name in ("gpu_memory_utilization", "kv_cache_memory_bytes"):
         if name in spec.rollout.engine_args:
             yield f"remove rollout.engineArgs.{name}, so that it is planned", _without(problem, name)
     if problem.hardware.host:
         unbounded = dataclasses.replace(problem.hardware, host=None)
-        cure = f"{size(host_for_offload(problem))} of host memory, for trainer.offload"
-        yield cure, dataclasses.replace(problem, hardware=unbounded)
+        fix = f"{size(host_for_offload(problem))} of host memory, for trainer.offload"
+        yield fix, dataclasses.replace(problem, hardware=unbounded)
 
 
 def _larger_changes(problem: Problem) -> Iterator[str]:

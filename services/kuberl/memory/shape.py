@@ -45,7 +45,8 @@ class ModelShape:
 
     @classmethod
     def of(cls, skeleton: PreTrainedModel) -> "ModelShape":
-        config, layers = skeleton.config, blocks(skeleton)
+        config = skeleton.config
+        layers = blocks(skeleton)
         block_sizes = [sum(each.numel() for each in layer.parameters()) for layer in layers]
         linear = {name: sum(skeleton.get_parameter(f"{name}.weight").shape) for name in lora.linear_layers(skeleton)}
 
@@ -53,9 +54,12 @@ class ModelShape:
             value = getattr(config, name, None) or 0
             return int(max(value) if isinstance(value, list) else value)  # some models have one for each layer
 
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        key_heads, head_size = setting("num_key_value_heads") or heads, setting("head_dim") or hidden // heads
-        mlp, experts = setting("intermediate_size") or 4 * hidden, setting("num_experts_per_tok")
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
+        key_heads = setting("num_key_value_heads") or heads
+        head_size = setting("head_dim") or hidden // heads
+        mlp = setting("intermediate_size") or 4 * hidden
+        experts = setting("num_experts_per_tok")
         if experts:
             mlp = experts * (setting("moe_intermediate_size") or mlp) + setting("shared_expert_intermediate_size")
         window = setting("sliding_window") or None

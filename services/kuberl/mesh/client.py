@@ -12,7 +12,8 @@ from kuberl.errors import SupersededError
 from kuberl.mesh.identity import Identity, server_name
 from kuberl.telemetry import logs
 
-INCARNATION_HEADER, EPISODE_HEADER = "kuberl-incarnation", "kuberl-episode"
+INCARNATION_HEADER = "kuberl-incarnation"
+EPISODE_HEADER = "kuberl-episode"
 MAX_MESSAGE_BYTES = 64 << 20
 
 # Both ends ping, so that a frozen or cut-off peer is noticed even in the middle of a long call.
@@ -32,7 +33,8 @@ class PeerError(Exception):
 
     def __init__(self, code: grpc.StatusCode, detail: str) -> None:
         super().__init__(f"{code.name}: {detail}")
-        self.code, self.blamed = code, False
+        self.code = code
+        self.blamed = False
 
     @property
     def lost(self) -> bool:

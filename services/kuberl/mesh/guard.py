@@ -1,4 +1,4 @@
-"""What stands in front of every method: authorisation by role, fencing by incarnation, and metrics."""
+"""The interceptor on every gRPC method: authorisation by role, fencing by incarnation, and metrics."""
 
 import asyncio
 import logging
@@ -61,7 +61,8 @@ class Guard(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        handler, method = await continuation(details), details.method
+        handler = await continuation(details)
+        method = details.method
         if handler is None or method.startswith(_OPEN_TO_MEMBERS):
             return handler
 
@@ -83,7 +84,8 @@ class Guard(grpc.aio.ServerInterceptor):
 
     @asynccontextmanager
     async def _serving(self, method: str, context: Context) -> AsyncIterator[None]:
-        started, code = time.monotonic(), grpc.StatusCode.OK
+        started = time.monotonic()
+        code = grpc.StatusCode.OK
         try:
             self._admit(method, context)
             yield

@@ -60,7 +60,7 @@ def issue(authority: Identity, role: str, now: datetime.datetime, lifetime: date
     signer = serialization.load_pem_private_key(authority.key, None)
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
-    # The sandbox's key lives next to the model's code, so it opens no door.
+    # The model's code runs next to the sandbox's key, so that key cannot authenticate a client.
     usages = [ExtendedKeyUsageOID.SERVER_AUTH, *([ExtendedKeyUsageOID.CLIENT_AUTH] if role != "sandbox" else [])]
     certificate = (
         _builder(_name(role), x509.load_pem_x509_certificate(authority.certificate).subject, key, now, lifetime)

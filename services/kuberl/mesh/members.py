@@ -1,4 +1,4 @@
-"""Who is in the job, as the coordinator sees it. The clock is passed in."""
+"""The job's live processes, tracked by their heartbeats. The clock is passed in."""
 
 import math
 from collections import deque
@@ -9,8 +9,9 @@ from kuberl.v1.coordinator_pb2 import Member
 EXPIRY_SECONDS = 20.0
 # For a replica whose work another can take up at no loss.
 SHORT_EXPIRY_SECONDS = 3.5
-# In a job with more members than this, rollout replicas are heard from less often, and given as much longer.
-_HEARTBEATS_PER_SECOND, _SLOWEST_PACE = 48, 4.0
+# In a job with more members than this, rollout replicas send heartbeats less often, and expire later in proportion.
+_HEARTBEATS_PER_SECOND = 48
+_SLOWEST_PACE = 4.0
 
 
 class Members:
@@ -52,8 +53,10 @@ class Members:
 
 
 def _limit(ages: list[float]) -> float:
-    """A replica is judged against its fellows: when all are late, it is the coordinator that is behind."""
+    """The silence after which a replica expires, given its role's sorted ages since their last heartbeats."""
+    # If every replica is late, it is the coordinator that is behind.
     if not ages or ages[0] > SHORT_EXPIRY_SECONDS / 2:
         return EXPIRY_SECONDS
-    # In a large pool some are always fresh, even with a long queue of heartbeats.
-    return min(max(SHORT_EXPIRY_SECONDS, 8 * ages[len(ages) // 4] * (len(ages) >= 8)), EXPIRY_SECONDS)
+    # In a large pool some are fresh even when heartbeats queue up, so the lower quartile measures the queue.
+    backlog = 8 * ages[len(ages) // 4] if len(ages) >= 8 else 0
+    return min(max(SHORT_EXPIRY_SECONDS, backlog), EXPIRY_SECONDS)

@@ -37,7 +37,7 @@ HEARTBEAT_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Placement:
-    """What the launcher or the operator tells a process about where it stands."""
+    """What the launcher or the operator tells a process: its role, ports and peers."""
 
     role: str
     name: str
@@ -57,6 +57,8 @@ def join_address(host: str, port: int) -> str:
 
 
 class Node:
+    """This process's gRPC server, probes, heartbeats and links to others."""
+
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.member = Member(id=uuid.uuid4().hex, role=placement.role, name=placement.name)
@@ -68,7 +70,8 @@ class Node:
         self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
         self._health = health.aio.HealthServicer()
         self._http: web.AppRunner | None = None
-        self.incarnation, self._pace = 0, HEARTBEAT_SECONDS
+        self.incarnation = 0
+        self._pace = HEARTBEAT_SECONDS
         self._served: Identity | None = None
         self.coordinator = self.connect("coordinator", placement.coordinator)
         self._announcing = asyncio.Lock()
@@ -144,7 +147,8 @@ class Node:
                     self.coordinator = self.connect("coordinator", self.placement.coordinator)
                     await link.close()
                 return False
-        self.peers, self._pace = list(peers.members), peers.heartbeat_seconds or HEARTBEAT_SECONDS
+        self.peers = list(peers.members)
+        self._pace = peers.heartbeat_seconds or HEARTBEAT_SECONDS
         if peers.step:
             logs.FIELDS["step"] = peers.step
         if peers.finished:
@@ -158,7 +162,7 @@ class Node:
         with contextlib.suppress(grpc.aio.UsageError):
             await self._health.enter_graceful_shutdown()
             await self.server.stop(grace=1)
-        # Only now, since the coordinator then hangs up on whatever it has not read.
+        # Leave last, since the coordinator then closes its connections to this process.
         if self.member.address and self.placement.role not in ("coordinator", "sandbox"):
             self.member.leaving = True
             with contextlib.suppress(SupersededError, TimeoutError):

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Changes:
+    """A condition variable without a lock, for the tasks of one event loop."""
+
     def __init__(self) -> None:
         self._event = asyncio.Event()
 

@@ -1,7 +1,7 @@
-"""Attention over many sequences laid end to end, where those of a bundle share one copy of their prompt.
+"""Attention over many sequences laid end to end, where a prefix group shares one copy of its prompt.
 
 | prompt | reply 1 | reply 2 | prompt | reply 1 |      each reply sees its prompt and itself
-'--------- bundle ----------' '---- bundle ----'
+'------ prefix group -------' '- prefix group -'
 """
 
 import functools
@@ -39,7 +39,9 @@ Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Bundle:
+class PrefixGroup:
+    """The lengths of a prompt and of the replies that share it."""
+
     prompt: int
     replies: tuple[int, ...] = ()
 
@@ -70,13 +72,15 @@ class Flash:
 
 
 class Packed:
-    def __init__(self, bundles: Sequence[Bundle], device: torch.device) -> None:
-        self._bundles = bundles
-        self._lengths = [length for bundle in bundles for length in (bundle.prompt, *bundle.replies)]
-        starts = [start for bundle in bundles for start in (0, *[bundle.prompt] * len(bundle.replies))]
+    """The positions and the attention function of one packed batch."""
+
+    def __init__(self, groups: Sequence[PrefixGroup], device: torch.device) -> None:
+        self._groups = groups
+        self._lengths = [length for group in groups for length in (group.prompt, *group.replies)]
+        starts = [start for group in groups for start in (0, *[group.prompt] * len(group.replies))]
         ranges = [torch.arange(start, start + length) for start, length in zip(starts, self._lengths, strict=True)]
         self.positions = torch.cat(ranges).to(device, non_blocking=True)
-        self._masks: dict[tuple[Bundle, int | None], Tensor] = {}  # the same for every layer
+        self._masks: dict[tuple[PrefixGroup, int | None], Tensor] = {}  # the same for every layer
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if has_flash(query.device, query.dtype) and suits_flash(query.shape[-1], layer.softcap):
@@ -85,7 +89,8 @@ class Packed:
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         # split(), since the backward pass of each slice would fill a tensor of the full size.
         sizes = [sum(call.replies) for call in self._calls]
-        outputs, prompt = [], (key, value)
+        outputs = []
+        prompt = (key, value)
         for call, q, k, v in zip(self._calls, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
             if call.prompt:
                 k, v = torch.cat([prompt[0], k], 2), torch.cat([prompt[1], v], 2)
@@ -95,20 +100,20 @@ class Packed:
         return torch.cat(outputs, 1).transpose(1, 2)
 
     @functools.cached_property
-    def _calls(self) -> list[Bundle]:
-        """A kernel call each: some replies after a prompt's keys, or the prompt as a reply to nothing."""
+    def _calls(self) -> list[PrefixGroup]:
+        """One entry for each kernel call: a prompt alone (as a reply with no prefix), or some of its replies."""
         calls = []
-        for bundle in self._bundles:
-            calls.append(Bundle(0, (bundle.prompt,)))
-            for length in filter(None, bundle.replies):
+        for group in self._groups:
+            calls.append(PrefixGroup(0, (group.prompt,)))
+            for length in filter(None, group.replies):
                 # Short replies go together: masking them from one another costs less than reading the prompt again.
-                if calls[-1].prompt and sum(calls[-1].replies) + length <= max(bundle.prompt // 2, SHORT_REPLIES):
-                    calls[-1] = Bundle(bundle.prompt, (*calls[-1].replies, length))
+                if calls[-1].prompt and sum(calls[-1].replies) + length <= max(group.prompt // 2, SHORT_REPLIES):
+                    calls[-1] = PrefixGroup(group.prompt, (*calls[-1].replies, length))
                 else:
-                    calls.append(Bundle(bundle.prompt, (length,)))
+                    calls.append(PrefixGroup(group.prompt, (length,)))
         return calls
 
-    def _attend(self, layer: Layer, call: Bundle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, layer: Layer, call: PrefixGroup, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys = query.shape[2], key.shape[2]
         plain = len(call.replies) == 1 and not layer.softcap and keys <= (layer.window or keys)
         # These reach the fused kernels without a mask in memory.
@@ -122,11 +127,14 @@ class Packed:
 
     @functools.cached_property
     def flash(self) -> Flash:
-        segments, seen = iter(torch.arange(sum(self._lengths)).split(self._lengths)), []
-        for bundle in self._bundles:
+        segments = iter(torch.arange(sum(self._lengths)).split(self._lengths))
+        seen = []
+        for group in self._groups:
             seen.append(prompt := next(segments))
-            seen += [torch.cat([prompt, own]) for own in itertools.islice(segments, len(bundle.replies)) if len(own)]
-        queries, keys, device = list(filter(None, self._lengths)), list(map(len, seen)), self.positions.device
+            seen += [torch.cat([prompt, own]) for own in itertools.islice(segments, len(group.replies)) if len(own)]
+        queries = list(filter(None, self._lengths))
+        keys = list(map(len, seen))
+        device = self.positions.device
 
         def starts(lengths: list[int]) -> Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
@@ -143,7 +151,7 @@ def suits_flash(head_size: int, softcap: float | None) -> bool:
     return head_size % 8 == 0 and head_size <= 128 and not softcap
 
 
-def _mask(layer: Layer, call: Bundle, query: Tensor) -> Tensor:
+def _mask(layer: Layer, call: PrefixGroup, query: Tensor) -> Tensor:
     lengths = [call.prompt, *call.replies]
     owners = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     keys = torch.cat([torch.arange(call.prompt), *(call.prompt + torch.arange(length) for length in call.replies)])

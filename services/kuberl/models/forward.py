@@ -55,11 +55,13 @@ def fuse_norms(model: nn.Module) -> None:
 
 def is_plain_rms_norm(module: nn.Module) -> bool:
     """By trial, since some that have the name add 1 to their weight."""
-    epsilon, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", None)
+    weight = getattr(module, "weight", None)
     is_rms = type(module).__name__.endswith("RMSNorm") and len(inspect.signature(module.forward).parameters) == 1
     if not (is_rms and epsilon and weight is not None and weight.dim() == 1):
         return False
-    inputs, trial = torch.linspace(-1, 3, 2 * len(weight)).view(2, -1), torch.linspace(1, 2, len(weight))
+    inputs = torch.linspace(-1, 3, 2 * len(weight)).view(2, -1)
+    trial = torch.linspace(1, 2, len(weight))
     own = torch.func.functional_call(module, {"weight": trial}, inputs)
     return torch.allclose(own, rms_norm(inputs, trial.shape, trial, epsilon), atol=1e-5)
 

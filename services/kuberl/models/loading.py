@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from kuberl.errors import InputError, check_reachable
-from kuberl.models.attention import IMPLEMENTATION, Bundle, Packed
+from kuberl.models.attention import IMPLEMENTATION, Packed, PrefixGroup
 from kuberl.models.forward import blocks, hidden_states, logits
 from kuberl.models.source import hub_options, load_config
 from kuberl.spec.model import Model
@@ -50,7 +50,7 @@ def uninitialised(model: Model, dtype: torch.dtype) -> PreTrainedModel:
     return built
 
 
-def hollow(model: Model, dtype: torch.dtype) -> PreTrainedModel:
+def on_meta_device(model: Model, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose buffers are real, and whose parameters have no memory."""
     with init_empty_weights(include_buffers=False):
         built = uninitialised(model, dtype)
@@ -59,7 +59,7 @@ def hollow(model: Model, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def check_packed(built: PreTrainedModel, name: str, device: torch.device) -> None:
-    """Holds our attention and logits to the model's own forward pass, on a few tokens, and leaves it with ours."""
+    """Compares packed attention with the model's own forward pass, and leaves the model set to packed."""
     with computing_in_float32(built):
         gap = packed_gap(built, torch.arange(1, 8, device=device))
     if not gap < MOST_PACKED_GAP:
@@ -75,14 +75,14 @@ def packed_gap(built: PreTrainedModel, token_ids: Tensor) -> float:
     alone = torch.cat([token_ids[:3], token_ids[5:]])
     own = built(alone[None], use_cache=False).logits[0, -2:].float().log_softmax(-1)
     built.config._attn_implementation = IMPLEMENTATION
-    packed = Packed([Bundle(3, (2, 2))], token_ids.device)
+    packed = Packed([PrefixGroup(3, (2, 2))], token_ids.device)
     hidden = hidden_states(built, token_ids, packed.positions, packed)
     return float((logits(built, hidden[-2:]).log_softmax(-1) - own).abs().mean())
 
 
 @contextlib.contextmanager
 def computing_in_float32(built: PreTrainedModel) -> Iterator[None]:
-    """In bfloat16 two sound ways to compute attention differ by as much as a sound and a wrong one.
+    """In bfloat16, rounding is large enough to hide a real mismatch between two forward passes.
 
     Each block's weights are widened only while it runs, so this takes little memory, and works on a sharded model.
     """

@@ -22,8 +22,8 @@ def targets(linear: Collection[str], settings: Lora) -> list[str]:
     chosen = []
     for index, target in enumerate(settings.targets):
         if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
-            cure = suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
-            raise InputError(f"spec.model.lora.targets.{index}: no linear layer but the head is {target!r}; {cure}")
+            fix = suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            raise InputError(f"spec.model.lora.targets.{index}: no linear layer but the head is {target!r}; {fix}")
         chosen += found
     return chosen or list(linear)
 

@@ -27,13 +27,13 @@ def load_config(model: Model) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.from_pretrained(model.location, **hub_options(model))
     except (OSError, ValueError) as error:
         check_reachable(error, model.location)
-        cure = (
+        fix = (
             "set model.trustRemoteCode"
             if "trust_remote_code" in str(error)
             else "check the name, and HF_TOKEN if it is gated"
         )
         raise InputError(
-            f"spec.model.name: cannot load {model.location}; {cure}. {str(error).splitlines()[0]}"
+            f"spec.model.name: cannot load {model.location}; {fix}. {str(error).splitlines()[0]}"
         ) from None
     return config
 

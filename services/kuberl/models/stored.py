@@ -20,7 +20,8 @@ _ALL = slice(None)
 
 class StoredWeights:
     def __init__(self, model: Model, skeleton: PreTrainedModel) -> None:
-        self._model, self._skeleton = model, skeleton
+        self._model = model
+        self._skeleton = skeleton
         self._parameters: dict[str, Tensor] = dict(skeleton.named_parameters(remove_duplicate=False))
         # Parameters that a checkpoint holds as they are, if under another name.
         self._plain = {id(tensor): key for key, tensor in revert_weight_conversion(skeleton, self._parameters).items()}

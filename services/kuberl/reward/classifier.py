@@ -33,7 +33,8 @@ class _Waiting:
 class Classifier:
     def __init__(self, reward: Reward, place: str) -> None:
         """Reads no weights."""
-        self._place, args = place, reward.args
+        self._place = place
+        args = reward.args
         names = {"name": reward.model, "revision": args.get("revision")}
         self._source = Model.model_validate(names | {"trustRemoteCode": args.get("trustRemoteCode", False)})
         with self._blamed():
@@ -124,7 +125,9 @@ class Classifier:
         rows = [inputs | {"attention_mask": [1] * len(inputs["input_ids"])} for inputs in batch]
         padded = {
             name: torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(row[name]) for row in rows], batch_first=True, padding_value=pad * (name == "input_ids")
+                [torch.tensor(row[name]) for row in rows],
+                batch_first=True,
+                padding_value=pad if name == "input_ids" else 0,
             ).to(self._model.device)
             for name in rows[0]
         }
@@ -133,7 +136,7 @@ class Classifier:
 
     @contextlib.contextmanager
     def _blamed(self) -> Iterator[None]:
-        """What loads models speaks of the job's own."""
+        """The loaders' errors name spec.model. This makes them name the reward instead."""
         try:
             yield
         except InputError as error:

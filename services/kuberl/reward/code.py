@@ -38,7 +38,8 @@ def last_block(reply: str) -> str:
 
 
 def grade(messages: list[Message], row: dict[str, Any], sandbox: Sandbox, seconds: float) -> dict[str, Any]:
-    code, tests = last_block(messages[-1]["content"]), tests_of(row)
+    code = last_block(messages[-1]["content"])
+    tests = tests_of(row)
     if isinstance(tests, Pairs):
         failure = _failure_on_pairs(code, tests, sandbox, seconds)
     else:
@@ -90,7 +91,7 @@ def _failure_on_assertions(code: str, tests: Assertions, process: Process, secon
         is_body = tests.given and code.lstrip("\n")[:1].isspace() and not _defines(code, tests.functions)
         for source in [f"{tests.given}\n{code}"] if is_body else [tests.given, textwrap.dedent(code)]:
             _ask(process, {"source": source})
-        # The code's own time is the sandbox's to keep. This is for tests that an answer sends into a long loop.
+        # The sandbox times the model's code. This alarm stops tests that loop for long on a wrong answer.
         signal.signal(signal.SIGALRM, _raise_out_of_time)
         signal.setitimer(signal.ITIMER_REAL, seconds + 1)
         exec(compile(tests.source, "tests.py", "exec"), namespace)

@@ -67,7 +67,8 @@ def _parsed(field: str, source: Any) -> ast.Module:
 
 
 def _humaneval(row: dict[str, Any]) -> Assertions:
-    name, tree = row.get("entry_point"), _parsed("test", row["test"])
+    name = row.get("entry_point")
+    tree = _parsed("test", row["test"])
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"field 'entry_point': should be a function's name, not {excerpt(name)}")
     if not any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body):

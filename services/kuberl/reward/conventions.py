@@ -45,7 +45,8 @@ def _declares(function: UserFunction, names: Collection[str]) -> bool:
 
 
 def _call_singly(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> Any:
-    own, verls = {name: episode[name] for name in OWN_NAMES}, _for_verl(episode, task)
+    own = {name: episode[name] for name in OWN_NAMES}
+    verls = _for_verl(episode, task)
     if "solution_str" not in function.declared and (function.declared or not function.takes_any):
         return function(own | verls | handle)
     # One written for verl may have a parameter of its own with one of our names, and its default stands.
@@ -83,7 +84,8 @@ def _understand(result: Any, logged: dict[str, Any]) -> dict[str, Any]:
     if isinstance(result, Mapping) and "score" not in result:
         return {"error": f"returned a dict without 'score': {excerpt(result)}"}
     extras = {str(key): value for key, value in result.items()} if isinstance(result, Mapping) else {"score": result}
-    score, extras = extras.pop("score"), logged | extras
+    score = extras.pop("score")
+    extras = logged | extras
     if score is not None and usercode.number(score) is None:
         return {"error": f"returned {excerpt(score)}; a score is a finite number, or None if it does not apply"}
     measured = usercode.numbers_in(extras)

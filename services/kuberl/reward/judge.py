@@ -79,8 +79,8 @@ class _AskAgainError(Exception):
 
 
 @dataclass
-class _Line:
-    """The way to one judge."""
+class _Throttle:
+    """Limits the requests to one judge."""
 
     turns: asyncio.Semaphore
     closed_until: float = 0.0
@@ -89,7 +89,7 @@ class _Line:
 class Judges:
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
-        self._lines: dict[tuple[str, str, int], _Line] = {}
+        self._throttles: dict[tuple[str, str, int], _Throttle] = {}
 
     async def close(self) -> None:
         if self._session:
@@ -99,24 +99,24 @@ class Judges:
         """A judge's failure is never the model's, so it gives an error and never a 0."""
         judge = reward.judge
         assert judge
-        line = self._lines.setdefault(
-            (judge.url, judge.model, judge.concurrency), _Line(asyncio.Semaphore(judge.concurrency))
+        throttle = self._throttles.setdefault(
+            (judge.url, judge.model, judge.concurrency), _Throttle(asyncio.Semaphore(judge.concurrency))
         )
         asked = [{"role": "user", "content": question(judge.prompt, episode)}]
         body = {"model": judge.model, **reward.args, "messages": asked}
-        async with line.turns:
+        async with throttle.turns:
             for attempt in range(ATTEMPTS):
-                while (wait := line.closed_until - time.monotonic()) > 0:
+                while (wait := throttle.closed_until - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 try:
-                    return await self._ask(judge, line, body, reward.seconds)
+                    return await self._ask(judge, throttle, body, reward.seconds)
                 except (_AskAgainError, aiohttp.ClientError, TimeoutError) as error:
                     problem = str(error) or f"no answer in {reward.seconds:g} s"
-                if line.closed_until <= time.monotonic() and attempt + 1 < ATTEMPTS:
+                if throttle.closed_until <= time.monotonic() and attempt + 1 < ATTEMPTS:
                     await asyncio.sleep(random.uniform(0.5, 1) * 2**attempt)
         return {"error": f"failed {ATTEMPTS} times: {problem}"}
 
-    async def _ask(self, judge: Judge, line: _Line, body: dict[str, Any], seconds: float) -> dict[str, Any]:
+    async def _ask(self, judge: Judge, throttle: _Throttle, body: dict[str, Any], seconds: float) -> dict[str, Any]:
         self._session = self._session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), trust_env=True)
         url = judge.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         headers = {"Authorization": f"Bearer {os.environ[judge.api_key_env].strip()}"} if judge.api_key_env else {}
@@ -130,8 +130,8 @@ class Judges:
             said = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), 300)}"
             wait = retry_after(response.headers.get("Retry-After"), time.time())
         if (response.status in (408, 429) or response.status >= 500) and (wait or 0) <= LONGEST_WAIT:
-            # All wait, or the others would keep the limit in force.
-            line.closed_until = max(line.closed_until, time.monotonic() + (wait or 0))
+            # Pause all requests to this judge, or the others would keep hitting its rate limit.
+            throttle.closed_until = max(throttle.closed_until, time.monotonic() + (wait or 0))
             raise _AskAgainError(said)
         try:
             choice = json.loads(content)["choices"][0]

@@ -16,7 +16,8 @@ from kuberl.v1.reward_pb2_grpc import RewardServicer, add_RewardServicer_to_serv
 
 class RewardService(RewardServicer):
     def __init__(self, scorer: Scorer, identity: Path) -> None:
-        self._scorer, self._identity = scorer, str(identity)
+        self._scorer = scorer
+        self._identity = str(identity)
 
     async def Score(self, request: ScoreRequest, context: Context) -> Verdict:
         place = request.sandbox

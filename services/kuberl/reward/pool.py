@@ -90,7 +90,8 @@ class _Worker:
     async def ask(self, request: Mapping[str, Any], seconds: float, memory: int) -> dict[str, Any]:
         process = self._process
         assert process and process.stdin and process.stdout
-        deadline, ceiling = time.monotonic() + seconds, self._memory() + memory
+        deadline = time.monotonic() + seconds
+        ceiling = self._memory() + memory
         process.stdin.write(json.dumps(request).encode() + b"\n")
         waits = Waits()  # for a turn in the sandbox, which is not the grading's own time
         while True:

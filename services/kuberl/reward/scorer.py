@@ -17,7 +17,7 @@ from kuberl.v1.reward_pb2 import Verdict
 if TYPE_CHECKING:
     from kuberl.reward.classifier import Classifier
 
-# An error may be passing, as when a reward calls out over a network.
+# An error may be transient, as when a reward calls out over a network.
 ATTEMPTS = 2
 
 
@@ -47,7 +47,8 @@ class Scorer:
             for index, reward in enumerate(task.rewards)
             if reward.builtin or (reward.python and not builtins_only)
         }
-        self._pool, self._judges = Pool(rewards, workers), Judges()
+        self._pool = Pool(rewards, workers)
+        self._judges = Judges()
         self._classifiers: dict[str, Classifier] = {}  # tasks that name one model share it
         for place, task in () if builtins_only else self._tasks.values():
             for index, reward in enumerate(task.rewards):
@@ -111,7 +112,7 @@ class Scorer:
             return await self._classifiers[_model_key(reward)].grade(episode)
         request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode, "sandbox": sandbox}
         # The code reward keeps its own time, which leaves out the cost of reaching the sandbox.
-        seconds = self._seconds(reward) + 300 * (reward.builtin == "code")
+        seconds = self._seconds(reward) + (300 if reward.builtin == "code" else 0)
         for _ in range(ATTEMPTS):
             try:
                 result = await self._pool.grade(request, seconds)
@@ -129,7 +130,9 @@ def _model_key(reward: Reward) -> str:
 
 
 def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
-    verdict, details, applied = Verdict(status=Verdict.OK), dict[str, Any](), False
+    verdict = Verdict(status=Verdict.OK)
+    details = dict[str, Any]()
+    applied = False
     for reward, result in zip(rewards, results, strict=True):
         name = reward.score_name
         if "lost" in result:
@@ -137,7 +140,8 @@ def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
         if "error" in result:
             return Verdict(status=Verdict.ERROR, error=encodable(f"reward {name} {result['error']}"))
         if result.get("timeout"):
-            verdict.status, result = Verdict.TIMEOUT, {"score": 0.0, "numbers": {}, "details": {}}
+            verdict.status = Verdict.TIMEOUT
+            result = {"score": 0.0, "numbers": {}, "details": {}}
         if result["score"] is not None:
             applied = True
             verdict.scores[name] = result["score"]

@@ -68,7 +68,7 @@ def main() -> None:
         functions = {}
         for place, (reward, columns, has_sandbox) in json.loads(requests.readline()).items():
             function = functions[place] = _load(place, reward)
-            function.check([*conventions.names_for(function, columns), *["sandbox"] * has_sandbox], place)
+            function.check([*conventions.names_for(function, columns), *(["sandbox"] if has_sandbox else [])], place)
     except InputError as error:
         return reply({"error": str(error), "no_sandbox": isinstance(error, usercode.NoSandboxError)})
     reply({})

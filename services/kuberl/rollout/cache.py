@@ -38,7 +38,9 @@ class Cache:
 
     def begin_step(self, positions: Tensor) -> None:
         """Each of the first rows is about to get one token, at these positions."""
-        self._positions, self._length, self._masks = positions, int(positions.max()) + 1, {}
+        self._positions = positions
+        self._length = int(positions.max()) + 1
+        self._masks = {}
         self.reserve(len(positions), self._length)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

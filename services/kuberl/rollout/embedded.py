@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
-from kuberl.models.attention import Bundle, Layer, Packed
+from kuberl.models.attention import Layer, Packed, PrefixGroup
 from kuberl.models.forward import fuse_norms, hidden_states, logits
 from kuberl.rollout.cache import Cache, KeysValues
 from kuberl.rollout.engine import NewTokens
@@ -25,7 +25,8 @@ from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 
-MAX_ROWS, MAX_PREFILL_TOKENS = EMBEDDED_SEQUENCES, EMBEDDED_BATCHED_TOKENS
+MAX_ROWS = EMBEDDED_SEQUENCES
+MAX_PREFILL_TOKENS = EMBEDDED_BATCHED_TOKENS
 # A group's requests do not arrive at the same instant, so recent prompts are kept.
 MAX_PROMPT_TOKENS_KEPT = 4096
 
@@ -55,9 +56,11 @@ def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 class EmbeddedEngine:
     def __init__(self, model: PreTrainedModel, layout: Layout, cache_tokens: int = EMBEDDED_CACHE_TOKENS) -> None:
         """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to."""
-        self.capacity, self._cache_tokens = MAX_ROWS, cache_tokens
+        self.capacity = MAX_ROWS
+        self._cache_tokens = cache_tokens
         self.staging = torch.empty(layout.size, dtype=torch.uint8)
-        self._model, self._layout = model.requires_grad_(False), layout
+        self._model = model.requires_grad_(False)
+        self._layout = layout
         for layer in model.modules() if model.device.type == "cpu" else ():
             if type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
@@ -160,8 +163,9 @@ class EmbeddedEngine:
         return scores
 
     def _compute_prompts(self, prompts: list[tuple[int, ...]]) -> None:
-        device, lengths = self._model.device, [len(prompt) for prompt in prompts]
-        packed = Packed([Bundle(length) for length in lengths], device)
+        device = self._model.device
+        lengths = [len(prompt) for prompt in prompts]
+        packed = Packed([PrefixGroup(length) for length in lengths], device)
         kept: list[KeysValues] = [{} for _ in prompts]
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

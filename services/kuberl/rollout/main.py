@@ -17,9 +17,9 @@ from kuberl.memory.process import plan_here
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.models import loading, source
-from kuberl.rollout.choice import check_engine_args, choose_engine
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
+from kuberl.rollout.engine_selection import check_engine_args, choose_engine
 from kuberl.rollout.replica import RolloutService
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles

@@ -38,8 +38,11 @@ class RolloutService(RolloutServicer):
     def __init__(self, node: Node, engine: Engine, layout: Layout, vocabulary: int, folder: Path | None = None) -> None:
         """`folder` is where the storage transport leaves its files."""
         self._folder = folder
-        self._node, self._engine, self._layout, self._vocabulary = node, engine, layout, vocabulary
-        self._sampling: dict[asyncio.Task[None], None] = {}  # oldest first, which is how they go on
+        self._node = node
+        self._engine = engine
+        self._layout = layout
+        self._vocabulary = vocabulary
+        self._sampling: dict[asyncio.Task[None], None] = {}  # ordered, so the oldest resumes first
         self._unpaused = asyncio.Event()
         self._unpaused.set()
         self._receiving = asyncio.Lock()
@@ -78,7 +81,7 @@ class RolloutService(RolloutServicer):
             reply.cancel()
 
     async def _reply(self, request: GenerateRequest, unsent: deque[Chunk]) -> None:
-        """It goes on here after a swap. Sending every open reply back would stall the coordinator at each step."""
+        """Resumes by itself after a weight swap, since returning every open reply would stall the coordinator."""
         member = self._node.member
         while True:
             while not self._unpaused.is_set():
@@ -118,7 +121,8 @@ class RolloutService(RolloutServicer):
                 metrics.ROLLOUT_TOKENS().inc(len(token_ids))
                 # In the same chunk as its last token, so that no crash can come between them.
                 if (stops := token_ids[-1] in request.stop_token_ids) or not request.max_new_tokens:
-                    unsent[-1].finish, request.max_new_tokens = Chunk.STOP if stops else Chunk.LENGTH, 0
+                    unsent[-1].finish = Chunk.STOP if stops else Chunk.LENGTH
+                    request.max_new_tokens = 0
         if request.max_new_tokens:  # the engine's own limit on a sequence
             unsent.append(Chunk(version=version, finish=Chunk.LENGTH))
 
@@ -163,7 +167,8 @@ class RolloutService(RolloutServicer):
             raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "this replica has no run folder to read from")
         # A frame at a time, so that a call that is given up does not go on writing under the next.
         with source:
-            found, ranges = read_frames(source), []
+            found = read_frames(source)
+            ranges = []
             while frame := await asyncio.to_thread(next, found, None) if header.file else next(found, None):
                 ranges.append(place(frame, staging, base))
                 await asyncio.sleep(0)

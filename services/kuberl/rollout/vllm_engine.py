@@ -58,13 +58,15 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        prompt, first = {"type": "token", "prompt_token_ids": list(request.token_ids)}, True
+        prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
+        first = True
         try:
             async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
                 async for output in outputs:
                     if first:
                         metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
-                    first, new = False, output.outputs[0]
+                    first = False
+                    new = output.outputs[0]
                     pairs = zip(new.token_ids, new.logprobs or (), strict=True)
                     yield NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
         except EngineDeadError:

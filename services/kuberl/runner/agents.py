@@ -40,7 +40,10 @@ class _Thread:
 
 class AgentEpisode:
     def __init__(self, state: EpisodeState, chat: Chat, task: Task, clock: Clock) -> None:
-        self._state, self._chat, self._task, self._clock = state, chat, task, clock
+        self._state = state
+        self._chat = chat
+        self._task = task
+        self._clock = clock
         self._idle: list[_Thread] = []
         self._calls: set[asyncio.Task[Any]] = set()
         self._replies = itertools.count(1)
@@ -52,7 +55,8 @@ class AgentEpisode:
         self, messages: list[Message], tools: Sequence[ToolSchema], stop: Sequence[str], *, parse: bool
     ) -> Completion:
         """Raises LimitError, TemplateError or EpisodeError."""
-        state, task = self._state, asyncio.current_task()
+        state = self._state
+        task = asyncio.current_task()
         self._check_turns()
         thread = self._thread_for(messages, tools)
         assert task
@@ -111,7 +115,8 @@ class AgentEpisode:
             raise self._limit("max_turns", f"the episode has had its {self._task.max_turns} turns (maxTurns)")
 
     def _limit(self, ending: Ending, message: str) -> LimitError:
-        self.ending, self.refused = ending, True
+        self.ending = ending
+        self.refused = True
         return LimitError(message)
 
     def _thread_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Thread | None:

@@ -121,7 +121,8 @@ def _understood(body: Any) -> tuple[list[Message], list[dict[str, Any]], list[st
         raise ValueError("messages: should be a list of at least one message")
     if body.get("n") not in (None, 1):
         raise ValueError("n: must be 1; make a call for each reply")
-    tools, stop = body.get("tools") or [], body.get("stop") or []
+    tools = body.get("tools") or []
+    stop = body.get("stop") or []
     if not isinstance(tools, list) or not all(
         isinstance(tool, dict) and isinstance(tool.get("function"), dict) for tool in tools
     ):

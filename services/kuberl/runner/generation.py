@@ -39,12 +39,14 @@ class Decoding:
 
 class Generator:
     def __init__(self, router: Router, chat: Chat) -> None:
-        self._router, self._chat = router, chat
+        self._router = router
+        self._chat = chat
         self._streams = 0
 
     async def reply(self, tokens: SampleBuilder, decoding: Decoding, route: Route, seed: str) -> Ending:
         """Adds the reply to `tokens`. Raises PeerError if replicas keep refusing it."""
-        start, errors = len(tokens.token_ids), 0
+        start = len(tokens.token_ids)
+        errors = 0
         while True:
             sampled = len(tokens.token_ids) - start
             request = GenerateRequest(

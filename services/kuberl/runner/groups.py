@@ -153,7 +153,8 @@ class GroupRunner:
             if not task.interacts:
                 ending = await run_turns(state, self._chat, source, row, None)
             else:
-                facts, number = json.dumps(row.for_user_code()), xxhash.xxh32_intdigest(seed.encode()) >> 1
+                facts = json.dumps(row.for_user_code())
+                number = xxhash.xxh32_intdigest(seed.encode()) >> 1
                 opening = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
                 with state.during("environment"):
                     async with Session.open(self.routers["environment"], opening, task.timeout_seconds) as session:
@@ -203,7 +204,8 @@ class GroupRunner:
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )
         # The service keeps each grading's own limit. This allows for all that may be queued ahead.
-        seconds, errors = 3600 + CAPACITY["reward"] * sum(reward.seconds for reward in task.rewards), 0
+        seconds = 3600 + CAPACITY["reward"] * sum(reward.seconds for reward in task.rewards)
+        errors = 0
         while True:
             try:
                 async with self.routers["reward"].lease(Route()) as link:

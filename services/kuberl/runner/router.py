@@ -98,7 +98,7 @@ class Router:
                 self._dispatch()
 
     def _dispatch(self) -> None:
-        # Strictly in order. One that waits for newer weights holds up the rest only until a replica has loaded them.
+        # First in, first out. A request that needs newer weights blocks the rest until a replica has them.
         while self._waiting:
             route, granted = self._waiting[0]
             if not granted.cancelled():

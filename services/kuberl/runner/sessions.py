@@ -24,8 +24,9 @@ class Clock:
     """Runs only while users' code has the episode, so neither a busy service nor an outage can time it out."""
 
     def __init__(self, seconds: float, delay: Callable[[], Awaitable[float]]) -> None:
-        """`delay` says for how much of that time the episode was only held up by others."""
-        self._seconds, self._delay = seconds, delay
+        """`delay` returns the seconds that the episode spent waiting for other episodes, which do not count."""
+        self._seconds = seconds
+        self._delay = delay
         self._used = self._excused = 0.0
         self._pauses = 0
 
@@ -64,7 +65,9 @@ class Session:
     """Its calls raise PeerError if the service fails, EpisodeError if the user's code does, and TimeoutError."""
 
     def __init__(self, link: Link, lease: str, seconds: float) -> None:
-        self._link, self._lease, self._stub = link, lease, EnvironmentStub(link.channel)
+        self._link = link
+        self._lease = lease
+        self._stub = EnvironmentStub(link.channel)
         self.clock = Clock(seconds, self._delay)
         self.first_observation = ""
 
@@ -75,7 +78,7 @@ class Session:
             session = cls(link, lease.id, seconds)
             request.lease.CopyFrom(lease)
             try:
-                # With time of its own: the model has done nothing yet, so this is never held against it.
+                # The reset has its own time limit. The model has not acted yet, so a slow reset is an error.
                 async with asyncio.timeout(max(seconds, 60)):
                     session.first_observation = (await session._call(session._stub.Open, request)).observation
             except TimeoutError:

@@ -93,7 +93,8 @@ class EpisodeState:
         max_turns: float = math.inf,
     ) -> Ending | None:
         """Shows the model the continuation, and samples its reply. None, with nothing changed, if there is no room."""
-        limits, cost = self._decoding, continuation.cost if continuation else 0
+        limits = self._decoding
+        cost = continuation.cost if continuation else 0
         length = conversation.length_after(continuation) if continuation else len(conversation.tokens.token_ids)
         room = min(limits.max_new_tokens, limits.context - length if limits.context else limits.max_new_tokens)
         if most := limits.max_response_tokens:
@@ -127,7 +128,8 @@ class EpisodeState:
             self.used += len(conversation.reply_ids) - room
             self._changes.notify()
         # Later turns share a prefix with this episode alone, so it gets its own copy of the route.
-        self._route, self.last_reply = dataclasses.replace(self._route), conversation.reply_ids
+        self._route = dataclasses.replace(self._route)
+        self.last_reply = conversation.reply_ids
         return ending
 
     def credit(self, name: str, outcome: Outcome) -> None:
@@ -137,5 +139,5 @@ class EpisodeState:
 
     def sequences(self) -> list[Sample]:
         """At least one, so that even an episode that failed at once has a row in the journal."""
-        built = [log.build() for conversation in self._conversations for log in conversation.logs]
+        built = [each.build() for conversation in self._conversations for each in conversation.samples]
         return [each for each in built if each.trained_tokens] or built[:1] or [SampleBuilder().build()]

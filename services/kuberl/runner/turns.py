@@ -18,9 +18,11 @@ MAX_CALLS = 32  # in one reply
 
 async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Row, session: Session | None) -> Ending:
     """`session` is None for a task of one turn."""
-    task, continuation = source.task, None
+    task = source.task
+    continuation = None
     opening = [{"role": "user", "content": session.first_observation}] if session and session.first_observation else []
-    observations, state.given = [*row.messages, *opening], len(row.messages) + len(opening)
+    observations = [*row.messages, *opening]
+    state.given = len(row.messages) + len(opening)
 
     def begin() -> Conversation:
         shown = [*map(chat.guarded, row.messages), *(chat.guarded(message, observed=True) for message in opening)]

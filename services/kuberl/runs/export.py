@@ -47,11 +47,13 @@ def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
 
 
 def _parts(built: PreTrainedModel) -> Iterator[list[str]]:
-    names, count = list[str](), 0
+    names = list[str]()
+    count = 0
     for name, parameter in built.named_parameters():
         if names and count + parameter.numel() > FILE_PARAMETERS:
             yield names
-            names, count = [], 0
+            names = []
+            count = 0
         names.append(name)
         count += parameter.numel()
     yield names
@@ -62,7 +64,8 @@ def _weights(
 ) -> dict[str, Tensor]:
     if saved and not model.lora:
         return _read(saved, {name: torch.empty(built.get_parameter(name).shape, dtype=dtype) for name in names})
-    stored, adapters = StoredWeights(model, built), {}
+    stored = StoredWeights(model, built)
+    adapters = {}
     if saved and model.lora:
         adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
         adapters = _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
@@ -84,7 +87,8 @@ def _describe(model: Model, built: PreTrainedModel, dtype: str, folder: Path) ->
     generation.eos_token_id = Chat(model).stop_token_ids
     generation.to_json_file(folder / "generation_config.json")
     load_tokenizer(model).save_pretrained(folder)
-    built.config.dtype, built.config.architectures = dtype, [type(built).__name__]
+    built.config.dtype = dtype
+    built.config.architectures = [type(built).__name__]
     if built.is_remote_code():
         custom_object_save(built, folder, config=built.config)  # type: ignore[arg-type]
     built.config.save_pretrained(folder)

@@ -18,7 +18,7 @@ _BLOCK = 16 << 20
 def locate(place: str | Path, *, patient: bool = False) -> Path:
     """A path, or for a URI an object with the methods of one that reading needs.
 
-    Its calls sit out an outage of some minutes. Only if `patient` does this first one.
+    Later calls retry through an outage of some minutes. This first call does so only if `patient`.
     """
     if "://" not in str(place):
         return Path(place)

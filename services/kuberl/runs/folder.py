@@ -35,7 +35,8 @@ class RunState:
 class RunFolder:
     def __init__(self, path: Path, neighbours: Path | None = None) -> None:
         """`neighbours` is where a run that `model.from` gives by name is, if not beside this one."""
-        self.path, self.neighbours = path, neighbours or path.parent
+        self.path = path
+        self.neighbours = neighbours or path.parent
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "evaluations.jsonl"
         self.journal = path / "journal"
@@ -44,11 +45,14 @@ class RunFolder:
         self.base = path / "base"
         self.weights = path / "weights"
         self.tokenizer = path / "tokenizer.json"
-        self.tensorboard, self.wandb_id = path / "tensorboard", path / "wandb-id"
+        self.tensorboard = path / "tensorboard"
+        self.wandb_id = path / "wandb-id"
         # Where `kuberl run` keeps what only this machine needs: its lock, logs and list of processes.
         self.local = Path("runs", re.sub(r"[^\w.]+", "-", str(path))) if files.is_remote(path) else path
-        self.scale_request, self.scale_refusal = self.local / ".scale", self.local / ".scale-refused"
-        self.logs, self.live = self.local / "logs", self.local / ".live.json"
+        self.scale_request = self.local / ".scale"
+        self.scale_refusal = self.local / ".scale-refused"
+        self.logs = self.local / "logs"
+        self.live = self.local / ".live.json"
         self._state = path / "run.json"
         self._job = path / "job.yaml"
 
@@ -97,12 +101,13 @@ class RunFolder:
         return max(self.journalled_steps(), default=0)
 
     def check_continuation(self, job: RLJob, manifest_folder: Path) -> None:
-        """Raises unless `job` may go on from what is here. A run that has journalled nothing binds nobody."""
+        """Raises unless `job` may go on from what is here. A run with no journalled step accepts any job."""
         if not self.exists():
             if self.path.is_file() or any(path.name not in (".lock", "lost+found") for path in self.path.glob("*")):
                 raise InputError(f"{self.path}: holds something other than a run; choose another folder")
             return
-        state, last = self.state(), self.last_step()
+        state = self.state()
+        last = self.last_step()
         if not last:
             return
         moved = (state.manifest_folder, str(manifest_folder))

@@ -15,7 +15,8 @@ Line = dict[str, Any]
 
 class LineReader:
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
 
     def read_new(self) -> list[Line]:
         new = whole(files.read_from(self._path, self._offset))
@@ -36,7 +37,8 @@ class LineWriter:
     """
 
     def __init__(self, path: Path, fence: Callable[[], None]) -> None:
-        self._path, self._fence = path, fence
+        self._path = path
+        self._fence = fence
         content = whole(files.read_from(path, 0))
         self._content = content if files.is_remote(path) else b""
         if path.exists():

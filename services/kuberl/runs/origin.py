@@ -56,7 +56,7 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
 
 
 def _model_of(source: RunFolder, ours: Model, *, weights: bool) -> Model:
-    """With `weights`, as it was before that run. What its final model has is preferred to files that may be gone."""
+    """The model of `source`: with `weights`, its first one. Files come from its export where possible."""
     theirs = source.job().spec.model
     try:
         if (source.model / "config.json").exists():
@@ -78,7 +78,8 @@ def _find(spec: JobSpec, run: RunFolder) -> tuple[RunFolder, Saved]:
     assert origin
     try:
         source = RunFolder(run.neighbours / origin.run) if origin.is_name else RunFolder.at(origin.run)
-        theirs, saved = source.job().spec, checkpoints.choose(source, origin.step)
+        theirs = source.job().spec
+        saved = checkpoints.choose(source, origin.step)
     except InputError as error:
         raise InputError(f"spec.model.from: {error}") from None
     if origin.restore == "all":

@@ -42,7 +42,8 @@ _FCNTL = (*range(8), 1030, 1032)
 _IOCTL = (0x5401, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
 # Every CLONE_NEW*, CLONE_PARENT and CLONE_PTRACE.
 _ODD_CLONES = 0x7E020000 | 0x8000 | 0x2000
-_SECCOMP_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_SECCOMP_SET_MODE_FILTER = 1
+_NEW_LISTENER = 8
 
 
 class _Program(ctypes.Structure):
@@ -85,7 +86,9 @@ class Confinement:
 
 
 def _compile(*, signals: bool) -> bytes:
-    rules, allow, arg = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS)), seccomp.ALLOW, seccomp.Arg
+    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS))
+    allow = seccomp.ALLOW
+    arg = seccomp.Arg
     for action, names in (
         (allow, _ALLOWED),
         (seccomp.ERRNO(0), _IGNORED),

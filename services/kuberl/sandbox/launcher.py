@@ -27,7 +27,9 @@ from kuberl.sandbox import usage
 
 _WATCH_SECONDS = 0.05
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_NOTIFICATION_RECEIVE, _NOTIFICATION_SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_NOTIFICATION_RECEIVE = 0xC0502100
+_NOTIFICATION_SEND = 0xC0182101
+_CONTINUE = 1
 _libc = ctypes.CDLL(None)
 
 # Confines the calling process to a folder, and returns the descriptor on which its forks are asked for.
@@ -45,7 +47,8 @@ class Execution(NamedTuple):
 
 
 def main() -> None:
-    root, channel = sys.argv[1], socket.socket(fileno=os.dup(0))
+    root = sys.argv[1]
+    channel = socket.socket(fileno=os.dup(0))
     confine = None
     if sys.argv[2] == "confined":
         try:
@@ -153,7 +156,9 @@ def _watch(
     execution: Execution, child: int, service: int, exits: int, forks: list[int], deadline: float
 ) -> tuple[int, str]:
     """The command's exit code, and the limit that ended it, if any."""
-    killed, has_forked, next_look = -signal.SIGKILL, not forks, time.monotonic() + _WATCH_SECONDS
+    killed = -signal.SIGKILL
+    has_forked = not forks
+    next_look = time.monotonic() + _WATCH_SECONDS
     waiting = select.poll()
     for descriptor in (service, exits, *forks):
         waiting.register(descriptor, select.POLLIN)

@@ -31,14 +31,15 @@ _WITH_PATH = 'export PATH=$1:/usr/bin:/bin; command=$2; shift 2; eval "$command"
 class _Folder:
     path: str
     limits: Limits
-    # So that one episode's calls cannot take every turn.
+    # Limits one episode's concurrent commands, so that it cannot starve the others.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class SandboxService(SandboxServicer):
     def __init__(self, runner: Runner, at_once: int) -> None:
-        self._runner, self._turns = runner, asyncio.Semaphore(at_once)
+        self._runner = runner
+        self._turns = asyncio.Semaphore(at_once)
         self.leases = Leases[_Folder](self._free)
         metrics.SANDBOX_FOLDERS().set_function(lambda: len(self.leases))
 
@@ -97,7 +98,7 @@ class SandboxService(SandboxServicer):
 
     @asynccontextmanager
     async def _turn(self, output: asyncio.Queue[OutputPart | None]) -> AsyncIterator[None]:
-        """The caller is told of a wait, so that it is not held against the model."""
+        """Tells the caller of a wait, so that the wait does not count against the episode's time."""
         if waits := self._turns.locked():
             output.put_nowait(OutputPart(waiting=True))
         async with self._turns:

@@ -84,7 +84,8 @@ class Runner:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         try:
             writer.write(pickle.dumps(tuple(execution)))
-            room, open_pipes = most_output, 2
+            room = most_output
+            open_pipes = 2
             while open_pipes and room >= 0:
                 if (part := await parts.get()) is None:
                     open_pipes -= 1
@@ -97,7 +98,7 @@ class Runner:
             if isinstance(result, str):
                 raise SetupError(result)
             code, limit, seconds = result
-            yield OutputPart(exit=Exit(code=code, limit=limit or "outputBytes" * (room < 0), seconds=seconds))
+            yield OutputPart(exit=Exit(code=code, limit=limit or ("outputBytes" if room < 0 else ""), seconds=seconds))
         finally:
             for task in tasks:
                 task.cancel()
@@ -111,7 +112,8 @@ class Runner:
 
 
 async def _ready(descriptor: int, *, writing: bool) -> None:
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    event = asyncio.Event()
     (loop.add_writer if writing else loop.add_reader)(descriptor, event.set)
     try:
         await event.wait()

@@ -37,7 +37,9 @@ def status(pid: int, *names: str) -> int:
 
 def overfills(folder: str, processes: Iterable[int], limit: int) -> bool:
     """Counts files that were deleted but are still open. A folder that cannot be read through is taken for full."""
-    used, folders, unlinked = 0, [folder], {}
+    used = 0
+    folders = [folder]
+    unlinked = {}
     for pid in processes:
         with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
             for descriptor in descriptors:

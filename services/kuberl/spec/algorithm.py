@@ -141,7 +141,8 @@ class Algorithm(Section):
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
-        preset, reason = PRESETS[self.name], f"with {self.name}"
+        preset = PRESETS[self.name]
+        reason = f"with {self.name}"
         if self.supervised:
             unused = "group_size max_staleness behavior_weight_cap filter_groups overlong_buffer advantage"
             for field in unused.split():
@@ -152,8 +153,8 @@ class Algorithm(Section):
                 if self.supervised or (field == "dual_clip" and preset.loss != "ppo"):
                     raise FieldError((self.key(field),), f"has no effect {reason}; remove it")
                 if self.mini_batches == 1:
-                    cure = "where the ratio is always 1; raise miniBatches, or remove it"
-                    raise FieldError((self.key(field),), f"has no effect with one mini-batch, {cure}")
+                    fix = "where the ratio is always 1; raise miniBatches, or remove it"
+                    raise FieldError((self.key(field),), f"has no effect with one mini-batch, {fix}")
         compares = self.filters or (preset.advantage not in ("", "plain") and not self.advantage)
         if self.group_size == 1 and compares:
             raise FieldError(("groupSize",), "must be at least 2, since a group's episodes are compared")

@@ -266,7 +266,8 @@ class JobSpec(Section):
                 raise FieldError((*path, "rewards"), "every weight is 0, so there is nothing to learn")
 
     def _check_algorithm(self) -> None:
-        algorithm, longest = self.algorithm, self.sampling.longest_response
+        algorithm = self.algorithm
+        longest = self.sampling.longest_response
         if algorithm.supervised:
             self.sampling.refuse("temperature", "with sft; an evaluation has its own", ("sampling",))
             if not self.evaluation:
@@ -278,7 +279,8 @@ class JobSpec(Section):
                 for field in ("stop", "max_new_tokens", "max_response_tokens")[: 1 if divides else None]:
                     self.sampling.refuse(field, reason, ("sampling",))
             self.rollout.refuse("autoscale", "with sft, where the trainer never waits for episodes", ("rollout",))
-        buffer, several_turns = algorithm.overlong_buffer, any(task.interacts for task in self.tasks)
+        buffer = algorithm.overlong_buffer
+        several_turns = any(task.interacts for task in self.tasks)
         if several_turns and not self.sampling.max_response_tokens and buffer and buffer.penalty:
             raise FieldError(("sampling", "maxResponseTokens"), "is required: the overlong buffer counts back from it")
         if buffer and (buffer.length or 0) > longest:

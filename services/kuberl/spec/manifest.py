@@ -76,7 +76,8 @@ def dump(job: RLJob) -> str:
 
 
 def _explain(error: ErrorDetails) -> tuple[Location, str]:
-    location, value = error["loc"], error["input"]
+    location = error["loc"]
+    value = error["input"]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         return (*location, *cause.path), str(cause)
@@ -84,7 +85,7 @@ def _explain(error: ErrorDetails) -> tuple[Location, str]:
         return location, str(cause)
     match error["type"]:
         case "extra_forbidden":
-            return location, f"unknown key; {_cure_for_key(location)}"
+            return location, f"unknown key; {_fix_for_key(location)}"
         case "missing":
             return location, "is required"
         case "model_type":
@@ -98,13 +99,14 @@ def _explain(error: ErrorDetails) -> tuple[Location, str]:
     return location, f"{error['msg'].removeprefix('Input ')}, not {excerpt(value)}"
 
 
-def _cure_for_key(location: Location) -> str:
-    key, parent = str(location[-1]), tuple(part for part in location[:-1] if isinstance(part, str))
+def _fix_for_key(location: Location) -> str:
+    key = str(location[-1])
+    parent = tuple(part for part in location[:-1] if isinstance(part, str))
     paths = list(_paths(RLJob))
-    cure = suggest(key, [path[-1] for path in paths if path[:-1] == parent])
+    fix = suggest(key, [path[-1] for path in paths if path[:-1] == parent])
     elsewhere = [".".join(path[:-1]) for path in paths if path[-1] == key and len(path) > 1]
     misplaced = elsewhere and (*parent, f"{key}s") not in paths
-    return f"it belongs under {' or '.join(elsewhere[:3])}" if misplaced else cure
+    return f"it belongs under {' or '.join(elsewhere[:3])}" if misplaced else fix
 
 
 def _paths(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -27,7 +27,8 @@ def workloads(spec: JobSpec, mode: Mode = "train") -> list[Workload]:
         Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
         *([Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus)] if spec.generates else []),
     ]
-    scores, sandbox = any(task.rewards for _, task, _ in spec.all_tasks()), spec.sandbox_in_use
+    scores = any(task.rewards for _, task, _ in spec.all_tasks())
+    sandbox = spec.sandbox_in_use
     every = [
         Workload("coordinator", spec.coordinator),
         *([] if mode == "evaluate" else training),

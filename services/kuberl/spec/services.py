@@ -145,8 +145,8 @@ class Rollout(ReplicatedRole):
             if self.gpus > 1:
                 raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
         for key in self.engine_args.keys() & RESERVED_ENGINE_ARGS.keys():
-            cure = f"use {RESERVED_ENGINE_ARGS[key]}" if RESERVED_ENGINE_ARGS[key] else "remove it"
-            raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {cure}")
+            fix = f"use {RESERVED_ENGINE_ARGS[key]}" if RESERVED_ENGINE_ARGS[key] else "remove it"
+            raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {fix}")
         return self
 
 

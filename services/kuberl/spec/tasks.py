@@ -160,14 +160,15 @@ class Reward(Section):
 def _check_pattern(args: dict[str, JsonValue]) -> None:
     for key in args.keys() - {"pattern"}:
         raise FieldError(("args", key), f"unknown key; {suggest(key, ['pattern'])}")
-    pattern, path = args.get("pattern"), ("args", "pattern")
+    pattern = args.get("pattern")
+    path = ("args", "pattern")
     if not isinstance(pattern, str) or not pattern:
         raise FieldError(path, "regex needs a pattern, as text")
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise FieldError(path, f"not a regular expression: {error}") from None
-    # Guessing either way would silently reward wrong answers, or never reward right ones.
+    # With an unnamed group it is unclear whether to compare it with the label, and a wrong guess is silent.
     if compiled.groups and "answer" not in compiled.groupindex:
         raise FieldError(path, "write (?P<answer>...) for the group to compare with the label, or (?:...) for none")
 

@@ -22,7 +22,11 @@ class Metric:
         *labels: str,
         buckets: Sequence[float] = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
     ) -> None:
-        self.kind, self.name, self.meaning, self.labels, self._buckets = kind, name, meaning, labels, buckets
+        self.kind = kind
+        self.name = name
+        self.meaning = meaning
+        self.labels = labels
+        self._buckets = buckets
         self._family: Any = None
         self._series: dict[tuple[str, ...], Any] = {}
         self.ALL.append(self)

@@ -32,7 +32,7 @@ class _Json(logging.Formatter):
 
 
 def configure(package: str, *, as_json: bool) -> None:
-    """Other packages are heard from only when they warn."""
+    """Other packages log only warnings and errors."""
     (handler := logging.StreamHandler()).setFormatter(_Json() if as_json else _Plain())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)

@@ -45,13 +45,13 @@ class Gang:
         return await asyncio.wrap_future(self._thread.submit(function, *args))
 
     async def form(self, node: Node, run: RunFolder) -> None:
-        """Rank 0 claims the gang's incarnation and hosts the meeting; the coordinator tells the others where."""
+        """Rank 0 claims the gang's incarnation and hosts the rendezvous. The coordinator passes on its address."""
 
         def hosts() -> list[str]:
             return [peer.rendezvous for peer in node.peers if peer.gang == self.rank.gang and peer.rendezvous]
 
         node.member.gang = self.rank.gang
-        # The coordinator opens the run folder before it answers, and takes any other for someone else's.
+        # Wait for the coordinator to create the run folder. It would refuse one that already had files in it.
         while not await node.announce():
             await asyncio.sleep(0.2)
         if self.leads:

@@ -41,7 +41,8 @@ class Head:
         rows = max(1, CHUNK_LOGITS * (4 if self.compiles else 1) // model.config.vocab_size)
         if len(targets) <= rows:
             return from_hidden(hidden, targets)
-        count, results = -(-len(targets) // rows), []
+        count = -(-len(targets) // rows)
+        results = []
         for states, chosen in zip(hidden.chunk(count), targets.chunk(count), strict=True):
             if self.recomputes:
                 results.append(checkpoint(from_hidden, states, chosen, use_reentrant=False))

@@ -34,8 +34,8 @@ Watcher = Callable[[MicroBatch], None]
 
 
 @dataclass
-class Known:
-    """What is worked out before a step's first update. Each has an entry for every trained token of the step."""
+class Precomputed:
+    """Tensors computed before a step's first update. Each has an entry for every trained token of the step."""
 
     proximal: Tensor | None = None
     reference: Tensor | None = None
@@ -46,7 +46,9 @@ class Known:
 
 class Learner:
     def __init__(self, spec: JobSpec, device: torch.device, planned: TrainerSettings | None = None) -> None:
-        self._spec, self._device, self._ranks = spec, device, dist.get_world_size()
+        self._spec = spec
+        self._device = device
+        self._ranks = dist.get_world_size()
         self.planned = planned or TrainerSettings.unplanned(spec)
         self._builder = networks.Builder(spec, self.planned, init_device_mesh(device.type, (self._ranks,)), device)
         self._watcher: Watcher | None = None
@@ -58,25 +60,27 @@ class Learner:
 
     def step(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
         self._watcher = before_each
-        known, by_update = self._prepare(share, settings), defaultdict(list)
+        precomputed = self._prepare(share, settings)
+        by_update = defaultdict(list)
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
         for index, update in enumerate(share.updates):
             if self._critic_optimiser:
-                by_update["value_loss"].append(self._critic_backward(update, known))
+                by_update["value_loss"].append(self._critic_backward(update, precomputed))
                 norm = self._critic_optimiser.step(settings.critic_learning_rate, settings)
                 by_update["critic_grad_norm"].append(norm)
-            sums += self._policy_backward(update, known, settings, first=index == 0)
+            sums += self._policy_backward(update, precomputed, settings, first=index == 0)
             if not settings.critic_only:
                 by_update["grad_norm"].append(self.optimiser.step(settings.learning_rate, settings))
         dist.all_reduce(sums)
         metrics = {"grad_norm": 0.0} | {name: statistics.fmean(values) for name, values in by_update.items()}
-        if known.values is not None:
-            metrics["value_mean"] = known.values.mean().item()
+        if precomputed.values is not None:
+            metrics["value_mean"] = precomputed.values.mean().item()
         return metrics | _means(dict(zip(SUMS, sums.tolist(), strict=True)), len(share.updates), settings)
 
     @torch.no_grad()
-    def _prepare(self, share: Share, settings: StepSettings) -> Known:
-        known, every = Known(), [batch for update in share.updates for batch in update]
+    def _prepare(self, share: Share, settings: StepSettings) -> Precomputed:
+        precomputed = Precomputed()
+        every = [batch for update in share.updates for batch in update]
 
         def gather(network: networks.Network, batches: Sequence[MicroBatch]) -> Tensor:
             found = torch.zeros(int(share.episode_tokens.sum()), device=self._device)
@@ -89,20 +93,24 @@ class Learner:
 
         # The first update's policy is still the proximal one, and needs no pass of its own.
         if later := [batch for update in share.updates[1:] for batch in update]:
-            known.proximal = gather(self._policy, later)
+            precomputed.proximal = gather(self._policy, later)
         if settings.kl_coefficient:
             with lora.disabled(self._policy) if self._spec.model.lora else contextlib.nullcontext():
-                known.reference = gather(self._policy if self._spec.model.lora else self._reference, every)
+                precomputed.reference = gather(self._policy if self._spec.model.lora else self._reference, every)
         if self._critic and every:
             # An episode's sequences may be on several ranks.
             dist.all_reduce(values := gather(self._critic, every))
-            rewards, lengths = self._tensor(share.rewards), self._tensor(share.episode_tokens)
+            rewards = self._tensor(share.rewards)
+            lengths = self._tensor(share.episode_tokens)
             raw = advantages.gae(values.double(), rewards, lengths, settings.gamma, settings.gae_lambda)
-            known.values, known.returns = values, (raw + values).float()
-            known.advantages = advantages.whitened(raw, torch.ones_like(raw)).float()
-        return known
+            precomputed.values = values
+            precomputed.returns = (raw + values).float()
+            precomputed.advantages = advantages.whitened(raw, torch.ones_like(raw)).float()
+        return precomputed
 
-    def _policy_backward(self, update: list[MicroBatch], known: Known, settings: StepSettings, first: bool) -> Tensor:
+    def _policy_backward(
+        self, update: list[MicroBatch], precomputed: Precomputed, settings: StepSettings, first: bool
+    ) -> Tensor:
         function = functions.loss_of(self._spec.algorithm, settings.loss)
         total = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
         for batch in self._watched(update):
@@ -116,10 +124,12 @@ class Learner:
                 tokens = Tokens(
                     logprobs=logprobs,
                     entropy=entropy,
-                    proximal_logprobs=logprobs.detach() if first or known.proximal is None else known.proximal[places],
+                    proximal_logprobs=logprobs.detach()
+                    if first or precomputed.proximal is None
+                    else precomputed.proximal[places],
                     sampler_logprobs=columns.pop("logprobs"),
-                    reference_logprobs=None if known.reference is None else known.reference[places],
-                    advantages=advantages if known.advantages is None else known.advantages[places],
+                    reference_logprobs=None if precomputed.reference is None else precomputed.reference[places],
+                    advantages=advantages if precomputed.advantages is None else precomputed.advantages[places],
                     sequences=columns.pop("sequences"),
                     weights=columns.pop("weights"),
                     fresh=columns.pop("fresh"),
@@ -132,12 +142,12 @@ class Learner:
         self._policy.release()
         return total
 
-    def _critic_backward(self, update: list[MicroBatch], known: Known) -> float:
-        assert self._critic and known.values is not None and known.returns is not None
+    def _critic_backward(self, update: list[MicroBatch], precomputed: Precomputed) -> float:
+        assert self._critic and precomputed.values is not None and precomputed.returns is not None
         total = torch.zeros((), device=self._device)
         for batch in self._watched(update):
             places = self._tensor(batch.columns["places"])
-            errors = losses.value_loss(self._values(batch), known.values[places], known.returns[places])
+            errors = losses.value_loss(self._values(batch), precomputed.values[places], precomputed.returns[places])
             loss = (errors * self._tensor(batch.columns["weights"])).sum()
             self._backward(self._critic, loss, last=batch is update[-1])
             total += loss.detach()
@@ -157,12 +167,12 @@ class Learner:
     def _logprobs(self, policy: networks.Network, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor]:
         token_ids, sources, targets = map(self._tensor, (batch.token_ids, batch.sources, batch.targets))
         bonus = bool(settings.entropy_coefficient)
-        logprobs, entropy = policy(token_ids, batch.bundles, sources, targets, settings.temperature, bonus)
+        logprobs, entropy = policy(token_ids, batch.groups, sources, targets, settings.temperature, bonus)
         return logprobs, entropy
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic
-        values: Tensor = self._critic(self._tensor(batch.token_ids), batch.bundles, self._tensor(batch.sources))
+        values: Tensor = self._critic(self._tensor(batch.token_ids), batch.groups, self._tensor(batch.sources))
         return values
 
     def _watched(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
@@ -182,7 +192,8 @@ class Learner:
     @torch.no_grad()
     def shards(self) -> Iterator[tuple[int, Tensor]]:
         """This rank's as they are served: bytes, which may be the live weights' own, each with its offset."""
-        model, settings = self._policy.model, self._spec.model.lora
+        model = self._policy.model
+        settings = self._spec.model.lora
         parameters = {lora.own_name(name): parameter for name, parameter in model.named_parameters()}
 
         def adapter(name: str) -> Tensor | None:
@@ -190,7 +201,8 @@ class Learner:
             return None if found is None else found.to(self._device).full_tensor()
 
         for name, shape, start, end in self.layout.ranges():
-            part, first = networks.local(parameters[name]), networks.first_row(parameters[name])
+            part = networks.local(parameters[name])
+            first = networks.first_row(parameters[name])
             if settings:
                 part = lora.merged(model, name, part, adapter, settings.scale, first)
             if part.numel():

@@ -1,4 +1,4 @@
-"""A trainer rank. Rank 0 asks the coordinator for an order, and all ranks carry it out."""
+"""A trainer rank. Rank 0 asks the coordinator for a command, and all ranks carry it out."""
 
 import asyncio
 import dataclasses
@@ -35,14 +35,14 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 
 log = logging.getLogger(__name__)
 
-ORDER_SECONDS = 600
+COMMAND_SECONDS = 600
 # Within a pod's default grace period.
 STOP_SECONDS = 25
 
 
 @dataclass(frozen=True)
-class Instruction:
-    """An order as one rank gets it."""
+class Command:
+    """The coordinator's command, with this rank's share of the batch."""
 
     id: str
     order: Order
@@ -51,7 +51,11 @@ class Instruction:
 
 class Trainer:
     def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
-        self._node, self._spec, self._run, self._gang, self._learner = node, spec, run, gang, learner
+        self._node = node
+        self._spec = spec
+        self._run = run
+        self._gang = gang
+        self._learner = learner
         rank = gang.rank
         on_gpu = rank.device.type == "cuda"
         self._publisher = Publisher(node, learner.layout, rank.index, rank.size, learner.shard_bytes, snapshots=on_gpu)
@@ -62,12 +66,12 @@ class Trainer:
         TRAINER_VERSION().set_function(lambda: self._state.version)
         self._node.ready = True
         while True:
-            instruction = await self._gang.scatter(await self._next_instructions() if self._gang.leads else None)
-            match instruction.order.action:
+            command = await self._gang.scatter(await self._next_commands() if self._gang.leads else None)
+            match command.order.action:
                 case Order.TRAIN:
-                    await self._train(instruction)
+                    await self._train(command)
                 case Order.PUBLISH:
-                    await self._publish(instruction)
+                    await self._publish(command)
                 case Order.CHECKPOINT:
                     await self._checkpoint()
                 case Order.EXPORT if self._gang.leads:
@@ -85,22 +89,26 @@ class Trainer:
             self._state.version = self._state.saved = saved.step
             log.info("going on from %s", saved.path)
 
-    async def _next_instructions(self) -> list[Instruction]:
-        state, link, ranks = self._state, self._node.coordinator, self._gang.rank.size
+    async def _next_commands(self) -> list[Command]:
+        state = self._state
+        link = self._node.coordinator
+        ranks = self._gang.rank.size
         state.published_to = self._publisher.sent_to(state.version)
         try:
             with calling():
-                call = CoordinatorStub(link.channel).NextOrder(state, metadata=link.metadata, timeout=ORDER_SECONDS)
+                call = CoordinatorStub(link.channel).NextOrder(state, metadata=link.metadata, timeout=COMMAND_SECONDS)
                 first, *rest = [part async for part in call]
         except PeerError as error:
             if not error.lost:
-                raise JobError(f"the coordinator has no order for a trainer at step {state.version}: {error}") from None
+                raise JobError(
+                    f"the coordinator has no command for a trainer at step {state.version}: {error}"
+                ) from None
             await asyncio.sleep(0.5)
-            return [Instruction("", Order(action=Order.WAIT))] * ranks
+            return [Command("", Order(action=Order.WAIT))] * ranks
         order = first.order
         del state.reports[: sum(report.step <= order.recorded for report in state.reports)]
         if order.action != Order.TRAIN:
-            return [Instruction(uuid.uuid4().hex, order)] * ranks
+            return [Command(uuid.uuid4().hex, order)] * ranks
         episodes = await self._gang.call(_episodes, (each for part in rest for each in part.sequences), state.version)
         most = min(state.micro_batch_tokens, order.max_tokens_per_micro_batch or state.micro_batch_tokens)
         own_loss = self._spec.algorithm.loss is not None
@@ -108,39 +116,41 @@ class Trainer:
         shares = await self._gang.call(
             lambda: divide(episodes, ranks, most, order.settings, own_loss=own_loss, keys_per_token=keys)
         )
-        return [Instruction("", order, share) for share in shares]
+        return [Command("", order, share) for share in shares]
 
-    async def _train(self, instruction: Instruction) -> None:
-        started, loop, member = time.monotonic(), asyncio.get_running_loop(), self._node.member
+    async def _train(self, command: Command) -> None:
+        started = time.monotonic()
+        loop = asyncio.get_running_loop()
+        member = self._node.member
 
         async def tell(episodes: list[str]) -> None:
             member.working_on[:] = episodes
             await self._node.announce()
 
-        # On a last try the coordinator hears of each sequence first, so that it can name the one that kills.
+        # On the last retry, report each sequence before running it, so that the one that crashes can be named.
         def watch(micro_batch: MicroBatch) -> None:
             asyncio.run_coroutine_threadsafe(tell(micro_batch.episodes), loop).result()
 
-        watcher = watch if instruction.order.max_tokens_per_micro_batch == 1 else None
-        metrics = await self._gang.call(self._learner.step, instruction.share, instruction.order.settings, watcher)
+        watcher = watch if command.order.max_tokens_per_micro_batch == 1 else None
+        metrics = await self._gang.call(self._learner.step, command.share, command.order.settings, watcher)
         member.ClearField("working_on")
         metrics["train_seconds"] = time.monotonic() - started
         self._state.version += 1
-        assert instruction.share
-        TRAINER_TOKENS().inc(sum(len(batch.token_ids) for update in instruction.share.updates for batch in update))
+        assert command.share
+        TRAINER_TOKENS().inc(sum(len(batch.token_ids) for update in command.share.updates for batch in update))
         self._state.exported = False
         if self._gang.leads:
             self._state.reports.append(StepReport(step=self._state.version, metrics=metrics))
-        replayed = self._state.version <= instruction.order.recorded
+        replayed = self._state.version <= command.order.recorded
         log.info(
             "%s step %d in %.2f s", "replayed" if replayed else "trained", self._state.version, metrics["train_seconds"]
         )
 
-    async def _publish(self, instruction: Instruction) -> None:
+    async def _publish(self, command: Command) -> None:
         started = time.monotonic()
         await self._publisher.wait()
-        await self._gang.call(self._publisher.stage, instruction.order.broadcast, self._learner.shards())
-        self._publisher.start(instruction.order.broadcast, self._state.version, instruction.id)
+        await self._gang.call(self._publisher.stage, command.order.broadcast, self._learner.shards())
+        self._publisher.start(command.order.broadcast, self._state.version, command.id)
         log.info("staged version %d in %.3f s", self._state.version, time.monotonic() - started)
 
     async def _checkpoint(self) -> None:
@@ -195,7 +205,7 @@ async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: b
 
 
 async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, *, vllm: bool) -> None:
-    """`around` says what it shares with other roles, and `vllm` whether the replicas run that."""
+    """`around` is the hardware that it shares with other roles. `vllm` is whether the replicas run vLLM."""
 
     async def train() -> None:
         gang = Gang(rank)
@@ -207,7 +217,8 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
     async def heartbeats() -> None:
         await node.heartbeats()
         # On SIGTERM, request a checkpoint and then STOP. Steps that there is no time to save will be replayed.
-        node.member.stopping, deadline = True, time.monotonic() + STOP_SECONDS
+        node.member.stopping = True
+        deadline = time.monotonic() + STOP_SECONDS
         while node.ready and not node.finished and time.monotonic() < deadline and await node.announce():
             await asyncio.sleep(1)
 
@@ -216,7 +227,7 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
     try:
         await first_of(train(), heartbeats())
     except RuntimeError:
-        # A rank that hears first of the job's end breaks the others' collective.
+        # The first rank to learn that the job is over exits, which breaks the others' collective.
         await node.announce()
         if not node.stopping:
             raise

@@ -24,7 +24,7 @@ from transformers import PreTrainedModel
 from kuberl.memory.needs import TrainerSettings
 from kuberl.memory.shape import ModelShape
 from kuberl.models import attention, loading, lora, source
-from kuberl.models.attention import Bundle, Packed
+from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.stored import StoredWeights
 from kuberl.spec import roles
@@ -49,8 +49,8 @@ class Network(nn.Module):
         """Whether the next backward pass reduces them over the ranks. Else each rank adds up whole ones, in float32."""
         cast(FSDPModule, self).set_requires_gradient_sync(now)
 
-    def _hidden(self, token_ids: Tensor, bundles: list[Bundle], sources: Tensor) -> Tensor:
-        packed = Packed(bundles, token_ids.device)
+    def _hidden(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
+        packed = Packed(groups, token_ids.device)
         attend = packed.flash if self.has_compiled_blocks else packed
         return hidden_states(self.model, token_ids, packed.positions, attend)[sources]
 
@@ -63,23 +63,23 @@ class Policy(Network):
     def forward(
         self,
         token_ids: Tensor,
-        bundles: list[Bundle],
+        groups: list[PrefixGroup],
         sources: Tensor,
         targets: Tensor,
         temperature: float,
         entropy_learns: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
-        return self._head(self.model, self._hidden(token_ids, bundles, sources), targets, temperature, entropy_learns)
+        return self._head(self.model, self._hidden(token_ids, groups, sources), targets, temperature, entropy_learns)
 
     def check_packed(self, name: str, device: torch.device) -> None:
         loading.check_packed(self.model, name, device)
 
 
 class Critic(Network):
-    def forward(self, token_ids: Tensor, bundles: list[Bundle], sources: Tensor) -> Tensor:
+    def forward(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
         """The value of the state in which each trained token was sampled."""
-        values: Tensor = self.model.get_output_embeddings()(self._hidden(token_ids, bundles, sources))
+        values: Tensor = self.model.get_output_embeddings()(self._hidden(token_ids, groups, sources))
         return values.float().sum(-1)
 
 
@@ -87,7 +87,10 @@ class Builder:
     """Makes a job's networks, all sharded and run in the same way."""
 
     def __init__(self, spec: JobSpec, settings: TrainerSettings, mesh: DeviceMesh, device: torch.device) -> None:
-        self._spec, self._settings, self._mesh, self._device = spec, settings, mesh, device
+        self._spec = spec
+        self._settings = settings
+        self._mesh = mesh
+        self._device = device
         self.skeleton = source.skeleton(spec.model)
         self._dtype = getattr(torch, roles.compute_dtype(spec))
         compiles = spec.trainer.compile and attention.has_flash(device, self._dtype) and compiler.works(device)
@@ -114,7 +117,7 @@ class Builder:
         return network
 
     def critic(self) -> Critic:
-        """The policy's first weights, under a head that begins by saying 0."""
+        """The policy's first weights, with a value head that starts at 0."""
         model = self._body(torch.float32)
         model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
         network = Critic(model)
@@ -123,7 +126,8 @@ class Builder:
         return network
 
     def _body(self, dtype: torch.dtype) -> PreTrainedModel:
-        model, adapters = loading.hollow(self._spec.model, dtype), self._spec.model.lora
+        model = loading.on_meta_device(self._spec.model, dtype)
+        adapters = self._spec.model.lora
         return lora.adapt(model, adapters).eval() if adapters else model
 
     def _wrap_blocks(self, network: Network) -> None:
@@ -138,7 +142,10 @@ class Builder:
 
     def _shard_and_fill(self, network: Network, blank: str = "") -> None:
         """Parameters keep their precision, and are cast as they are gathered. The module `blank` starts at 0."""
-        model, buffers, device, settings = network.model, dict(network.named_buffers()), self._device, self._settings
+        model = network.model
+        buffers = dict(network.named_buffers())
+        device = self._device
+        settings = self._settings
         # The compiler fuses them itself, and would take each block with replaced norms for a new one.
         if not self._compiles_blocks and device.type == "cuda":
             fuse_norms(model)
@@ -157,7 +164,8 @@ class Builder:
         self._fill(model, blank)
 
     def _fill(self, model: PreTrainedModel, blank: str) -> None:
-        stored, seed = StoredWeights(self._spec.model, self.skeleton), self._spec.training.seed
+        stored = StoredWeights(self._spec.model, self.skeleton)
+        seed = self._spec.training.seed
         for name, parameter in model.named_parameters():
             rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
             if ".lora_A." in name:

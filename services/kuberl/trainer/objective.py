@@ -32,7 +32,9 @@ class Tokens:
 
 def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) -> tuple[Tensor, Tensor]:
     """The loss, and the SUMS."""
-    logprobs, proximal, sampler = tokens.logprobs, tokens.proximal_logprobs, tokens.sampler_logprobs
+    logprobs = tokens.logprobs
+    proximal = tokens.proximal_logprobs
+    sampler = tokens.sampler_logprobs
     if not len(logprobs):
         return logprobs.sum() + tokens.entropy.sum(), logprobs.new_zeros(len(SUMS), dtype=torch.float64)
     per_token = function(
@@ -60,7 +62,8 @@ def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) 
         ratio = (
             losses.sequence_ratio(logprobs, proximal, tokens.sequences) if by_sequence else (logprobs - proximal).exp()
         )
-        clipped, gaps = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high), (proximal - sampler).abs()
+        clipped = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
+        gaps = (proximal - sampler).abs()
         parts = (
             loss,
             tokens.entropy,

@@ -14,7 +14,8 @@ from kuberl.v1.coordinator_pb2 import StepSettings
 
 log = logging.getLogger(__name__)
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
 
 
 class Optimiser:

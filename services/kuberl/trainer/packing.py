@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kuberl.algorithms.losses import token_weights
-from kuberl.models.attention import Bundle
+from kuberl.models.attention import PrefixGroup
 from kuberl.samples import Columns, Sample, join_columns
 from kuberl.v1.coordinator_pb2 import StepSettings
 
@@ -27,7 +27,7 @@ class TrainedEpisode(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
-    bundles: list[Bundle]
+    groups: list[PrefixGroup]
     token_ids: NDArray[np.int64]
     # These three have an entry for each trained token.
     sources: NDArray[np.int64]  # the index, in token_ids, of the token whose output predicts it
@@ -78,7 +78,7 @@ def divide(
     """Flash attention copies a prompt's keys for each reply. `keys_per_token * max_tokens` bounds them."""
     episodes = [episode for episode in episodes if any(sample.trained_tokens for sample in episode.samples)]
     lengths = np.array([sum(sample.trained_tokens for sample in episode.samples) for episode in episodes], np.int64)
-    # These have a gradient where the advantage is 0, or advantages that a critic (which gamma implies) has yet to give.
+    # With these, an episode whose advantage is 0 still has a gradient. A gamma means that there is a critic.
     always = own_loss or any(
         (settings.supervised, settings.kl_coefficient, settings.entropy_coefficient, settings.gamma)
     )
@@ -145,29 +145,32 @@ def _balance(samples: Sequence[_Placed], ranks: int, max_tokens: int, keys_per_t
         load, index = emptiest[0]
         heapq.heapreplace(emptiest, (load + cost(part), index))
         bins[index].append(part)
-    # Ranks work in lockstep, so those of a size go side by side.
+    # Ranks work in lockstep, so micro-batches of similar size run at the same time.
     return [bins[index] for _, index in sorted(emptiest, reverse=True)]
 
 
 def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]:
-    part, prompt, tokens = [samples[0]], samples[0].prompt_length, samples[0].reply_inputs
+    part = [samples[0]]
+    prompt = samples[0].prompt_length
+    tokens = samples[0].reply_inputs
     for sample in samples[1:]:
         if _cost(prompt, len(part) + 1, tokens + sample.reply_inputs, keys_per_token) > limit:
             yield part
-            part, tokens = [], 0
+            part = []
+            tokens = 0
         part.append(sample)
         tokens += sample.reply_inputs
     yield part
 
 
 def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBatch:
-    bundles = []
+    groups = []
     inputs = []
     sources = [np.empty(0, np.int64)]
     offset = 0
     for part in parts:
         prompt = part[0].prompt_length
-        bundles.append(Bundle(prompt, tuple(placed.reply_inputs for placed in part)))
+        groups.append(PrefixGroup(prompt, tuple(placed.reply_inputs for placed in part)))
         inputs.append(part[0].sample.token_ids[:prompt])
         prompt_end = offset = offset + prompt
         for placed in part:
@@ -179,7 +182,7 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
     targets = [placed.sample.token_ids[placed.sample.loss_mask] for placed in members]
     return MicroBatch(
         # A rank with nothing to do still takes part in the collectives.
-        bundles or [Bundle(1)],
+        groups or [PrefixGroup(1)],
         np.concatenate(inputs or [np.zeros(1, np.int32)], dtype=np.int64),
         np.concatenate(sources),
         np.concatenate([np.empty(0, np.int64), *targets]),

@@ -27,9 +27,14 @@ class Publisher:
         With `snapshots`, training waits only for a copy of them, and they are compared in the background. That suits a
         GPU, which would stand idle meanwhile. On a CPU the comparison would take the same cores either way.
         """
-        self._snapshots, self._snapshot = snapshots, list[tuple[int, Tensor]]()
-        self._node, self._layout, self._rank, self._ranks = node, layout, rank, ranks
-        self._staging, self._pieces = Staging(size), list[Piece]()
+        self._snapshots = snapshots
+        self._snapshot = list[tuple[int, Tensor]]()
+        self._node = node
+        self._layout = layout
+        self._rank = rank
+        self._ranks = ranks
+        self._staging = Staging(size)
+        self._pieces = list[Piece]()
         self._shares_memory = self._staging.memory is not None
         self._sending: asyncio.Task[None] | None = None
         self._sent: tuple[int, str] | None = None
@@ -100,7 +105,7 @@ class Publisher:
             log.warning("version %d was not published: %s", header.version, error)
             self._shares_memory &= error.code is not grpc.StatusCode.NOT_FOUND
             await self._hang_up()  # a new link has any new certificate
-            # The coordinator orders it again once it sees this; the pause keeps that from spinning.
+            # The coordinator then asks for it again. The pause keeps that from becoming a busy loop.
             await asyncio.sleep(1)
             self._sent = None
 

@@ -12,7 +12,8 @@ from kuberl.weights import shared
 from kuberl.weights.collective import BUCKET_BYTES
 from kuberl.weights.frames import FRAME_BYTES, delta
 
-_FRAMES_AHEAD, _MOST_THREADS = BUCKET_BYTES // FRAME_BYTES // 2, 8
+_FRAMES_AHEAD = BUCKET_BYTES // FRAME_BYTES // 2
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Staging:
 
     def update(self, shards: Iterable[tuple[int, Tensor]], *, compare: bool) -> list[Piece]:
         """`shards` are bytes on the host, each with its offset, and come in the same order every time."""
-        pieces, source = list[Future[Piece]](), 0
+        pieces = list[Future[Piece]]()
+        source = 0
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
             for offset, data in shards:
                 for start in range(0, len(data), FRAME_BYTES):

@@ -5,7 +5,7 @@ from typing import Any
 
 from kuberl.spec.algorithm import PRESETS
 from kuberl.verl.config import Config
-from kuberl.verl.meanings import ACTOR, MODEL, ROLLOUT
+from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
 
 Section = dict[str, Any]
 _ESTIMATORS = {"gae": "ppo", "grpo": "grpo", "rloo": "rloo", "reinforce_plus_plus": "reinforce++"}
@@ -27,7 +27,8 @@ _OPTIM_DEFAULTS = {
 
 def algorithm(config: Config, reward: str, longest: int) -> Section:
     """`reward` is the name of the task's score."""
-    name, groups = _preset(config), config.size("data.train_batch_size", 1024)
+    name = _preset(config)
+    groups = config.size("data.train_batch_size", 1024)
     if groups % (mini := config.size(f"{ACTOR}.ppo_mini_batch_size", 256)):
         config.refuse(f"{ACTOR}.ppo_mini_batch_size", f"{mini} must divide data.train_batch_size ({groups})")
     section = {"name": name, "groupSize": config.size(f"{ROLLOUT}.n", 1), "groupsPerStep": groups}
@@ -117,10 +118,8 @@ def _filter(config: Config, reward: str, groups: int) -> Section:
         return {}
     metric = config.get("algorithm.filter_groups.metric", "acc")
     named = {"seq_final_reward": "reward", "seq_reward": "reward", "score": reward}.get(metric, f"{reward}/{metric}")
-    draws, drawn = (
-        config.get("algorithm.filter_groups.max_num_gen_batches", 0),
-        config.size("data.gen_batch_size", groups),
-    )
+    draws = config.get("algorithm.filter_groups.max_num_gen_batches", 0)
+    drawn = config.size("data.gen_batch_size", groups)
     return {"filterGroups": {"metric": named, "maxAttempts": math.ceil(draws * drawn / groups) if draws > 0 else 1000}}
 
 
@@ -133,7 +132,8 @@ def _overlong(config: Config, longest: int) -> Section:
     for section in ("reward_model", "reward"):
         config.expect(f"{section}.reward_kwargs.max_resp_len", [longest], "the buffer ends at data.max_response_length")
     config.drop(f"{buffer}.log", "the penalty is always a score")
-    length, penalty = config.size(f"{buffer}.len", 1), config.get(f"{buffer}.penalty_factor", 0.0)
+    length = config.size(f"{buffer}.len", 1)
+    penalty = config.get(f"{buffer}.penalty_factor", 0.0)
     return {"overlongBuffer": {"length": length, "penalty": penalty}} if penalty else {}
 
 
@@ -152,7 +152,8 @@ def training(config: Config) -> Section:
         "weightDecay": _optim(config, "weight_decay"),
     }
     schedule = config.get(f"{_OPTIM}.warmup_style", _optim(config, "lr_scheduler_type"))
-    warmup, ratio = _optim(config, "lr_warmup_steps"), _optim(config, "lr_warmup_steps_ratio")
+    warmup = _optim(config, "lr_warmup_steps")
+    ratio = _optim(config, "lr_warmup_steps_ratio")
     if warmup < 0 and ratio and steps <= 0:
         config.refuse(
             f"{_OPTIM}.lr_warmup_steps_ratio", f"the number of steps is not known; give {_OPTIM}.lr_warmup_steps"

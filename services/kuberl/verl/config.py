@@ -27,7 +27,9 @@ class Config:
         self.caveats: list[str] = []
         self.dropped: dict[str, str] = {}  # with the reason
         self._usual_manager = "naive"
-        self._path, self._places, self._read = path, dict[str, str](), set[str]()
+        self._path = path
+        self._places = dict[str, str]()
+        self._read = set[str]()
         if path.suffix.lower() in (".yaml", ".yml"):
             self._read_yaml()
         else:
@@ -39,7 +41,8 @@ class Config:
     def get(self, key: str, default: Any) -> Any:
         """`default` is verl's. After a refusal it stands in, so that all refusals are found at once."""
         self._read.add(key)
-        value, kind = self.resolved(key), type(default)
+        value = self.resolved(key)
+        kind = type(default)
         if what := script.unknown_part(value):
             self.refuse(key, f"only running the script could tell {what}; give {key}=VALUE after the file's name")
         elif kind in (int, float) and isinstance(value, float | int) and not isinstance(value, bool) and value % 1 == 0:
@@ -139,14 +142,15 @@ class Config:
     def _read_script(self) -> None:
         words = script.training_command(str(self._path), source := document.read_text(self._path), os.environ)
         self.caveats += script.caveats(str(self._path), source)
-        text, place = " ".join(word for word, _ in words), f"{self._path}:{words[0][1]}"
+        text = " ".join(word for word, _ in words)
+        place = f"{self._path}:{words[0][1]}"
         if not any(name in text for name in _TRAINERS):
             raise InputError(f"{place}: only {' and '.join(_TRAINERS)} are known; another trainer means other things")
         named = re.search(r"(?:--config-name|-cn)[= ](\S+)", text)
         if named and not _STOCK_CONFIG.fullmatch(named[1]):
-            cure = "import that YAML file, with these overrides after its name"
+            fix = "import that YAML file, with these overrides after its name"
             raise InputError(
-                f"{place}: {script.unknown_part(named[1]) or named[1]}: not one of verl's own configs; {cure}"
+                f"{place}: {script.unknown_part(named[1]) or named[1]}: not one of verl's own configs; {fix}"
             )
         self._usual_manager = "dapo" if "dapo" in (named[1] if named else text) and "main_dapo" in text else "naive"
         start = next(index for index, (word, _) in enumerate(words) if any(name in word for name in _TRAINERS))
@@ -168,7 +172,8 @@ class Config:
         return True
 
     def _set(self, key: str, value: Any, place: str) -> None:
-        self.values[key], self._places[key] = value, place
+        self.values[key] = value
+        self._places[key] = place
 
 
 def _parsed(text: str) -> Any:

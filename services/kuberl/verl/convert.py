@@ -7,10 +7,10 @@ from pathlib import Path
 
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
-from kuberl.verl import meanings
+from kuberl.verl import key_table
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
-from kuberl.verl.meanings import MODEL, ROLLOUT
+from kuberl.verl.key_table import MODEL, ROLLOUT
 
 _NO_FUNCTION = (
     "is not given, and verl's own scorer cannot be installed beside KubeRL. Its files run unchanged: give "
@@ -22,9 +22,10 @@ _NO_FUNCTION = (
 def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
     """The manifest, and what its reader should know."""
     config = Config(path, overrides)
-    for key, (allowed, why) in meanings.FIXED.items():
+    for key, (allowed, why) in key_table.FIXED.items():
         config.expect(key, allowed, why)
-    reward, longest = _reward(config), config.size("data.max_response_length", 512)
+    reward = _reward(config)
+    longest = config.size("data.max_response_length", 512)
     config.expect(f"{ROLLOUT}.response_length", [longest], "set data.max_response_length alone")
     spec: Section = {"model": _model(config), "tasks": _tasks(config, "train", reward)}
     spec |= {
@@ -51,7 +52,7 @@ def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
 
 def _settle_the_rest(config: Config) -> None:
     for key in config.unread():
-        if why := meanings.why_harmless(key):
+        if why := key_table.why_harmless(key):
             config.drop(key, why)
         elif not config.resolved(key):
             config.drop(key, "it is off")
@@ -62,7 +63,8 @@ def _settle_the_rest(config: Config) -> None:
 
 
 def _notes(config: Config) -> str:
-    by_reason, lines = defaultdict(list), []
+    by_reason = defaultdict(list)
+    lines = []
     for key, why in config.dropped.items():
         by_reason[why].append(key)
     for why, keys in by_reason.items():
@@ -99,8 +101,9 @@ def _model(config: Config) -> Section:
 
 def _reward(config: Config) -> Section:
     own = config.spelling("custom_reward_function.path", "reward.custom_reward_function.path").removesuffix(".path")
-    path, name = config.get(f"{own}.path", ""), config.get(f"{own}.name", "compute_score")
-    config.drop(f"{'reward.' * (not own.startswith('reward.'))}custom_reward_function.name", "it has no path")
+    path = config.get(f"{own}.path", "")
+    name = config.get(f"{own}.name", "compute_score")
+    config.drop(f"{'' if own.startswith('reward.') else 'reward.'}custom_reward_function.name", "it has no path")
     if not config.values.get(f"{own}.path"):
         config.refuse(f"{own}.path", _NO_FUNCTION)
     source = path.removeprefix("file://").removeprefix("pkg://")
@@ -135,7 +138,8 @@ def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
 
 
 def _evaluation(config: Config, reward: Section) -> Section:
-    section, before = _positive(config, everySteps="trainer.test_freq"), config.get("trainer.val_before_train", True)
+    section = _positive(config, everySteps="trainer.test_freq")
+    before = config.get("trainer.val_before_train", True)
     if not (config.values.get("data.val_files") and (section or before)):
         config.drop("data.val_files", "the job never evaluates")
         return {}
@@ -163,12 +167,11 @@ def _tracking(config: Config) -> Section:
 
 def _roles(config: Config) -> Section:
     """verl takes turns on all its GPUs. Here half train, and half generate."""
-    nodes, each = config.size("trainer.nnodes", 1), config.size("trainer.n_gpus_per_node", 8)
+    nodes = config.size("trainer.nnodes", 1)
+    each = config.size("trainer.n_gpus_per_node", 8)
     trainer = {"replicas": nodes // 2, "gpus": each} if nodes > 1 else {"replicas": 1, "gpus": max(each // 2, 1)}
-    left, parallel = (
-        max(nodes * each - trainer["replicas"] * trainer["gpus"], 1),
-        config.size(f"{ROLLOUT}.tensor_model_parallel_size", 2),
-    )
+    left = max(nodes * each - trainer["replicas"] * trainer["gpus"], 1)
+    parallel = config.size(f"{ROLLOUT}.tensor_model_parallel_size", 2)
     while parallel > min(left, each):
         parallel //= 2
     return {"trainer": trainer, "rollout": {"replicas": left // parallel, "gpus": parallel}}

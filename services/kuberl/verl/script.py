@@ -76,16 +76,19 @@ class _Shell:
                 yield from self.commands(child, certain=certain and straight)
 
     def _command(self, node: Node) -> list[tuple[str, int]]:
-        words, end = list[tuple[str, int]](), node.start_byte
+        words = list[tuple[str, int]]()
+        end = node.start_byte
         for part in (each for each in node.named_children if each.type not in ("variable_assignment", "comment")):
             new = [(word, part.start_point.row + 1) for word in self._words(part)]
             if words and new and _slice(node, end, part.start_byte, False) == "\\ ":  # the parser splits here
                 new[0] = (f"{words.pop()[0]} {new[0][0]}", new[0][1])
-            words, end = words + new, part.end_byte
+            words = words + new
+            end = part.end_byte
         return words
 
     def _assign(self, node: Node, certain: bool) -> None:
-        name, value = _text(node.children[0]).partition("[")[0], node.child_by_field_name("value")
+        name = _text(node.children[0]).partition("[")[0]
+        value = node.child_by_field_name("value")
         if value and value.type == "array":
             text = _SPLIT.join(
                 word for each in value.named_children if each.type != "comment" for word in self._words(each)
@@ -93,7 +96,7 @@ class _Shell:
         else:
             text = self._value(value, quoted=True) if value else ""
         if node.children[1].type == "+=":
-            text = self._variables.get(name, "") + _SPLIT * bool(value and value.type == "array") + text
+            text = self._variables.get(name, "") + (_SPLIT if value and value.type == "array" else "") + text
         if not certain or node.children[0].type == "subscript":
             text = _unknown(f"${name}, which line {node.start_point.row + 1} may or may not set")
         if len(text) > limits.MANIFEST_BYTES:
@@ -109,7 +112,9 @@ class _Shell:
             case "raw_string":
                 return text[1:-1]
             case "string" | "concatenation" | "command_name":
-                inside, parts, start = node.type == "string", [], node.start_byte
+                inside = node.type == "string"
+                parts = []
+                start = node.start_byte
                 for child in (child for child in node.named_children if child.type != "string_content"):
                     # The parser counts white space before an expansion as part of it.
                     begin = child.end_byte - len(_text(child).lstrip().encode())

@@ -55,7 +55,8 @@ class Collective:
     async def transfer(self, data: Tensor) -> None:
         """Rank 0's `data` replaces everyone else's, a bucket at a time."""
         await asyncio.wrap_future(self._joined)
-        sends, crossing = self.seat.rank == 0, deque[tuple[Future[None], Tensor, Tensor]]()
+        sends = self.seat.rank == 0
+        crossing = deque[tuple[Future[None], Tensor, Tensor]]()
         for index, part in enumerate([*data.split(BUCKET_BYTES), None]):
             if part is not None:
                 # A sender's data is only read, so the thread can have it as it is.
@@ -74,7 +75,8 @@ class Collective:
         threading.Thread(target=self._leave, name="collective-abort", daemon=True).start()
 
     def _join(self, host: str, store: dist.Store | None) -> None:
-        seat, nccl = self.seat, self.seat.backend == "nccl"
+        seat = self.seat
+        nccl = self.seat.backend == "nccl"
         store = dist.PrefixStore(seat.group, store or join_rendezvous(seat.rendezvous, TIMEOUT))
         if nccl:
             # By default a time-out ends the whole process; 2 ends only the communicator.
@@ -88,18 +90,20 @@ class Collective:
             self._group = dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)
         else:
             gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            gloo._devices, gloo._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], TIMEOUT
+            gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+            gloo._timeout = TIMEOUT
             self._group = dist.ProcessGroupGloo(store, seat.rank, seat.size, gloo)
         if seat.rank:
             self._buckets = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, pin_memory=nccl)
 
     def _broadcast(self, bucket: Tensor) -> None:
-        if self._closed:  # or one that was queued behind a failure would wait out a time-out of its own
+        if self._closed:  # else a broadcast queued behind a failed one would wait for its own time-out
             raise RuntimeError("the collective was closed")
         if self._on_device is None:
             self._group.broadcast(bucket, 0).wait(TIMEOUT)
             return
-        on_device, sends = self._on_device[: len(bucket)], self.seat.rank == 0
+        on_device = self._on_device[: len(bucket)]
+        sends = self.seat.rank == 0
         if sends:
             on_device.copy_(bucket)
         self._group.broadcast(on_device, 0).wait(TIMEOUT)

@@ -53,7 +53,8 @@ def place(frame: Frame, data: Tensor, base: Tensor | None = None) -> tuple[int, 
         target[:] = base.numpy()[start:end]
     if count := frame.changed:
         planes = np.frombuffer(pa.decompress(frame.changes, 6 * count, "zstd"), np.uint8).reshape(6, count)
-        gaps, differences = planes[:4].T.copy().view("<u4")[:, 0], planes[4:].T.copy().view("<u2")[:, 0]
+        gaps = planes[:4].T.copy().view("<u4")[:, 0]
+        differences = planes[4:].T.copy().view("<u2")[:, 0]
         target.view("<u2")[gaps.cumsum(dtype=np.int64)] += differences
     return start, end
 

@@ -21,7 +21,8 @@ def choose_engine(spec: JobSpec) -> str:
 
 def check_engine_args(spec: JobSpec, mode: Mode) -> None:
     """Refuses what vLLM accepts but cannot serve here. The manifest allows it, since another engine ignores it."""
-    rollout, place = spec.rollout, "spec.rollout.engineArgs"
+    rollout = spec.rollout
+    place = "spec.rollout.engineArgs"
     if not rollout.prefers_vllm:
         return
     for name in ("pipeline_parallel_size", "prefill_context_parallel_size"):
