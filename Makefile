@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-models test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-faults test-monitoring test-models test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -161,6 +161,12 @@ format: install ## Apply ruff's fixes and format
 
 generate: install ## Write the gRPC stubs, the CRD, the JSON Schema, the dashboards and the two reference pages
 	$(BIN)/python tools/generate.py
+
+# verl needs an older transformers than KubeRL does.
+oracles: ## Compute tests/data/oracles.json again, with verl in a .venv of its own
+	$(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/python -m pip install --quiet verl==0.9.1 $(shell grep ^torch= constraints.txt)
+	.venv-verl/bin/python tools/oracles.py tests/data/oracles.json
 
 check-generated: install
 	$(BIN)/python tools/generate.py --check

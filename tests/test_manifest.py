@@ -176,6 +176,11 @@ def test_a_bad_setting_is_refused(load, override, message):
     assert message in str(caught.value)
 
 
+def test_each_worker_needs_a_place_in_the_environment_service(load):
+    with pytest.raises(InputError, match=r"spec\.coordinator\.workers: .* at most 2"):
+        load("tasks.0.tools=[{builtin: shell}]", "environment.maxEpisodes=2", "coordinator.workers=3")
+
+
 def test_what_a_run_may_be_continued_with(load, tmp_path):
     before, here = load().spec, (str(tmp_path), str(tmp_path))
     free = ["training.steps=400", "training.learningRate=1e-5", "training.maxTokensPerMicroBatch=9", "trainer.gpus=1"]

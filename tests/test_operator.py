@@ -98,6 +98,15 @@ def test_when_nothing_changes_nothing_is_written():
     assert world.plan().issue_certificates
 
 
+@pytest.mark.parametrize(
+    ("workers", "ports"), [(0, {"port": 7701}), (1, {"port": 7701}), (3, {"port": 7701, "endPort": 7703})]
+)
+def test_agents_may_reach_every_workers_endpoint(workers, ports):
+    task = {"name": "t", "data": {"path": "x"}, "agent": {"python": "a.py:agent"}}
+    world = World(tasks=[task], coordinator={"workers": workers}).start()
+    assert world.children["j-mesh"]["spec"]["ingress"][-1]["ports"] == [ports]
+
+
 def test_a_plan_that_was_cut_short_after_its_status_is_made_again():
     world = World().start()
     world.end("trainer-0", 139)

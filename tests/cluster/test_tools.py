@@ -63,6 +63,7 @@ def space(disk, project, chat_models):
         sampling={"maxNewTokens": 8},
         env=[{"name": "TOKEN", "value": "s3cret"}],
         sandbox={"replicas": 2},
+        coordinator={"workers": 2},
         backoffLimit=0,
     )
     yield space

@@ -2,9 +2,25 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
+from kuberl.runs import files, lines
 from tests.support import audit
 from tests.support.store import Store
+
+
+def test_a_log_can_be_read_while_it_is_replaced(tmp_path, monkeypatch):
+    with Store(tmp_path / "store") as store:
+        for name, value in store.env.items():
+            monkeypatch.setenv(name, value)
+        path = files.locate("s3://runs/busy") / "metrics.jsonl"
+        writer, reader, found = lines.LineWriter(path, lambda: None), lines.LineReader(path), []
+        with ThreadPoolExecutor(1) as thread:
+            writing = thread.submit(lambda: [writer.append({"step": step}) for step in range(60)])
+            while not writing.done():
+                found += reader.read_new()
+            writing.result()
+        assert [line["step"] for line in found + reader.read_new()] == list(range(60))
 
 
 def test_a_run_in_a_store_survives_deaths_and_an_outage_and_is_exported_replayed_and_branched(project, monkeypatch):

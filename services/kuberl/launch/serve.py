@@ -138,7 +138,8 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
     if roles.uses_run_folder(spec, flags.role) or flags.mode == "evaluate":
         if not flags.dir:
             raise InputError(f"the {flags.role} needs --dir")
-        run = RunFolder(files.locate(flags.dir, patient=flags.fitted is not None), flags.neighbours)
+        place = await asyncio.to_thread(files.locate, flags.dir, patient=flags.fitted is not None)
+        run = RunFolder(place, flags.neighbours)
     around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None)
     match flags.role:
         case "coordinator" if run:

@@ -55,7 +55,7 @@ async def _model_files(node: Node) -> Path:
     found = await node.ask_coordinator(lambda stub: stub.GetModel(ModelRequest(), timeout=30))
     folder = Path(tempfile.mkdtemp(prefix="kuberl-model-"))
     for name, content in found.files.items():
-        (folder / Path(name).name).write_bytes(content)
+        await asyncio.to_thread((folder / Path(name).name).write_bytes, content)
     return folder
 
 

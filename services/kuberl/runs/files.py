@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import io
 import os
 import shutil
 import uuid
@@ -93,13 +92,21 @@ def copy(source: Path, target: Path) -> None:
         shutil.copyfileobj(old, new, _BLOCK)
 
 
+def read(path: Path, offset: int = 0) -> bytes:
+    if is_remote(path):
+        # One request. An open file makes several, and fails if the object is replaced between them.
+        return bytes(_store(path).cat_file(str(path), start=offset)) if offset < path.stat().st_size else b""
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read()
+
+
 def read_from(path: Path, offset: int) -> bytes:
     """Nothing, if there is no such file."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        if offset < file.seek(0, io.SEEK_END):
-            file.seek(offset)
-            return file.read()
-    return b""
+    try:
+        return read(path, offset)
+    except FileNotFoundError:
+        return b""
 
 
 def remove_tree(path: Path) -> None:

@@ -69,7 +69,7 @@ class RunFolder:
 
     def state(self) -> RunState:
         try:
-            content = json.loads(self._state.read_bytes())
+            content = json.loads(files.read(self._state))
             if content["format"] > FORMAT:
                 raise InputError(f"{self._state}: written by KubeRL {content['kuberl_version']}; upgrade to open it")
             return RunState(**{item.name: content[item.name] for item in dataclasses.fields(RunState)})

@@ -134,7 +134,7 @@ def columns(run: RunFolder, step: int, *names: str) -> list[dict[str, Any]]:
 def micro_batch_limits(run: RunFolder) -> dict[int, int]:
     """For steps that could be trained only in smaller micro-batches than the manifest's: the most tokens in one."""
     path = run.journal / _LIMITS
-    return {int(step): most for step, most in json.loads(path.read_bytes()).items()} if path.exists() else {}
+    return {int(step): most for step, most in json.loads(files.read(path)).items()} if path.exists() else {}
 
 
 def limit_micro_batches(run: RunFolder, limits: dict[int, int]) -> None:
