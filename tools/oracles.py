@@ -27,8 +27,8 @@ def advantages(given: dict[str, Tensor]) -> dict[str, Tensor]:
         "reinforce++ (gamma 1)": verl.compute_reinforce_plus_plus_outcome_advantage(
             rewards, mask, verl.AlgoConfig(gamma=1.0)
         )[0],
-        "gae (gamma 0.99, lambda 0.95, whitened)": gae,
-        "gae returns": returns,
+        "gae (gamma 0.99, lambda 0.95, whitened)": gae * mask,
+        "gae returns": returns * mask,
     }
 
 
@@ -65,7 +65,8 @@ def main(path: Path) -> None:
     oracles["advantages"] = advantages(given)
     oracles["losses"] = losses(given, oracles["advantages"])
     oracles["kl"] = {
-        name: verl.kl_penalty(given["logprobs"], given["reference_logprobs"], name) for name in ("k1", "k2", "k3")
+        name: verl.kl_penalty(given["logprobs"], given["reference_logprobs"], name) * given["mask"]
+        for name in ("k1", "k2", "k3")
     }
     path.write_text(json.dumps(oracles, default=Tensor.tolist))
 
