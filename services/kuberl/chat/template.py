@@ -12,7 +12,6 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from kuberl.chat import calls
 from kuberl.chat.calls import ToolSchema
-from kuberl.chat.decoding import decoder
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
@@ -67,8 +66,7 @@ class Chat:
         self._control = _any_of(self._control_ids)
         # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
         self._tokenised = functools.lru_cache(16)(self._encode)
-        self._text = functools.lru_cache(16)(decoder(self._tokenizer, skip_special_tokens=True))
-        self._raw_text = decoder(self._tokenizer, skip_special_tokens=False)
+        self._text = functools.lru_cache(16)(functools.partial(self._decode, skip_special_tokens=True))
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
@@ -176,7 +174,7 @@ class Chat:
         return self._text(tuple(token_ids))
 
     def raw_text(self, token_ids: Sequence[int]) -> str:
-        return self._raw_text(token_ids)
+        return self._decode(token_ids, skip_special_tokens=False)
 
     def encode(self, text: str) -> list[int]:
         """As the text of a message, in which a control token's spelling stays text."""
@@ -185,6 +183,10 @@ class Chat:
     def _encode(self, text: str) -> list[int]:
         # Threads share the tokenizer. Options that differ between calls would change its state under them.
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(token_ids), **options))
 
     def _render(self, messages: Sequence[Message], *, opening: bool, tools: Sequence[ToolSchema] = ()) -> str:
         try:

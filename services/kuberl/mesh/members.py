@@ -1,7 +1,7 @@
 """The job's live processes, tracked by their heartbeats. The clock is passed in."""
 
-import math
-from collections import deque
+from collections import defaultdict, deque
+from typing import NamedTuple
 
 from kuberl.v1.coordinator_pb2 import Member
 
@@ -14,42 +14,50 @@ _HEARTBEATS_PER_SECOND = 48
 _SLOWEST_PACE = 4.0
 
 
+class _Heartbeat(NamedTuple):
+    member: Member
+    time: float
+    pace: float  # seconds until the next is due
+
+
 class Members:
     def __init__(self) -> None:
-        self._by_name: dict[str, tuple[Member, float]] = {}
-        self._paces: dict[str, float] = {}
+        self._latest: defaultdict[str, dict[str, _Heartbeat]] = defaultdict(dict)  # by role, then by name
         self._replaced: deque[str] = deque(maxlen=4096)
 
     def renew(self, member: Member, now: float) -> bool:
         """Returns False for a process that another has replaced."""
-        known = self._by_name.get(member.name)
-        if known is None or known[0].id != member.id:
+        by_name = self._latest[member.role]
+        known = by_name.get(member.name)
+        if known is None or known.member.id != member.id:
             if member.id in self._replaced:
                 return False
             if known is not None:
-                self._replaced.append(known[0].id)
-        self._by_name[member.name] = (member, now)
-        if member.role == "rollout":
-            self._paces[member.name] = min(max(len(self._by_name) / _HEARTBEATS_PER_SECOND, 1), _SLOWEST_PACE)
+                self._replaced.append(known.member.id)
+        count = sum(map(len, self._latest.values())) + (known is None)
+        pace = min(max(count / _HEARTBEATS_PER_SECOND, 1), _SLOWEST_PACE) if member.role == "rollout" else 1
+        by_name[member.name] = _Heartbeat(member, now, pace)
         if member.leaving:
-            del self._by_name[member.name]
+            del by_name[member.name]
         return True
 
     def pace(self, name: str) -> float:
         """Seconds until its next heartbeat."""
-        return self._paces.get(name, 1)
+        return known.pace if (known := self._latest["rollout"].get(name)) else 1
 
     def expire(self, now: float) -> list[Member]:
         """Removes the silent ones. They are members again if they come back."""
-        ages = [(member, (now - seen) / self.pace(member.name)) for member, seen in self._by_name.values()]
-        limits = {role: _limit(sorted(age for m, age in ages if m.role == role)) for role in ("rollout", "reward")}
-        silent = [m for m, age in ages if age > min(limits.get(m.role, math.inf), EXPIRY_SECONDS / self.pace(m.name))]
-        for member in silent:
-            del self._by_name[member.name]
+        silent = []
+        for role, by_name in self._latest.items():
+            ages = [(now - time) / pace for _, time, pace in by_name.values()]
+            limit = _limit(sorted(ages)) if role in ("rollout", "reward") else EXPIRY_SECONDS
+            for (member, time, _), age in zip(list(by_name.values()), ages, strict=True):
+                if age > limit or now - time > EXPIRY_SECONDS:
+                    silent.append(by_name.pop(member.name).member)
         return silent
 
     def of(self, *roles: str) -> list[Member]:
-        return [member for member, _ in self._by_name.values() if member.role in roles]
+        return [heartbeat.member for role in roles for heartbeat in self._latest[role].values()]
 
 
 def _limit(ages: list[float]) -> float:
