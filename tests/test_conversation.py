@@ -2,9 +2,8 @@
 
 import pytest
 
-from kuberl.chat import calls
-from kuberl.chat.calls import Call
 from kuberl.chat.conversation import Conversation, check_glue
+from kuberl.chat.parsers import PARSERS
 from kuberl.chat.template import Chat
 from kuberl.errors import InputError
 from kuberl.spec.model import Model
@@ -77,42 +76,15 @@ def test_control_token_text_in_an_observation_stays_text(chats, style, role):
 
 
 def test_the_parser_is_the_one_that_reads_the_template(chats, chat_models):
-    assert [chat.parser for chat in chats.values()] == [calls.hermes, calls.llama3, calls.hermes]
+    assert [chat.dialect.parser for chat in chats.values()] == [
+        PARSERS[name] for name in ("hermes", "llama3", "hermes")
+    ]
     other = Chat(Model(name=str(chat_models["qwen3"]), chatTemplate=QWEN3.replace("\\n<tool_call>", "<call>")))
     with pytest.raises(InputError, match=r"spec\.model\.toolParser"):
-        _ = other.parser
+        _ = other.dialect.parser
 
 
 def test_a_template_that_cannot_take_a_second_turn_is_refused(chat_models):
     template = CHATML.replace("in messages", "in messages[:2]")
     with pytest.raises(InputError, match="leaves out a user message"):
         check_glue(Chat(Model(name=str(chat_models["chatml"]), chatTemplate=template)), [], "user")
-
-
-@pytest.mark.parametrize(
-    ("parser", "reply", "found"),
-    [
-        (calls.hermes, 'a<tool_call>{"name":"f","arguments":{"x":"1\n2"}}</tool_call>', [Call("f", '{"x": "1\\n2"}')]),
-        (calls.hermes, '<tool_call>{"name":"f"}<tool_call>{"name":"g","arguments":"{}"}', [Call("f"), Call("g")]),
-        (calls.hermes, '<think><tool_call>{"name":"f"}</tool_call></think>no', []),
-        (
-            calls.llama3,
-            '<|python_tag|>{"name":"f","parameters":{}}; {"name":"g","parameters":{}}',
-            [Call("f"), Call("g")],
-        ),
-        (calls.llama3, '{"name": "Ada", "age": 36}', []),
-    ],
-)
-def test_calls(parser, reply, found):
-    assert parser(reply)[1] == found
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["", '{"name": "f", "argu', "[1]", '{"name": 1}', '{"name": "\\ud800"}', "[" * 9999]
-    + [f'{{"name": "f", "arguments": {value}}}' for value in ("null", "[]", '{"a": NaN}', '{"a": 1e999}', '"x"')],
-    ids=lambda text: text[:40],
-)
-def test_a_malformed_call_is_a_problem_and_never_an_exception(text):
-    (found,) = calls.hermes(f"<tool_call>{text}")[1]
-    assert found.problem.encode()

@@ -41,6 +41,7 @@ def test_a_call_is_trained_and_its_result_is_not(chat_models):
         ({"messages": [{"role": "user", "content": "q"}]}, "field 'messages': should be chat messages, with an"),
         ({"prompt": "q"}, "no field 'answer'"),
         ({"messages": [{"role": "assistant", "tool_calls": "[]"}]}, "tool_calls should be a list"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}, "tool_calls should be a list"),
         ({"prompt": "q", "answer": [{"role": "user", "content": "a"}]}, "should begin with the assistant's turn"),
         ({"mesages": []}, "did you mean 'mesages'"),
         ({"prompt": "q", "answer": "x" * 300}, "tokens"),

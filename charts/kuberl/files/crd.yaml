@@ -124,13 +124,12 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
                   toolParser:
-                    description: 'How the model writes a tool call: in `<tool_call>`
-                      tags, or as bare JSON. `auto` goes by the chat template.'
+                    description: 'How the model writes a tool call: `hermes`, `llama3`,
+                      `qwen3-coder`, `glm`, `mistral`, `gpt-oss`, `gemma`, `deepseek`,
+                      or a function of yours as `file.py:name`. `auto` goes by the
+                      chat template.'
                     type: string
-                    enum:
-                    - auto
-                    - hermes
-                    - llama3
+                    pattern: ^(auto|hermes|llama3|qwen3-coder|glm|mistral|gpt-oss|gemma|deepseek|.+:[A-Za-z_][A-Za-z0-9_]*)$
                     default: auto
                   trustRemoteCode:
                     description: Whether to run Python code that comes with the model.

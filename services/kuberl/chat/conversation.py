@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kuberl.chat.calls import ToolSchema
+from kuberl.chat import reasoning
+from kuberl.chat.calls import Call, ToolSchema, with_arguments
+from kuberl.chat.dialect import PROBE_CALL, PROBE_RESULT, squeezed
 from kuberl.chat.template import END, Chat, TemplateError
 from kuberl.episodes import Message
 from kuberl.errors import InputError
@@ -44,31 +46,65 @@ class Conversation:
     @property
     def reply(self) -> str:
         """With the prefill."""
-        return self._prefill + self._chat.text(self.reply_ids)
+        chat = self._chat
+        prefill = chat.without_control(chat.tagged(self._prefill, chat.opens_reasoning(self._text)))
+        return prefill + chat.text(self.reply_ids, self.in_reasoning)
 
     @property
-    def raw_reply(self) -> str:
-        """With the control tokens that may mark a tool call."""
-        token_ids = self.reply_ids
-        return self._prefill + self._chat.raw_text(token_ids[:-1] if self._is_closed() else token_ids)
+    def in_reasoning(self) -> bool:
+        """Whether the template or the prefill has begun reasoning, in which the sampled text then goes on."""
+        opened = self._chat.opens_reasoning(self._text)
+        return reasoning.is_open(self._chat.tagged(self._prefill, opened), opened)
 
-    def continuation(self, observations: Sequence[Message]) -> Continuation:
-        """Raises TemplateError if the template refuses these messages."""
+    def calls(self) -> tuple[str, list[Call]]:
+        """The reply without its calls, and the calls. One that it only thinks about is not made. Raises ParserError."""
         chat = self._chat
-        # The reply goes in as the model wrote it. Parsed calls would come out with other spacing.
-        reply = chat.guarded({"role": "assistant", "content": self.reply})
+        opened = chat.opens_reasoning(self._text)
+        parts = reasoning.split(chat.tagged(self._raw_reply, opened), opened)
+        text, calls = chat.dialect.parser.read(parts.answer, self._tools)
+        return chat.without_control(parts.finished + text), calls
+
+    def continuation(self, observations: Sequence[Message], parsed: Message | None = None) -> Continuation:
+        """`parsed` is the reply with its `tool_calls`, if it made any. Raises TemplateError."""
+        chat = self._chat
         added = [chat.guarded(message, observed=True) for message in observations]
-        marked = chat.render([*self._messages, reply | {"content": reply["content"] + END}, *added], self._tools)
-        history, end, glue = marked.rpartition(END)
-        glue_ids = chat.glue(glue, closed=self._is_closed())
+        if parsed and chat.dialect.needs_parsed_calls:
+            reply = chat.guarded(parsed)
+            glue, text = self._after_calls(reply, added)
+        else:
+            # The reply goes in as the model wrote it. Parsed calls would come out with other spacing.
+            reply = chat.guarded({"role": "assistant", "content": self.reply})
+            glue, text = self._after_text(reply, added)
         messages = [*self._messages, reply, *added]
-        # Templates trim replies. One that does more, as by dropping earlier thinking, has rewritten history.
-        if end and "".join(history.split()) == "".join((self._text + reply["content"]).split()):
-            return Continuation(glue_ids, True, len(glue_ids), messages, history + glue)
+        glue_ids, fits = chat.glue(glue or "", self._stop)
+        if text is not None and fits:
+            return Continuation(glue_ids, True, len(glue_ids), messages, text)
         text = chat.render(messages, self._tools)
-        token_ids = chat.tokenise(text)
-        cost = len(glue_ids) if end else sum(len(chat.encode(message["content"])) for message in observations)
-        return Continuation(token_ids, False, cost, messages, text)
+        cost = sum(len(chat.encode(message["content"])) for message in observations) if glue is None else len(glue_ids)
+        return Continuation(chat.tokenise(text), False, cost, messages, text)
+
+    def _after_text(self, reply: Message, added: Sequence[Message]) -> tuple[str | None, str | None]:
+        """The glue, if it can be found, and the whole text, if the template has kept all that came before."""
+        marked = reply | {"content": reply["content"] + END}
+        history, end, glue = self._chat.render([*self._messages, marked, *added], self._tools).rpartition(END)
+        if not end:
+            return None, None
+        # Templates trim replies. One that does more, as by dropping earlier thinking, has rewritten history.
+        written = [self._raw_reply, *([reply["content"]] if self._chat.marks is reasoning.TAGS else [])]
+        kept = squeezed(history) in (squeezed(self._text + each) for each in written)
+        return glue, history + glue if kept else None
+
+    def _after_calls(self, reply: Message, added: Sequence[Message]) -> tuple[str | None, str | None]:
+        """The same, where the template writes the calls. They end at the first stop token after their arguments."""
+        chat = self._chat
+        marked = reply | {"tool_calls": [with_arguments(call, {"end": END}) for call in reply["tool_calls"]]}
+        history, end, rest = chat.render([*self._messages, marked, *added], self._tools).rpartition(END)
+        if not (end and (glue := chat.from_stop(rest))):
+            return None, None
+        history = squeezed(history)
+        before = squeezed(self._text)
+        kept = history.startswith(before) and squeezed(reasoning.separated(reply)[0]) in history[len(before) :]
+        return glue, chat.render([*self._messages, reply, *added], self._tools) if kept else None
 
     def length_after(self, continuation: Continuation) -> int:
         return len(continuation.token_ids) + continuation.extends * len(self.tokens.token_ids)
@@ -86,22 +122,29 @@ class Conversation:
         """Forgets a reply that nobody received, so that it is not trained. The conversation cannot go on."""
         self.tokens.cut(self._reply_start)
 
-    def _is_closed(self) -> bool:
-        return bool(self.reply_ids) and self.tokens.token_ids[-1] in self._chat.stop_token_ids
+    @property
+    def _stop(self) -> int | None:
+        """The token that ended the reply, unless it was cut."""
+        last = self.tokens.token_ids[-1] if self.reply_ids else None
+        return last if last in self._chat.stop_token_ids else None
+
+    @property
+    def _raw_reply(self) -> str:
+        """With the control tokens that may mark a tool call."""
+        return self._prefill + self._chat.raw_text(self.reply_ids if self._stop is None else self.reply_ids[:-1])
 
 
 def check_glue(chat: Chat, tools: Sequence[ToolSchema], role: str) -> None:
     """Checks that the glue before a message of this role matches the template's whole conversation."""
-    opening = [{"role": "user", "content": "Question"}]
-    observation = {"role": role, "content": "PROBE"} | (
-        {"name": "probe", "tool_call_id": "a" * 9} if role == "tool" else {}
-    )
     try:
-        conversation = Conversation(chat, opening, tools)
+        conversation = Conversation(chat, [{"role": "user", "content": "Question"}], tools)
         reply = chat.encode("Reply")
         conversation.tokens.add_sampled(reply, [0.0] * len(reply), 0)
-        joined = conversation.continuation([observation])
-        whole = chat.prompt_ids([*opening, {"role": "assistant", "content": "Reply"}, observation], tools=tools)
+        if role == "tool":
+            joined = conversation.continuation([PROBE_RESULT], PROBE_CALL)
+        else:
+            joined = conversation.continuation([{"role": role, "content": "PROBE"}])
+        whole = chat.tokenise(chat.render(joined.messages, tools))
     except TemplateError as error:
         problem = f"it fails on a {role} message after a reply: {error}"
     else:

@@ -1,6 +1,5 @@
 """The one place where text becomes tokens, and tokens text."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Iterable, Sequence
@@ -10,8 +9,10 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer, GenerationConfig
 
-from kuberl.chat import calls
+from kuberl.chat import calls, reasoning
 from kuberl.chat.calls import ToolSchema
+from kuberl.chat.dialect import Dialect, Tokens
+from kuberl.chat.parsers import PARSERS
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.source import hub_options, load_config
@@ -22,10 +23,9 @@ _BREAK = "\ufdd0"
 # Another, which marks where a reply ends in the template's output.
 END = "\ufdd1"
 _OURS = re.compile(f"[{_BREAK}{END}]")
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe_tool", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
-}
+# With these, gpt-oss, GLM and Gemma stop to wait for a tool. Not every checkpoint lists them as stops.
+_AFTER_CALLS = ("<|call|>", "<|observation|>", "<|tool_response>")
+_THINK_TAGS = (reasoning.OPEN, reasoning.CLOSE)
 
 
 class TemplateError(Exception):
@@ -57,13 +57,13 @@ class Chat:
     def __init__(self, model: Model) -> None:
         self.model = model
         config = load_config(model)
-        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.context: int | None = _configured(config, "max_position_embeddings")
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args
-        self._parser = model.tool_parser
         added = self._tokenizer.added_tokens_decoder
         self._control_ids = {token.content: index for index, token in added.items() if token.special}
         self._control = _any_of(self._control_ids)
+        self._control_but_think = _any_of(self._control_ids.keys() - _THINK_TAGS)
         # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
         self._tokenised = functools.lru_cache(16)(self._encode)
         self._text = functools.lru_cache(16)(functools.partial(self._decode, skip_special_tokens=True))
@@ -71,7 +71,17 @@ class Chat:
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
         self._control_or_tag = _any_of([*self._control_ids, *tags])
-        self.stop_token_ids = sorted(_declared_stops(model, config, self._tokenizer) | self._end_of_turn())
+        source = str(self._tokenizer.chat_template)
+        self._end_of_last_turn = self._closing_token(followed=False)
+        self._end_of_turn = self._end_of_last_turn or self._closing_token(followed=True)
+        self._end_of_calls = next((each for each in _AFTER_CALLS if each in self._control_ids and each in source), "")
+        ends = {self._control_ids[each] for each in (self._end_of_turn, self._end_of_calls) if each}
+        self.stop_token_ids = sorted(_declared_stops(model, config, self._tokenizer) | ends)
+        self._stop = _any_of(text for text, token in self._control_ids.items() if token in self.stop_token_ids)
+        example = PARSERS[model.tool_parser].example if model.tool_parser in PARSERS else ""
+        self.marks = reasoning.marks_in(source, " ".join(tags), example)
+        tokens = Tokens(self._control, self._control_or_tag, self._stop)
+        self.dialect = Dialect(self._probe, model.tool_parser, self.marks, tokens)
 
     def vocabulary(self) -> str | None:
         """As a tokenizer.json, if it can be one."""
@@ -85,7 +95,9 @@ class Chat:
 
     def guarded(self, message: Message, *, observed: bool = False) -> Message:
         """The template brings all control tokens. Text in a message that spells one stays text."""
-        tokens = self._control_or_tag if observed or message.get("role") == "tool" else self._control
+        tokens = self._control_but_think if message.get("role") == "assistant" else self._control
+        if observed or message.get("role") == "tool":
+            tokens = self._control_or_tag
 
         def guard(value: Any) -> Any:
             if isinstance(value, str):
@@ -101,60 +113,41 @@ class Chat:
 
     def render(self, guarded: Sequence[Message], tools: Sequence[ToolSchema] = (), *, opening: bool = True) -> str:
         """With `opening`, up to where the next reply begins."""
-        tools = [self.guarded(tool) for tool in tools]
-        uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded)
-        if uses_tools and not self._knows_tools:
-            guarded = calls.spelled_out(guarded, tools)
-            tools = []
-        return self._render(guarded, opening=opening, tools=tools)
+        messages, tools = self.dialect.adapted(guarded, [self.guarded(tool) for tool in tools])
+        return self._render(messages, opening=opening, tools=tools)
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        """Whether the template has begun the reply's reasoning."""
+        if prompt.rstrip().endswith(self.marks.open.rstrip()):
+            return True
+        return prompt.endswith(self._reply_opening) and reasoning.is_open(self.tagged(self._reply_opening))
 
     def tokenise(self, rendered: str) -> list[int]:
         return [token for piece in rendered.split(_BREAK) if piece for token in self._tokenised(piece)]
 
-    def glue(self, rendered: str, *, closed: bool) -> list[int]:
-        """What follows a reply. A stop token that the model sampled stands for the one that closes its turn."""
+    def glue(self, rendered: str, stop: int | None) -> tuple[list[int], bool]:
+        """What follows a reply that was sampled up to `stop`, and whether it can follow those very tokens."""
         closing = self._control.match(rendered.lstrip())
-        if closed and closing and self._control_ids[closing[0]] in self.stop_token_ids:
-            return self.tokenise(rendered.lstrip())[1:]
-        return self.tokenise(rendered)
+        if stop is None or not closing:
+            return self.tokenise(rendered), True
+        # Any stop may stand for a token that only ends a turn. None may for one that also says who speaks next.
+        only_ends = closing[0] == self._end_of_last_turn
+        return self.tokenise(rendered.lstrip())[1:], only_ends or stop == self._control_ids[closing[0]]
 
-    def closed_reply(self, rendered: str) -> tuple[list[int], str]:
+    def from_stop(self, rendered: str) -> str:
+        """From the first token on that would have stopped the model. Empty if there is none."""
+        return rendered[stop.start() :] if (stop := self._stop.search(rendered)) else ""
+
+    def closed_reply(self, rendered: str, *, calls: bool) -> tuple[list[int], str]:
         """A turn that the template wrote, through the token that would have stopped the model: its ids and text."""
-        stops = [
-            match for match in self._control.finditer(rendered) if self._control_ids[match[0]] in self.stop_token_ids
-        ]
-        if stops:
-            return self.tokenise(rendered[: stops[0].end()]), rendered[: stops[0].end()]
+        if rendered.strip() and not self._stop.search(rendered):
+            # GLM's turns end only with the token that begins the next.
+            rendered = rendered.rstrip() + (self._end_of_calls if calls and self._end_of_calls else self._end_of_turn)
+        if stop := self._stop.search(rendered):
+            return self.tokenise(rendered[: stop.end()]), rendered[: stop.end()]
         text = rendered.rstrip()
         end = self._tokenizer.eos_token_id
         return [*self.tokenise(text), end] if text and end is not None else [], text
-
-    @functools.cached_property
-    def parser(self) -> calls.Parser:
-        """The one that can read a call as the template writes it."""
-        if self._parser != "auto" or not self._knows_tools:
-            return calls.PARSERS.get(self._parser, calls.hermes)
-        asked = [{"role": "user", "content": "Question"}]
-        call = {"name": "probe_tool", "arguments": {"a": 1}}
-        reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
-        with contextlib.suppress(TemplateError):
-            before = self._render(asked, opening=True, tools=[_PROBE_TOOL])
-            after = self._render([*asked, reply], opening=False, tools=[_PROBE_TOOL])
-            shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
-            for parser in calls.PARSERS.values():
-                if parser(after[shared:])[1] == [calls.Call("probe_tool", '{"a": 1}')]:
-                    return parser
-        raise InputError(
-            "spec.model.toolParser: the chat template writes tool calls in a form that no parser reads "
-            f"({', '.join(calls.PARSERS)}); set model.chatTemplate to one that does, or name the parser to use anyway"
-        )
-
-    @functools.cached_property
-    def _knows_tools(self) -> bool:
-        try:
-            return "probe_tool" in self._render([{"role": "user", "content": "?"}], opening=True, tools=[_PROBE_TOOL])
-        except TemplateError:
-            return False
 
     def shortened(self, text: str, most: int) -> str:
         """Its beginning and its end, where a traceback has its point, in about `most` tokens."""
@@ -169,9 +162,20 @@ class Chat:
         head, tail = self.raw_text(token_ids[:half]), self.raw_text(token_ids[-half:])
         return f"{head}\n[... {max(len(text) - len(head) - len(tail), 1):,} characters were cut ...]\n{tail}"
 
-    def text(self, token_ids: Sequence[int]) -> str:
-        """For rewards and people, without control tokens."""
-        return self._text(tuple(token_ids))
+    def text(self, token_ids: Sequence[int], in_reasoning: bool = False) -> str:
+        """For rewards and people: without control tokens, and with any model's reasoning in <think> tags."""
+        if self.marks is reasoning.TAGS and reasoning.CLOSE not in self._control_ids:
+            return self._text(tuple(token_ids))
+        return self.without_control(self.tagged(self.raw_text(token_ids), in_reasoning))
+
+    def tagged(self, raw: str, in_reasoning: bool = False) -> str:
+        """With <think> tags for the model's own marks. `in_reasoning` says where the text begins."""
+        if in_reasoning:
+            return self.marks.as_tags(self.marks.open.rstrip() + raw).removeprefix(reasoning.OPEN)
+        return self.marks.as_tags(raw)
+
+    def without_control(self, tagged: str) -> str:
+        return self._control_but_think.sub("", tagged)
 
     def raw_text(self, token_ids: Sequence[int]) -> str:
         return self._decode(token_ids, skip_special_tokens=False)
@@ -195,6 +199,12 @@ class Chat:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise TemplateError(str(error)) from None
 
+    def _probe(self, messages: Sequence[Message], tools: Sequence[ToolSchema], opening: bool) -> str:
+        try:
+            return self._render(messages, opening=opening, tools=tools)
+        except TemplateError:
+            return ""
+
     def _check_template(self) -> None:
         try:
             rendered = self._render([{"role": "user", "content": "PROBE"}], opening=True)
@@ -206,25 +216,34 @@ class Chat:
             if not re.search(rf"\b{re.escape(name)}\b", self._tokenizer.get_chat_template()):
                 raise InputError(f"spec.model.templateArgs.{name}: the chat template does not use it; remove it")
 
-    def _end_of_turn(self) -> set[int]:
+    @functools.cached_property
+    def _reply_opening(self) -> str:
+        """What the template writes between a question and the reply."""
+        return self._probe([{"role": "user", "content": "PROBE"}], (), True).rpartition("PROBE")[2]
+
+    def _closing_token(self, *, followed: bool) -> str:
         """The control token with which the template closes a reply. Base models often do not list it as a stop."""
-        try:
-            turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "PROBE"}]
-            closing = self._control.match(self._render(turns, opening=False).rpartition("PROBE")[2].lstrip())
-        except TemplateError:
-            return set()
-        return {self._control_ids[closing[0]]} if closing else set()
+        question = {"role": "user", "content": "question"}
+        turns = [question, {"role": "assistant", "content": "PROBE"}, *([question] if followed else [])]
+        _, found, rest = self._probe(turns, (), False).rpartition("PROBE")
+        closing = self._control.match(rest.lstrip())
+        return closing[0] if found and closing else ""
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
+def _configured(config: Any, name: str) -> Any:
+    """A multimodal checkpoint keeps most of its language model's settings apart."""
+    found = getattr(config, name, None)
+    return getattr(config.get_text_config(), name, None) if found is None else found
+
+
 def _declared_stops(model: Model, config: Any, tokenizer: Any) -> set[int]:
     try:
-        generation = GenerationConfig.from_pretrained(model.location, revision=model.revision or "main")
+        declared = GenerationConfig.from_pretrained(model.location, revision=model.revision or "main").eos_token_id
     except OSError:
-        generation = config
-    declared = getattr(generation, "eos_token_id", None)
+        declared = _configured(config, "eos_token_id")
     stops = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     return {token for token in stops if token is not None}

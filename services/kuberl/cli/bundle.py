@@ -38,7 +38,7 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
         files = [] if mounted or spec.code.config_map else list(_files(path))
         if files:
             holder[key] = ("./" if key in ("name", "hub", "model") else "") + _inside(path, folder) + suffix
-            found += _with_imports(path) if key in ("python", "mcp") else files
+            found += _with_imports(path) if key in ("python", "mcp", "toolParser") else files
         elif not (Path(written).is_absolute() or spec.code.config_map):
             raise InputError(f"{path}: no such file; relative paths start at the manifest's folder")
         elif not glob.glob(str(path)) and not path.exists():  # noqa: PTH207

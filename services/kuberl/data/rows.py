@@ -43,7 +43,7 @@ class Row:
         tools = self.record.get("tools") or []
         with contextlib.suppress(ValueError):
             tools = json.loads(tools) if isinstance(tools, str) else tools
-        if not isinstance(tools, list) or not all(isinstance(each, dict) and "function" in each for each in tools):
+        if not isinstance(tools, list) or not all(map(_has_function, tools)):
             raise InputError(f"{self.where}: field 'tools': should be a list in OpenAI's form, not {excerpt(tools)}")
         return tools
 
@@ -58,6 +58,7 @@ class Row:
         ending: str,
         messages: Sequence[Message] = (),
         given: int = 0,
+        in_reasoning: bool = False,
     ) -> dict[str, Any]:
         """All that a reward may ask about an episode. Of its `messages` the first are `given`; none means one reply."""
         if not messages:
@@ -69,6 +70,7 @@ class Row:
             "completion": completion,
             "completion_ids": completion_ids,
             "ending": ending,
+            "in_reasoning": in_reasoning,
         }
 
 
@@ -221,10 +223,14 @@ def _prompt(value: Any, where: str) -> str | list[Message]:
         if (role := message["role"]) in ("human", "gpt") or not role.islower():  # a template would show it as it is
             raise InputError(f"{where}: message {index}: write system, user, assistant or tool, not {excerpt(role)}")
         made = message.get("tool_calls") or []
-        if not isinstance(made, list) or not all(isinstance(call, dict) and "function" in call for call in made):
+        if not isinstance(made, list) or not all(map(_has_function, made)):
             raise InputError(f"{where}: message {index}: tool_calls should be a list of calls, not {excerpt(made)}")
     # Parquet gives every message the keys of all the others, as nulls.
     return [{key: part for key, part in message.items() if part is not None} for message in value]
+
+
+def _has_function(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("function"), dict)
 
 
 def _content(content: Any, where: str) -> Any:

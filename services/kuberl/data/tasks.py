@@ -8,6 +8,7 @@ import xxhash
 
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import check_glue
+from kuberl.chat.dialect import PROBE_TOOL
 from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.formats import Record
@@ -93,9 +94,9 @@ def sequence_lengths(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat) -> Le
 def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:
     limits = {tool["function"]["name"]: tool["maxOutputTokens"] for tool in tools}
     tools = [{key: tool[key] for key in ("type", "function")} for tool in tools]
-    if task.tools:
-        _ = chat.parser  # raises if there is none for this template
-        check_glue(chat, tools, "tool")
+    if task.tools or task.agent:
+        _ = chat.dialect.parser  # raises if there is none for this template
+        check_glue(chat, tools or [PROBE_TOOL], "tool")  # an agent brings its tools only with a request
     if task.environment or task.agent:
         check_glue(chat, tools, "user")
     whole = spec.algorithm.supervised and not evaluation

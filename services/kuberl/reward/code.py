@@ -10,6 +10,7 @@ import textwrap
 from typing import Any
 
 from kuberl import executions
+from kuberl.chat import reasoning
 from kuberl.episodes import Message
 from kuberl.executions import Process, Sandbox
 from kuberl.reward import candidate
@@ -26,9 +27,9 @@ class _Broken(BaseException):
     """The code has died, or sent something that is no answer."""
 
 
-def last_block(reply: str) -> str:
-    """The whole reply, if it has no code block."""
-    answer = reply.rpartition("</think>")[2].replace("\r\n", "\n")
+def last_block(reply: str, in_reasoning: bool = False) -> str:
+    """Of the answer, which follows the reasoning. All of that, if it has no code block."""
+    answer = reasoning.split(reply, in_reasoning).answer.replace("\r\n", "\n")
     if blocks := [
         block for block in _FENCE.findall(re.sub(r"(?<=\S)[ \t]*(```\w+[ \t]*\n)", r"\n\1", answer)) if block[1].strip()
     ]:
@@ -37,8 +38,10 @@ def last_block(reply: str) -> str:
     return answer
 
 
-def grade(messages: list[Message], row: dict[str, Any], sandbox: Sandbox, seconds: float) -> dict[str, Any]:
-    code = last_block(messages[-1]["content"])
+def grade(
+    messages: list[Message], row: dict[str, Any], sandbox: Sandbox, seconds: float, in_reasoning: bool = False
+) -> dict[str, Any]:
+    code = last_block(messages[-1]["content"], in_reasoning)
     tests = tests_of(row)
     if isinstance(tests, Pairs):
         failure = _failure_on_pairs(code, tests, sandbox, seconds)

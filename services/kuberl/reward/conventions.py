@@ -9,7 +9,7 @@ from kuberl import usercode
 from kuberl.text import excerpt, literal
 from kuberl.usercode import UserFunction
 
-OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending")
+OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending", "in_reasoning")
 VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
 VERL_BATCH_NAMES = tuple(f"{name}s" for name in VERL_NAMES)
 TRL_NAMES = ("prompts", "completions", "completion_ids")

@@ -4,6 +4,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from kuberl.chat import reasoning
+
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?")
 
 
@@ -12,15 +14,22 @@ def label_text(answer: Any) -> str:
     return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
 
 
-def exact(completion: str, answer: Any) -> float:
-    return float(_same(completion, answer))
+def exact(completion: str, answer: Any, in_reasoning: bool = False) -> float:
+    return float(_same(_after_reasoning(completion, in_reasoning), answer))
 
 
-def regex(completion: str, answer: Any, pattern: str) -> float:
-    matches = list(re.finditer(pattern, completion))
+def regex(completion: str, answer: Any, pattern: str, in_reasoning: bool = False) -> float:
+    # A pattern that spells the tags grades the reply's form, so it must see them.
+    text = completion if "think>" in pattern else _after_reasoning(completion, in_reasoning)
+    matches = list(re.finditer(pattern, text))
     if not matches or not matches[-1].re.groups:
         return float(bool(matches))
     return float(_same(matches[-1]["answer"] or "", answer))
+
+
+def _after_reasoning(completion: str, in_reasoning: bool) -> str:
+    parts = reasoning.split(completion, in_reasoning)
+    return parts.answer.lstrip() if parts.finished else parts.answer
 
 
 def _same(text: str, answer: Any) -> bool:
@@ -29,9 +38,10 @@ def _same(text: str, answer: Any) -> bool:
     return text.strip() == label_text(answer) or (whole and text.strip() == str(int(answer)))
 
 
-def math(completion: str, answer: Any) -> float:
+def math(completion: str, answer: Any, in_reasoning: bool = False) -> float:
     from math_verify import parse, verify  # slow to import, and many jobs do not need it
 
+    completion = _after_reasoning(completion, in_reasoning)
     label = _final_answer(answer)
     # Its own time-outs are off: the pool kills a worker that takes too long.
     gold = parse(_boxed(label), parsing_timeout=None)

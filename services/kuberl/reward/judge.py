@@ -15,6 +15,7 @@ from typing import Any
 
 import aiohttp
 
+from kuberl.chat import reasoning
 from kuberl.errors import InputError
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Judge, Reward
@@ -59,10 +60,10 @@ def question(template: str, episode: Mapping[str, Any]) -> str:
 
 def score_in(reply: str) -> float | None:
     """The number after the last "score", or a reply that is only a number. Any other number may mean anything."""
-    reply = reply.rpartition("</think>")[2]
+    reply = reasoning.split(reply).answer
     labelled = re.findall(rf"score(?:\s+(?:is|of))?[\s\"'*:=>\[]*({_NUMBER})", reply, re.IGNORECASE)
     found = labelled[-1:] or re.findall(rf"\A[\s*\[]*({_NUMBER})[\s*\].]*\Z", reply)
-    return float(found[0]) if found and "<think>" not in reply and math.isfinite(float(found[0])) else None
+    return float(found[0]) if found and math.isfinite(float(found[0])) else None
 
 
 def retry_after(header: str | None, now: float) -> float | None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kuberl.chat.calls import Call, ToolSchema, call_ids
+from kuberl.chat import reasoning
+from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.chat.template import Chat
 from kuberl.episodes import Ending, Message
 from kuberl.runner.sessions import Clock
-from kuberl.runner.state import EpisodeError, EpisodeState, tokenising
+from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
 from kuberl.spec.tasks import Task
 
 
@@ -34,7 +35,8 @@ class _Thread:
 
     conversation: Conversation
     tools: Sequence[ToolSchema]
-    known: list[Any]  # `_comparable` of each message that the agent has, our last reply included
+    messages: list[Message]  # through our last reply, and with all our reasoning
+    known: list[Any]  # `_comparable` of each, as the agent has it
     given: int  # how many of them came before our first
 
 
@@ -65,6 +67,7 @@ class AgentEpisode:
             with self._clock.paused():
                 conversation, continuation = await self._prompt(thread, messages, tools)
                 ending = await state.reply(conversation, continuation, stop, self._task.max_turns)
+                written = await self._written(conversation, stop, parse=parse and bool(tools)) if ending else {}
         except EpisodeError as error:
             self.error = error
             raise
@@ -75,11 +78,12 @@ class AgentEpisode:
             raise self._limit(
                 "length", "the conversation has reached the model's context, or sampling.maxResponseTokens"
             )
-        reply = self._as_message(conversation, stop, parse=parse and bool(tools))
-        shown = reply | {"content": reply["content"] or ""}
+        reply = _for_agent(written, conversation.in_reasoning)
+        known = list(map(_comparable, [*messages, reply]))
+        history = [*thread.messages, *messages[len(thread.messages) :]] if thread else messages
         state.given = thread.given if thread else len(messages)
-        self._idle.append(_Thread(conversation, tools, list(map(_comparable, [*messages, shown])), state.given))
-        state.messages = [*messages, shown]
+        state.messages = [*history, written]
+        self._idle.append(_Thread(conversation, tools, state.messages, known, state.given))
         self.ending = self.ending if self.refused else ending
         sampled = len(conversation.reply_ids)
         finish = "tool_calls" if "tool_calls" in reply else ending
@@ -98,8 +102,9 @@ class AgentEpisode:
         # Taken before the wait, so that no other call continues it meanwhile.
         self._idle.remove(thread)
         added = messages[len(thread.known) :]
+        parsed = thread.messages[-1] if "tool_calls" in thread.messages[-1] else None
         try:
-            continuation = await tokenising([messages, tools], lambda: thread.conversation.continuation(added))
+            continuation = await tokenising([messages, tools], lambda: thread.conversation.continuation(added, parsed))
         except BaseException:
             self._idle.append(thread)
             raise
@@ -128,16 +133,13 @@ class AgentEpisode:
         ]
         return max(fitting, key=lambda thread: len(thread.known), default=None)
 
-    def _as_message(self, conversation: Conversation, stop: Sequence[str], *, parse: bool) -> Message:
-        text, calls = self._chat.parser(conversation.raw_reply) if parse else ("", [])
-        # A malformed call comes back as the text that it is.
-        if calls and not any(call.problem for call in calls):
-            ids = call_ids(next(self._replies), len(calls))
-            return {
-                "role": "assistant",
-                "content": text.strip() or None,
-                "tool_calls": list(map(Call.in_openai_form, calls, ids)),
-            }
+    async def _written(self, conversation: Conversation, stop: Sequence[str], *, parse: bool) -> Message:
+        """The reply as rewards and the journal see it, with its reasoning in the content."""
+        if parse:
+            parsed, calls = await read_calls(conversation, next(self._replies))
+            # A malformed call comes back as the text that it is.
+            if calls and not any(call.problem for call in calls):
+                return parsed | {"content": parsed["content"].strip()}
         text = conversation.reply
         return {
             "role": "assistant",
@@ -145,7 +147,16 @@ class AgentEpisode:
         }
 
 
+def _for_agent(written: Message, in_reasoning: bool) -> Message:
+    """With the reasoning in a field of its own, as inference servers give it."""
+    parts = reasoning.split(written["content"], in_reasoning)
+    content = parts.answer.lstrip("\n") if parts.finished else parts.answer
+    reply = written | {"content": (content.strip() or None) if "tool_calls" in written else content}
+    return reply | ({"reasoning_content": parts.reasoning.strip()} if parts.reasoning.strip() else {})
+
+
 def _comparable(message: Message) -> Any:
-    """The parts of a message that an agent's client library does not change."""
+    """The parts of a message that an agent's client library does not change. Many leave out the reasoning."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), [(name, json.loads(arguments)) for name, arguments in calls]
+    content = (message["content"] or "").strip()
+    return message["role"], content, [(name, json.loads(arguments)) for name, arguments in calls]

@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from kuberl import limits
+from kuberl.chat import reasoning
 from kuberl.chat.calls import Call
 from kuberl.chat.template import TemplateError
 from kuberl.episodes import Message
@@ -105,7 +106,7 @@ def _usage(done: Completion) -> dict[str, int]:
 
 def _chunks(done: Completion, *, with_usage: bool) -> Iterator[dict[str, Any]]:
     """A reply is streamed once it is whole: only then is it known what in it is a tool call."""
-    deltas = [{"role": "assistant", "content": done.message["content"]}]
+    deltas = [{key: value for key, value in done.message.items() if key != "tool_calls"}]
     deltas += [
         {"tool_calls": [{"index": index, **call}]} for index, call in enumerate(done.message.get("tool_calls", ()))
     ]
@@ -147,12 +148,16 @@ def _message(given: dict[str, Any]) -> Message:
         "role": _ROLES[given["role"]],
         "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
     }
-    message |= {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
+    message |= {
+        key: given[key] for key in ("name", "tool_call_id", *reasoning.FIELDS) if isinstance(given.get(key), str)
+    }
     if calls := given.get("tool_calls"):
         message["tool_calls"] = [
             Call(
-                str(call["function"]["name"]), json.dumps(json.loads(call["function"]["arguments"] or "{}"))
-            ).in_openai_form(str(call.get("id", "")))
+                str(call["function"]["name"]),
+                json.dumps(json.loads(call["function"]["arguments"] or "{}")),
+                id=str(call.get("id", "")),
+            ).in_openai_form()
             for call in calls
         ]
     return message

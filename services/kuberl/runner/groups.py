@@ -195,9 +195,10 @@ class GroupRunner:
             return Verdict(
                 status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
             )
-        token_ids = state.last_reply if any(reward.python for reward in task.rewards) else []  # no other kind asks
+        token_ids = state.last_reply if any(reward.python for reward in task.rewards) else []  # only they use ids
+        completion = self._chat.text(state.last_reply, state.in_reasoning)
         facts = asked.row.for_rewards(
-            task, self._chat.text(state.last_reply), token_ids, ending, state.messages, state.given
+            task, completion, token_ids, ending, state.messages, state.given, state.in_reasoning
         )
         facts |= {"steps_done": asked.min_version, "steps": asked.last_step}
         request = ScoreRequest(

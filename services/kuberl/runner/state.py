@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from kuberl.chat.calls import Call, with_ids
 from kuberl.chat.conversation import Continuation, Conversation
+from kuberl.chat.parsers import ParserError
 from kuberl.episodes import Ending, Message
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.waiting import Changes
@@ -37,6 +39,16 @@ async def tokenising(text: object, work: Callable[[], T]) -> T:
 
 class EpisodeError(Exception):
     """Something failed that the model did not cause, so the episode must not be scored."""
+
+
+async def read_calls(conversation: Conversation, number: int, most: int | None = None) -> tuple[Message, list[Call]]:
+    """The episode's reply of this number as a message with `tool_calls`, and those calls."""
+    try:
+        text, found = await tokenising(conversation.reply, conversation.calls)
+    except ParserError as error:
+        raise EpisodeError(str(error)) from None
+    calls = with_ids(found[:most], number)
+    return {"role": "assistant", "content": text, "tool_calls": [call.in_openai_form() for call in calls]}, calls
 
 
 class PhaseCounts:
@@ -79,6 +91,7 @@ class EpisodeState:
         self.messages: list[Message] = []  # as rewards and the journal see them
         self.given = 0  # how many of those came before the first reply
         self.last_reply: list[int] = []
+        self.in_reasoning = False  # whether that began inside reasoning
         self.reward: float | None = None  # from its environment or agent
         self.scores: dict[str, float] = {}
 
@@ -130,6 +143,7 @@ class EpisodeState:
         # Later turns share a prefix with this episode alone, so it gets its own copy of the route.
         self._route = dataclasses.replace(self._route)
         self.last_reply = conversation.reply_ids
+        self.in_reasoning = conversation.in_reasoning
         return ending
 
     def credit(self, name: str, outcome: Outcome) -> None:

@@ -3,14 +3,14 @@
 import asyncio
 import functools
 
-from kuberl.chat.calls import Call, call_ids
+from kuberl.chat.calls import Call
 from kuberl.chat.conversation import Conversation
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.rows import Row
 from kuberl.data.tasks import LoadedTask
 from kuberl.episodes import Ending, Message
 from kuberl.runner.sessions import Session
-from kuberl.runner.state import EpisodeError, EpisodeState, tokenising
+from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
 from kuberl.text import excerpt
 
 MAX_CALLS = 32  # in one reply
@@ -31,9 +31,8 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
     try:
         conversation = await tokenising(observations, begin)
         while ending := await state.reply(conversation, continuation):
-            calls = chat.parser(conversation.raw_reply)[1][:MAX_CALLS] if task.tools else []
-            ids = call_ids(state.turns, len(calls))
-            made = {"tool_calls": list(map(Call.in_openai_form, calls, ids))} if calls else {}
+            parsed, calls = await read_calls(conversation, state.turns, MAX_CALLS) if task.tools else ({}, [])
+            made = {"tool_calls": parsed["tool_calls"]} if calls else {}
             state.messages += [*observations, {"role": "assistant", "content": conversation.reply, **made}]
             if session is None or not (calls or task.environment):
                 return ending
@@ -51,10 +50,10 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
                         *(_result(call, chat, source, session, state.messages) for call in calls)
                     )
                 observations = [
-                    {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
-                    for call, call_id, result in zip(calls, ids, results, strict=True)
+                    {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
+                    for call, result in zip(calls, results, strict=True)
                 ]
-            go_on = functools.partial(conversation.continuation, observations)
+            go_on = functools.partial(conversation.continuation, observations, parsed if calls else None)
             continuation = await tokenising([state.messages, observations], go_on)
     except TemplateError as error:
         raise EpisodeError(f"the chat template refuses the conversation: {error}") from None

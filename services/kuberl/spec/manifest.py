@@ -200,6 +200,9 @@ def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, 
     holders = [spec["algorithm"]["advantage"], spec["algorithm"]["loss"]]
     if model["chatTemplate"] and "{" not in model["chatTemplate"]:
         yield model, "chatTemplate", model["chatTemplate"], ""
+    source, _, name = model["toolParser"].rpartition(":")
+    if source.endswith(".py"):
+        yield model, "toolParser", source, f":{name}"
     for task in spec["tasks"] + (spec["evaluation"]["tasks"] if spec["evaluation"] else []):
         data = task["data"]
         if data["path"] and "://" not in data["path"]:

@@ -1,11 +1,22 @@
 """The manifest's model."""
 
-from typing import Literal, Self
+import re
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from kuberl.spec.section import Section
 from kuberl.spec.tasks import Text
+from kuberl.text import excerpt, suggest
+
+TOOL_PARSERS = ("auto", "hermes", "llama3", "qwen3-coder", "glm", "mistral", "gpt-oss", "gemma", "deepseek")
+_TOOL_PARSER = f"^({'|'.join(TOOL_PARSERS)}|.+:[A-Za-z_][A-Za-z0-9_]*)$"
+
+
+def _tool_parser(value: str) -> str:
+    if not re.fullmatch(_TOOL_PARSER, value):
+        raise ValueError(f"{excerpt(value)} is neither a parser nor file.py:name; {suggest(value, TOOL_PARSERS)}")
+    return value
 
 
 class Origin(Section):
@@ -49,8 +60,11 @@ class Model(Section):
     """A Jinja chat template, or a file that holds one, in place of the model's own."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
-    tool_parser: Literal["auto", "hermes", "llama3"] = "auto"
-    """How the model writes a tool call: in `<tool_call>` tags, or as bare JSON. `auto` goes by the chat template."""
+    tool_parser: Annotated[str, AfterValidator(_tool_parser)] = Field(
+        "auto", json_schema_extra={"pattern": _TOOL_PARSER}
+    )
+    """How the model writes a tool call: `hermes`, `llama3`, `qwen3-coder`, `glm`, `mistral`, `gpt-oss`, `gemma`,
+    `deepseek`, or a function of yours as `file.py:name`. `auto` goes by the chat template."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
     lora: Lora | None = None
