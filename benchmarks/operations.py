@@ -35,15 +35,16 @@ def pretend_gpu(fused_norms: bool) -> torch.library.Library:
     def attend(query, *_, **__):
         return torch.zeros_like(query), torch.zeros(query.shape[1], len(query)), *[torch.empty(0)] * 3
 
-    kernels, hollow = torch.library.Library("aten", "IMPL"), loading.on_meta_device
+    kernels = torch.library.Library("aten", "IMPL")
+    on_meta_device = loading.on_meta_device
     kernels.impl("_flash_attention_forward", attend, "CPU")
     kernels.impl("_flash_attention_backward", lambda _, *rest, **__: tuple(map(torch.zeros_like, rest[:3])), "CPU")
-    attention.has_flash, loading.check_packed = lambda *_: True, lambda *_: None
+    attention.has_flash = lambda *_: True
     head.CHUNK_LOGITS = CHUNK_LOGITS * VOCABULARY // shapes.config(SHAPE).vocab_size
     torch._inductor.config.cpp.enable_kernel_profile = True
     if fused_norms:
         forward._rms_norm = lambda norm, inputs: layer_norm(inputs, norm.weight.shape, norm.weight)
-        loading.on_meta_device = lambda *args: (model := hollow(*args), forward.fuse_norms(model))[0]
+        loading.on_meta_device = lambda *args: (model := on_meta_device(*args), forward.fuse_norms(model))[0]
     return kernels
 
 

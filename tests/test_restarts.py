@@ -29,6 +29,7 @@ CASES = {
     "a kill before it was ready": ([Exit("new", -9, was_ready=False)], 0, 0, ("restart", "new", 1)),
     "a broken collective waits for its cause": ([GLOO], 1, 0, None),
     "but not for long": ([dataclasses.replace(GLOO, seconds_ago=5)], 1, 0, ("restart", "gloo", 1)),
+    "an error that only says store is its own cause": ([GLOO, Exit("s", 3, "object store")], 1, 0, ("restart", "s", 1)),
     "and is not blamed": ([GLOO, KILLED], 1, 0, ("restart", "killed", 1)),
     "nor is a crash beside an eviction": ([KILLED, Exit("gone", disrupted=True)], 0, 0, ("restart", "gone", 0)),
     "the first of two": ([KILLED, Exit("first", 3, "oops", seconds_ago=1)], 0, 0, ("restart", "first", 1)),

@@ -6,7 +6,7 @@ from kuberl.episodes import Episode, GroupId
 from kuberl.runs import journal
 from kuberl.runs.folder import RunFolder
 from kuberl.samples import Sample, SampleBuilder
-from kuberl.trainer.packing import TrainedEpisode, divide
+from kuberl.trainer.packing import PACKING_COLUMNS, TrainedEpisode, divide
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 EXPERTS = np.arange(12, dtype=np.int16).reshape(2, 3, 2)
@@ -34,6 +34,12 @@ def test_given_tokens_have_zeros_in_a_column_that_came_with_the_sampled_ones():
 def test_a_column_of_the_wrong_length_is_refused():
     with pytest.raises(ValueError, match="2 tokens came with 3 entries of hint"):
         sample(hint=np.zeros(3))
+
+
+@pytest.mark.parametrize("name", ["token_ids", "media", *journal._EPISODE_SCHEMA.names, *PACKING_COLUMNS])
+def test_a_column_may_not_take_a_name_that_the_journal_or_packing_uses(name):
+    with pytest.raises(ValueError, match=f"may not be called {name}"):
+        sample().with_columns(**{name: sample().loss_mask})
 
 
 def test_any_columns_and_media_survive_the_journal_and_the_wire(tmp_path):

@@ -24,7 +24,8 @@ def _group(job: Object, status: Status) -> str:
 def marks(job: Object, spec: JobSpec, slot: Slot, status: Status) -> Object:
     if not spec.queue_name:
         return {}
-    labels, annotations = {f"{_PREFIX}/queue-name": spec.queue_name}, {}
+    labels = {f"{_PREFIX}/queue-name": spec.queue_name}
+    annotations = {}
     if is_core(slot):
         labels[_GROUP] = _group(job, status)
         annotations[f"{_PREFIX}/pod-group-total-count"] = str(sum(map(is_core, status.pods)))

@@ -161,6 +161,7 @@ class Process:
         self._unread = bytearray()
         self.write(stdin.encode(errors="replace"))
         self._result = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
+        self._result.add_done_callback(lambda _: self._output.put(None))
 
     def __enter__(self) -> "Process":
         return self
@@ -213,7 +214,6 @@ class Process:
             raise SandboxLostError(str(error)) from None
         finally:
             call.cancel()
-            self._output.put(None)
             if waiting:
                 self._sandbox._on_wait(False)
         out, err = (b"".join(chunks).decode(errors="replace") for chunks in (stdout, stderr))

@@ -1,5 +1,6 @@
 """The restart policy. The local launcher, a pod with several ranks and the operator all decide by it. No I/O here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,6 +13,7 @@ FROZEN_SECONDS = 60
 IDLE_SECONDS = 5
 # How long a gang's other members get to exit, when the only error so far is a broken collective.
 GANG_WAIT_SECONDS = 5
+_COLLECTIVE = re.compile("gloo|nccl|tcpstore|dist(store|network)error", re.IGNORECASE)
 
 
 class Cause(StrEnum):
@@ -46,7 +48,7 @@ class Exit:
 
     @property
     def is_broken_collective(self) -> bool:
-        return self.status == CRASHED and any(word in self.message.lower() for word in ("gloo", "nccl", "store"))
+        return self.status == CRASHED and bool(_COLLECTIVE.search(self.message))
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def judge(exits: Sequence[Exit], running: int, crashes: int, most_crashes: int) 
     One rank's end makes all the others crash, so a gang is judged by the likeliest cause among its exits.
     """
 
-    def unlikelihood(each: Exit) -> tuple[bool, bool, bool, float, bool]:
+    def blame_order(each: Exit) -> tuple[bool, bool, bool, float, bool]:
         return (
             not each.is_fatal,
             not each.disrupted,
@@ -71,7 +73,7 @@ def judge(exits: Sequence[Exit], running: int, crashes: int, most_crashes: int) 
             each.status == CRASHED,
         )
 
-    blamed = min(exits, key=unlikelihood, default=None)
+    blamed = min(exits, key=blame_order, default=None)
     if blamed is None or (blamed.is_broken_collective and running and blamed.seconds_ago < GANG_WAIT_SECONDS):
         return None
     if blamed.is_fatal:

@@ -15,6 +15,11 @@ Columns = Mapping[str, NDArray[Any]]
 
 # Every sample has these. `logprobs` and `versions` are the sampler's, and mean something only under the mask.
 STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
+# The journal and packing have columns of their own with these names.
+_RESERVED = frozenset(
+    {"token_ids", "media", "episode_id", "group_id", "task", "row", "epoch", "outcome", "ending", "reward", "scores"}
+    | {"details", "error", "advantage", "messages", "advantages", "weights", "places", "sequences"}
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Sample:
 
     def __post_init__(self) -> None:
         _check_lengths(self.columns, len(self.token_ids))
+        if taken := _RESERVED.intersection(self.columns):
+            raise ValueError(f"a sample's column may not be called {min(taken)}")
 
     @property
     def loss_mask(self) -> NDArray[np.bool_]:

@@ -8,17 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import chardet
-
 # numpy writes an array with no commas. Python would join two strings in it, and refuse two dicts.
 _ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\})(\s+(?=['"{]))?""")
-# The encodings that a file's first bytes prove, by a byte-order mark or by zeros. Any other would be a guess.
-_EVIDENT = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-
-
-def encoding_of(start: bytes, default: str = "utf-8") -> str:
-    found = chardet.detect(start[:32], include_encodings=_EVIDENT, no_match_encoding=None, empty_input_encoding=None)
-    return found["encoding"] or default
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -126,3 +126,9 @@ def test_an_episode_that_loses_worker_after_worker_fails_and_the_job_goes_on(pro
     failed = [row for row in project.journal()[1] if row["outcome"] == "failed"]
     assert [row["row"] for row in failed] == [3, 3] and "2 workers died" in failed[0]["error"]
     assert json.loads(failed[0]["messages"])[0]["content"].startswith("question number 3")
+
+
+def test_a_worker_that_never_starts_fails_the_job(project):
+    project.manifest(coordinator={"workers": 1})
+    project.patch = "from kuberl.runner import pool; pool.START_SECONDS = 0"
+    assert "episode worker 0 was lost 6 times as it started" in project.train(status=1).stderr

@@ -1,1 +1,1 @@
-"""The coordinator: draws rows, runs episodes, keeps the ledger and writes the journal."""
+"""The coordinator: draws rows, has episodes run, keeps the ledger and writes the journal."""

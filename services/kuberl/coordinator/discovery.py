@@ -1,4 +1,4 @@
-"""The two services that the coordinator calls before they could have registered."""
+"""Reaching the environment and the sandboxes by their addresses, without waiting for a heartbeat."""
 
 import asyncio
 import contextlib

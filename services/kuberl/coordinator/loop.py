@@ -154,7 +154,7 @@ class Coordinator:
         if is_new:
             await self._tell_runner()  # before any group asks for this version
             state.published = version
-        # Rows that are trained as they are do not wait for the replicas.
+        # SFT and replays sample nothing, so they do not wait for the replicas.
         reached = self.history.recorded if state.trainer and not state.on_policy else state.published
         if reached is not None:
             self.history.start_clock()

@@ -8,7 +8,7 @@ class StepRetries:
         self.max_tokens = max_tokens  # in a micro-batch, as the trainer has it
         self._step = 0
         self._deaths = 0
-        self._unfinished: int | None = None  # the incarnation that was given the step, and has not been back
+        self._unfinished: int | None = None  # the incarnation that was given the step, and has not finished it
         self._working_on: dict[str, list[str]] = {}
 
     @property

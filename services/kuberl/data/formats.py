@@ -1,6 +1,7 @@
 """From a data file's bytes to its records, a little at a time."""
 
 import io
+import json
 import shutil
 import tempfile
 import zipfile
@@ -14,7 +15,6 @@ import pyarrow.parquet as pq
 
 from kuberl.data import json_text, tables
 from kuberl.errors import InputError
-from kuberl.text import encoding_of
 
 KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": ",", ".tsv": "\t", ".tab": "\t"}
 KINDS |= {".parquet": "parquet", ".pq": "parquet"}
@@ -68,7 +68,9 @@ def _only_member(name: str, archive: zipfile.ZipFile) -> IO[bytes]:
 def decoded(file: Any, encoding: str | None = None) -> IO[str]:
     """Bad bytes are kept as surrogates, so that the error can name their line."""
     buffered = io.BufferedReader(file)
-    return io.TextIOWrapper(buffered, encoding_of(buffered.peek(), encoding or "utf-8"), "surrogateescape")
+    # Detectors such as chardet misread UTF-16 that has no byte-order mark and little Latin text.
+    found = json.detect_encoding(buffered.peek(4)[:4])
+    return io.TextIOWrapper(buffered, encoding if encoding and found == "utf-8" else found, "surrogateescape")
 
 
 def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:

@@ -43,7 +43,8 @@ def chart(title: str, series: Mapping[str, Points], *, stacked: bool = False) ->
             totals = [total + value for total, (_, value) in zip(totals, points, strict=True)]
             drawn[name] = [(step, total) for (step, _), total in zip(points, totals, strict=True)]
     steps, values = zip(*(point for points in drawn.values() for point in points), strict=True)
-    across, up = ticks(min(steps), max(steps), whole=True), ticks(0 if stacked else min(values), max(values))
+    across = ticks(min(steps), max(steps), whole=True)
+    up = ticks(0 if stacked else min(values), max(values))
 
     def x(step: float) -> float:
         return round(_LEFT + (step - across[0]) / (across[-1] - across[0]) * (_WIDTH - _LEFT - _RIGHT), 1)

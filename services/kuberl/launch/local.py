@@ -135,7 +135,7 @@ class LocalJob:
         self._template = template
         workloads = roles.workloads(fitted, mode)
         self._rollout = next((each for each in workloads if each.role == "rollout"), None)
-        # These are called before they could have said where they are.
+        # Other processes are started with these addresses, so the ports are chosen now.
         ports = {
             (each.role, index): self._reserve_port()
             for each in workloads
@@ -228,7 +228,7 @@ def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, 
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
     }
-    # Left unset on a machine with no GPU, where vLLM takes an empty list to mean that one is to come.
+    # Left unset on a machine with no GPU, where an empty value would make vLLM expect one.
     if gpus is not None:
         required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return {**defaults, **os.environ, **required, **workload.settings.plain_env}

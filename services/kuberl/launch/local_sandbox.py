@@ -15,7 +15,7 @@ from kuberl.mesh.node import Node, Placement
 from kuberl.sandbox import main as sandbox
 from kuberl.spec.services import Sandbox
 
-# Gives a new folder, as the scorer wants to be told of it.
+# Opens a new sandbox folder, and yields its address in the form that the scorer takes.
 Folders = Callable[[], contextlib.AbstractAsyncContextManager[dict[str, str]]]
 
 

@@ -51,7 +51,7 @@ class Supervisor:
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
         self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
         self._ended: dict[str, tuple[float, str]] = {}  # when it was found dead or frozen, and why
-        self._draining: dict[str, float] = {}  # replicas that were scaled away, and until when they may take
+        self._draining: dict[str, float] = {}  # replicas that were scaled away, each with its deadline to exit
 
     async def run(self) -> bool:
         """Returns whether the job is complete, as opposed to interrupted. No process outlives this."""
@@ -95,14 +95,14 @@ class Supervisor:
         now = time.monotonic()
         if status == 0:
             return None  # the coordinator has told it that the job is over
-        if name not in self._ended and (reason := self._freeze(process) if status is None else process.error()):
+        if name not in self._ended and (reason := self._freeze_reason(process) if status is None else process.error()):
             self._ended[name] = (now, reason)
         if name not in self._ended:
             return None
         return Exit(name, status, process.message(), now - self._ended[name][0], was_ready=name in self._ever_ready)
 
-    def _freeze(self, process: Process) -> str | None:
-        """Says so if the process is frozen."""
+    def _freeze_reason(self, process: Process) -> str | None:
+        """None unless the process is frozen."""
         now = time.monotonic()
         silent = now - self._last_answer.get(process.name, now)
         # While it starts, only a stopped process is sure to be frozen: one that waits for a download is idle too.

@@ -1,6 +1,7 @@
 """Running groups in worker processes. A worker that dies or freezes is replaced, and its open episodes run again."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -9,8 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kuberl import forkserver
+from kuberl import forkserver, restarts
 from kuberl.episodes import Episode
+from kuberl.errors import JobError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import Changes
 from kuberl.runner import worker
@@ -23,8 +25,11 @@ from kuberl.v1.coordinator_pb2 import Member
 
 log = logging.getLogger(__name__)
 
-# How long a worker that has started may send no report.
-FROZEN_SECONDS = 60
+# How long a worker may send no report. Its first may have to wait for a tokenizer's download.
+FROZEN_SECONDS = restarts.FROZEN_SECONDS
+START_SECONDS = 300
+# Groups that have lost this many workers run one at a time.
+_LOSSES_TOGETHER = 3
 
 
 @dataclass
@@ -39,6 +44,7 @@ class _Worker:
     channel: worker.Channel
     groups: dict[int, _OpenGroup] = field(default_factory=dict)
     report: worker.Report = field(default_factory=worker.Report)
+    has_started: bool = False
 
 
 class WorkerPool:
@@ -54,6 +60,7 @@ class WorkerPool:
         self._keepers: list[asyncio.Task[None]] = []
         self._error: Exception | None = None
         self._changes = Changes()
+        self._alone = asyncio.Lock()
 
     async def start(self) -> None:
         if self._count:
@@ -78,11 +85,13 @@ class WorkerPool:
 
     async def run(self, request: GroupRequest) -> list[Episode]:
         group = _OpenGroup(len(request.numbers))
-        for _ in range(1 + OUTAGE_RETRIES):
-            await self._changes.until(lambda: self._error or len(self._workers) == self._count, None)
-            if not self._error:
-                missing = [number for number in request.numbers if number not in group.episodes]
-                await self._send(dataclasses.replace(request, numbers=missing), group)
+        for losses in range(1 + OUTAGE_RETRIES):
+            # A group that keeps killing its worker would take the same neighbours with it each time.
+            async with self._alone if losses >= _LOSSES_TOGETHER else contextlib.nullcontext():
+                await self._changes.until(lambda: self._error or len(self._workers) == self._count, None)
+                if not self._error:
+                    missing = [number for number in request.numbers if number not in group.episodes]
+                    await self._send(dataclasses.replace(request, numbers=missing), group)
             if self._error:
                 raise self._error
             if len(group.episodes) == group.size:
@@ -105,14 +114,16 @@ class WorkerPool:
 
     async def _keep_running(self, index: int) -> None:
         try:
-            while True:
-                await self._run_process(index)
+            failed_starts = 0
+            while failed_starts <= OUTAGE_RETRIES:
+                failed_starts = 0 if await self._run_process(index) else failed_starts + 1
+            raise JobError(f"episode worker {index} was lost {failed_starts} times as it started; it may lack memory")
         except Exception as error:
             self._error = error
             self._changes.notify()
 
-    async def _run_process(self, index: int) -> None:
-        """Returns when the worker is lost. Raises an error that it reports."""
+    async def _run_process(self, index: int) -> bool:
+        """Returns when the worker is lost, with whether it had started. Raises an error that it reports."""
         ours, theirs = socket.socketpair()
         current = self._workers[index] = _Worker(await worker.Channel.open(ours))
         current.channel.send(worker.Follow([each.SerializeToString() for each in self._members.values()], set(), None))
@@ -135,13 +146,13 @@ class WorkerPool:
             for group in current.groups.values():
                 group.returned.set()
         await asyncio.to_thread(process.join)  # its port is free only now
+        return current.has_started
 
     async def _take_reports(self, current: _Worker) -> None:
-        limit = None  # it may have a tokenizer to download
         while True:
-            async with asyncio.timeout(limit):
+            async with asyncio.timeout(FROZEN_SECONDS if current.has_started else START_SECONDS):
                 current.report = await current.channel.receive()
-            limit = FROZEN_SECONDS
+            current.has_started = True
             if current.report.error:
                 raise current.report.error
             for key, episode in current.report.episodes:

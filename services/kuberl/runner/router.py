@@ -48,8 +48,8 @@ class Router:
         self._waiting: deque[tuple[Route, asyncio.Future[_Replica]]] = deque()
 
     async def follow(self, members: Sequence[Member]) -> None:
-        """Each heartbeat is a new object, so a member that is the same object has not been heard from again."""
         own = [member for member in members if member.role == self._role]
+        # Each heartbeat makes a new Member object, so identity tells who has sent one since the last call.
         self.heard_from(*(m for m in own if m.id not in self._replicas or self._replicas[m.id].member is not m))
         await self.keep_only(own)
 

@@ -52,7 +52,7 @@ class Report:
 @dataclass(frozen=True)
 class WorkerSetup:
     setup: Setup
-    model: Model  # whose tokenizer and template it loads
+    model: Model  # for the tokenizer and the chat template
     placement: Placement
     incarnation: int
     log_fields: dict[str, Any]

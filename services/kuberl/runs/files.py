@@ -94,7 +94,7 @@ def copy(source: Path, target: Path) -> None:
 
 def read(path: Path, offset: int = 0) -> bytes:
     if is_remote(path):
-        # One request. An open file makes several, and fails if the object is replaced between them.
+        # An open file reads in several requests, and fails if the object is replaced between them.
         return bytes(_store(path).cat_file(str(path), start=offset)) if offset < path.stat().st_size else b""
     with path.open("rb") as file:
         file.seek(offset)

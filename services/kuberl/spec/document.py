@@ -1,5 +1,6 @@
 """YAML as users mean it: `1e-6` is a number, `no` is a word, and a key given twice is an error."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,7 +9,6 @@ import yaml
 
 from kuberl import limits
 from kuberl.errors import InputError
-from kuberl.text import encoding_of
 
 Location = tuple[str | int, ...]
 
@@ -85,7 +85,7 @@ def read_text(path: Path, most: int | None = limits.MANIFEST_BYTES) -> str:
             content = file.read(most + 1 if most else -1)
         if most and len(content) > most:
             raise InputError(f"{path}: is over the limit of {most >> 20} MiB; put long text or data in other files")
-        return re.sub("\r\n?", "\n", content.decode(encoding_of(content)))
+        return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content)))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

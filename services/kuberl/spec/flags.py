@@ -28,12 +28,12 @@ class ServeFlags:
     sandbox: Sequence[str] | None = _flag(
         None, "for the coordinator: sandbox replicas", metavar="HOST:PORT", action="append"
     )
-    agent_port: int = _flag(0, "for the coordinator: the agents' endpoint, and up for workers (default: any)", type=int)
+    agent_port: int = _flag(0, "for the coordinator: the agents' port; worker i adds i (default: any)", type=int)
     unconfined: bool = _switch("for the sandbox: run code without Landlock and seccomp")
     dir: str | None = _flag(
         None, "the run folder or its URI, for the coordinator, the trainer and the storage transport"
     )
-    name: str | None = _flag(None, "the place that this process fills (default: ROLE-0)")
+    name: str | None = _flag(None, "its name in the job (default: ROLE-0)")
     host: str = _flag("127.0.0.1", "the address to listen on (default: %(default)s)")
     port: int = _flag(0, "the gRPC port (default: any)", type=int)
     http_port: int = _flag(0, "the port of /healthz, /readyz and /metrics (default: any)", type=int)
