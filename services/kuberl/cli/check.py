@@ -19,6 +19,7 @@ from kuberl.launch.preflight import Checked, preflight, summary
 from kuberl.memory import report
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, plan
+from kuberl.models import trial
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -35,7 +36,10 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card:
     if checked.spec != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
     tasks = checked.tasks
-    sections = [summary(tasks)]
+    sections = [
+        summary(tasks),
+        iter([f"model {checked.skeleton.config.model_type}: {trial.path_of(checked.skeleton)}"]),
+    ]
     if not show_rows:
         sections.append(_preview(checked))
     if card or not show_rows:

@@ -22,8 +22,7 @@ from kuberl.host import reward_workers
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem
 from kuberl.memory.shape import ModelShape
-from kuberl.models import lora
-from kuberl.models.source import skeleton
+from kuberl.models import loading, lora, stored
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
@@ -53,7 +52,9 @@ class Checked(NamedTuple):
 
 def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
     """`folder` is the manifest's."""
-    built = skeleton(model := origin.described(spec, run))
+    built = loading.checked_skeleton(model := origin.described(spec, run))
+    if stored.are_here(model):
+        stored.StoredWeights(model, built).check()
     if model.lora:
         lora.targets(lora.linear_layers(built), model.lora)
     if mode == "train":

@@ -68,9 +68,6 @@ def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, 
         _activations(shape, spec, settings, packed, longest, MOST_KEYS_PER_TOKEN),
         _activations(shape, spec, settings, longest, longest, keys_per_token=2),
     )
-    # Before any step, the comparison with the model's own forward pass widens these to float32.
-    widened = 4 * (shape.embedding_parameters + shape.block_parameters) if width < 4 else 0
-    activations = max(activations, widened - in_flight)
     state = 0 if settings.offload else _trainer_state(shape, spec)
     return {"weights and optimiser": state + gathered + in_flight, "activations": activations}
 
@@ -107,7 +104,7 @@ def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_tok
     keys = shape.key_heads * shape.head_size if flash else queries
     attention = 3 * queries + 2 * keys * keys_per_token
     mlp = 4 * shape.mlp + 3 * shape.experts_per_token * shape.hidden
-    scores = shape.heads * longest * (2 * width + 4) if shape.softcap else 0
+    scores = shape.heads * longest * (2 * width + 4) if shape.keeps_scores else 0
     return width * (shape.norm_values + 3 * shape.hidden + attention + mlp) + scores
 
 
@@ -137,7 +134,8 @@ def cache_bytes(shape: ModelShape, spec: JobSpec, tokens: int, beyond_window: in
         min(tokens, window + beyond_window) if window and beyond_window is not None else tokens
         for window in shape.windows
     )
-    return 2 * width * key_heads * shape.head_size * sum(kept)
+    states = 4 * shape.recurrent_values // max(spec.rollout.gpus, 1)
+    return 2 * width * key_heads * shape.head_size * sum(kept) + states
 
 
 def served_bytes(shape: ModelShape, spec: JobSpec) -> int:

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from kuberl.models import lora
+from kuberl.models import linear_attention, lora, trial
 from kuberl.models.attention import suits_flash
 from kuberl.models.forward import blocks, is_plain_rms_norm
 
@@ -39,13 +40,15 @@ class ModelShape:
     head_size: int
     vocabulary: int
     norm_values: int  # what a block's norms keep of each token for the backward pass
-    windows: tuple[int | None, ...]  # each layer's sliding window
-    softcap: bool
+    windows: tuple[int | None, ...]  # the sliding window of each layer that has keys and values
+    recurrent_values: int  # in the memories of all linear-attention layers, for one sequence
+    keeps_scores: bool  # whether attention holds all its scores in memory
     flash: bool  # whether flash attention can run it
 
     @classmethod
     def of(cls, skeleton: PreTrainedModel) -> "ModelShape":
-        config = skeleton.config
+        config = skeleton.config.get_text_config()
+        packs = trial.path_of(skeleton).packs
         layers = blocks(skeleton)
         block_sizes = [sum(each.numel() for each in layer.parameters()) for layer in layers]
         linear = {name: sum(skeleton.get_parameter(f"{name}.weight").shape) for name in lora.linear_layers(skeleton)}
@@ -54,16 +57,21 @@ class ModelShape:
             value = getattr(config, name, None) or 0
             return int(max(value) if isinstance(value, list) else value)  # some models have one for each layer
 
-        hidden = config.hidden_size
-        heads = config.num_attention_heads
-        key_heads = setting("num_key_value_heads") or heads
-        head_size = setting("head_dim") or hidden // heads
+        hidden = setting("hidden_size") or next(skeleton.get_input_embeddings().parameters()).shape[-1]
+        heads = setting("num_attention_heads") or 1
+        latent = setting("qk_nope_head_dim") + setting("qk_rope_head_dim")
+        key_heads = heads if latent else setting("num_key_value_heads") or heads
+        head_size = latent or setting("head_dim") or hidden // heads
+        depth = setting("num_hidden_layers") or len(layers)
         mlp = setting("intermediate_size") or 4 * hidden
         experts = setting("num_experts_per_tok")
         if experts:
             mlp = experts * (setting("moe_intermediate_size") or mlp) + setting("shared_expert_intermediate_size")
         window = setting("sliding_window") or None
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * depth
+        recurrent: list[Any] = linear_attention.layers(skeleton) if packs else []
+        kinds = [kind for kind in kinds if not (recurrent and kind == "linear_attention")]
+        has_sinks = any(name.endswith(".sinks") for name, _ in skeleton.named_parameters())
         softcap = getattr(config, "attn_logit_softcapping", None)
         return cls(
             parameters=skeleton.num_parameters(),
@@ -71,7 +79,7 @@ class ModelShape:
             tensor_sizes=Counter(each.numel() for each in skeleton.parameters()),
             block_parameters=max(block_sizes, default=0),
             embedding_parameters=skeleton.num_parameters() - sum(block_sizes),
-            layers=config.num_hidden_layers,
+            layers=depth,
             hidden=hidden,
             mlp=mlp,
             experts_per_token=experts,
@@ -81,8 +89,9 @@ class ModelShape:
             vocabulary=config.vocab_size,
             norm_values=_norm_values(layers[0], hidden, heads * head_size, key_heads * head_size) if layers else 0,
             windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
-            softcap=bool(softcap),
-            flash=suits_flash(head_size, softcap),
+            recurrent_values=sum(each.value_dim * each.head_k_dim for each in recurrent),
+            keeps_scores=bool(softcap) or not packs,
+            flash=packs and suits_flash(head_size, softcap) and not (latent or has_sinks),
         )
 
 

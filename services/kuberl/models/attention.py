@@ -4,19 +4,23 @@
 '------ prefix group -------' '- prefix group -'
 """
 
+import dataclasses
 import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from kuberl.models import linear_attention
+from kuberl.models.linear_attention import Inputs, State
 
 IMPLEMENTATION = "kuberl"
 SHORT_REPLIES = 64  # tokens, in all
@@ -28,13 +32,15 @@ _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varle
 class Layer:
     """What one layer asks of attention."""
 
-    index: int
     scale: float
     window: int | None  # a token sees itself and window - 1 before it
     softcap: float | None
+    # For each query head, a score that takes part in the softmax and has no value: [heads, 1, 1].
+    sinks: Tensor | None = None
 
 
 # (layer, query, key, value) -> output, each [1, heads, tokens, width]. Keys and values may have fewer heads.
+# For a model with linear attention it also has a method `recur`.
 Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -71,6 +77,15 @@ class Flash:
         return result
 
 
+class _Parts(NamedTuple):
+    """Indices that take a packed batch apart into prompts and replies."""
+
+    prompt_tokens: Tensor
+    reply_tokens: Tensor
+    reply_groups: Tensor
+    places: Tensor  # of each token, when the replies' tokens follow all the prompts'
+
+
 class Packed:
     """The positions and the attention function of one packed batch."""
 
@@ -83,7 +98,11 @@ class Packed:
         self._masks: dict[tuple[PrefixGroup, int | None], Tensor] = {}  # the same for every layer
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if has_flash(query.device, query.dtype) and suits_flash(query.shape[-1], layer.softcap):
+        if (width := value.shape[-1]) < key.shape[-1]:
+            # Latent attention has narrower values than keys, which the fused kernels do not take.
+            return self(layer, query, key, pad(value, (0, key.shape[-1] - width)))[..., :width]
+        suits = suits_flash(query.shape[-1], layer.softcap) and layer.sinks is None and width == key.shape[-1]
+        if suits and has_flash(query.device, query.dtype):
             return self.flash(layer, query, key, value)
         if query.is_cuda or layer.softcap:  # only the CPU's kernel takes grouped heads together with a mask
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -98,6 +117,27 @@ class Packed:
                 prompt = (k, v)
             outputs.append(self._attend(layer, call, q, k, v).transpose(1, 2))
         return torch.cat(outputs, 1).transpose(1, 2)
+
+    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
+        """Linear attention: first the prompts, and then each reply from the state in which its prompt ended."""
+        parts = self._parts
+        of_prompts = Inputs(*(each[parts.prompt_tokens] for each in inputs))
+        output, state = linear_attention.scan(layer, of_prompts, [group.prompt for group in self._groups])
+        if not (lengths := [length for group in self._groups for length in group.replies if length]):
+            return output
+        of_replies = Inputs(*(each[parts.reply_tokens] for each in inputs))
+        before = State(*(each[parts.reply_groups] for each in state))
+        return torch.cat([output, linear_attention.scan(layer, of_replies, lengths, before)[0]])[parts.places]
+
+    @functools.cached_property
+    def _parts(self) -> "_Parts":
+        kinds = [kind for group in self._groups for kind in (False, *[True] * len(group.replies))]
+        is_reply = torch.tensor(kinds).repeat_interleave(torch.tensor(self._lengths))
+        order = is_reply.argsort(stable=True)
+        count = sum(group.prompt for group in self._groups)
+        groups = [index for index, group in enumerate(self._groups) for length in group.replies if length]
+        found = (order[:count], order[count:], torch.tensor(groups), order.argsort())
+        return _Parts(*(each.to(self.positions.device, non_blocking=True) for each in found))
 
     @functools.cached_property
     def _calls(self) -> list[PrefixGroup]:
@@ -115,7 +155,8 @@ class Packed:
 
     def _attend(self, layer: Layer, call: PrefixGroup, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys = query.shape[2], key.shape[2]
-        plain = len(call.replies) == 1 and not layer.softcap and keys <= (layer.window or keys)
+        usual = not layer.softcap and layer.sinks is None
+        plain = usual and len(call.replies) == 1 and keys <= (layer.window or keys)
         # These reach the fused kernels without a mask in memory.
         if plain and query.is_cuda:
             return scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=layer.scale)
@@ -167,23 +208,54 @@ def bias(layer: Layer, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Ten
 
 
 def masked(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    if not layer.softcap:
-        grouped = query.shape[1] != key.shape[1]
-        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=grouped)
-    scores = (query @ key.mT * (layer.scale / layer.softcap)).tanh() * layer.softcap
-    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    if layer.softcap:
+        return by_scores(layer, query, key, value, mask)
+    if layer.sinks is not None:
+        return _with_sink_key(layer, layer.sinks, query, key, value, mask)
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=grouped)
+
+
+def by_scores(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """With every score in memory."""
+    scores = query @ key.mT * layer.scale
+    scores = ((scores / layer.softcap).tanh() * layer.softcap if layer.softcap else scores) + mask
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype) @ value
+
+
+def _with_sink_key(layer: Layer, sinks: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """A fused kernel knows no sinks, so one more key stands for them, with a value of 0.
+
+    Queries carry their head's sink in an added channel, in which only that key is not 0.
+    """
+    added = 8  # kernels want widths that are multiples of this
+    channels = pad(sinks / layer.scale, (0, added - 1)).to(query.dtype).expand(*query.shape[:-1], added)
+    key, padded = (pad(each, (0, added, 0, 1)) for each in (key, value))
+    key[..., -1, -added] = 1
+    without = dataclasses.replace(layer, sinks=None)
+    return masked(without, torch.cat([query, channels], -1), key, padded, pad(mask, (0, 1)))[..., :-added]
+
+
+def _window(module: Any) -> int | None:
+    """For a layer that leaves its window to the mask."""
+    window = getattr(module.config, "sliding_window", None)
+    kinds = getattr(module.config, "layer_types", None)
+    return None if window and kinds and kinds[module.layer_idx] != "sliding_attention" else window
 
 
 def _dispatch(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attend: Attend, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    owner: Any = module
+    if attend is None:
+        raise TypeError("its layers do not pass arguments on to their attention")
+    sinks = options.get("s_aux")
     layer = Layer(
-        # Only a cache needs it, and compiled blocks would otherwise each need code of their own.
-        0 if isinstance(attend, Flash) else owner.layer_idx,
         options.get("scaling") or query.shape[-1] ** -0.5,
-        options.get("sliding_window", getattr(owner.config, "sliding_window", None)) or None,
+        (options["sliding_window"] if "sliding_window" in options else _window(module)) or None,
         options.get("softcap"),
+        None if sinks is None else sinks.view(-1, 1, 1),
     )
     return attend(layer, query, key, value).transpose(1, 2).contiguous(), None
 

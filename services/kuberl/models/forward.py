@@ -1,4 +1,4 @@
-"""A forward pass in two halves, so that logits are made only where they are needed."""
+"""The packed forward pass, in two halves, so that logits are made only where they are needed."""
 
 import functools
 import inspect
@@ -9,12 +9,20 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
-from kuberl.models.attention import Attend
+from kuberl.models import linear_attention
+from kuberl.models.attention import IMPLEMENTATION, Attend
+from kuberl.models.source import decoder
+
+
+def pack(model: PreTrainedModel) -> None:
+    """From now on it runs only through `hidden_states`."""
+    model.config._attn_implementation = IMPLEMENTATION
+    linear_attention.install(model)
 
 
 def hidden_states(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """[tokens] -> [tokens, hidden]. Only `attend` knows where one sequence ends and the next begins."""
-    output = model.base_model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+    output = decoder(model)(input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend)
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
@@ -27,7 +35,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Scaling":
-        config = model.config
+        config = model.config.get_text_config()
         factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(factor, getattr(config, "final_logit_softcapping", None))
 
@@ -42,9 +50,14 @@ def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 
 def blocks(model: PreTrainedModel) -> list[nn.Module]:
-    """Its decoder layers. FSDP puts a subclass in the place of their own class."""
+    """Its outermost decoder layers. FSDP puts a subclass in the place of their own class."""
     names = set(model._no_split_modules or ())
-    return [each for each in model.modules() if any(kind.__name__ in names for kind in type(each).__mro__)]
+
+    def within(module: nn.Module) -> list[nn.Module]:
+        is_block = any(kind.__name__ in names for kind in type(module).__mro__)
+        return [module] if is_block else [block for child in module.children() for block in within(child)]
+
+    return list(dict.fromkeys(within(decoder(model))))
 
 
 def fuse_norms(model: nn.Module) -> None:

@@ -8,14 +8,18 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kuberl.errors import InputError
+from kuberl.models.source import decoder
 from kuberl.spec.model import Lora
 from kuberl.text import suggest
 
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
-    """Those that may be adapted: all but the head."""
-    head = model.get_output_embeddings()
-    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+    """Those that may be adapted: all of the language model's, but its head."""
+    inside = set(decoder(model).modules()) - {model.get_output_embeddings()}
+    # A state-space layer's kernel reads this weight itself, and would pass over an adapter.
+    inside -= {getattr(each, "out_proj", None) for each in inside if hasattr(each, "A_log") and hasattr(each, "D")}
+    inside -= {each for each in inside if type(each).__name__.endswith("Router")}  # it returns more than a product
+    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each in inside]
 
 
 def targets(linear: Collection[str], settings: Lora) -> list[str]:

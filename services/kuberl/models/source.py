@@ -1,15 +1,24 @@
-"""Where a model comes from, and whether it can be trained rightly. Nothing here reads weights."""
+"""Where a model comes from, and what it is made of. Nothing here reads weights."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.core_model_loading import revert_weight_conversion
 
 from kuberl.errors import InputError, check_reachable
+from kuberl.models import quantisation
 from kuberl.spec.model import Model
 
 
@@ -38,36 +47,77 @@ def load_config(model: Model) -> PreTrainedConfig:
     return config
 
 
-def skeleton(model: Model) -> PreTrainedModel:
-    """The model with names and shapes but no memory. Raises if it is of a kind that we would get wrong."""
+def refusal(model: Model, reason: str) -> InputError:
+    return InputError(f"spec.model.name: {model.location} cannot be trained: {reason}")
+
+
+def build(model: Model, dtype: torch.dtype) -> PreTrainedModel:
+    """The whole published model, unquantised, with no weights read. The caller decides where its tensors live."""
     config = load_config(model)
-
-    def refuse(reason: str) -> InputError:
-        return InputError(f"spec.model.name: {model.location} cannot be trained: {reason}")
-
-    if getattr(config, "quantization_config", None):
-        raise refuse("it is quantised; use the model that it was made from")
-    if config.get_text_config() is not config or config.is_encoder_decoder:
-        raise refuse("it is not a text-only decoder")
-    if odd := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise refuse(f"its {', '.join(sorted(odd))} layers would mix packed sequences")
+    if problem := quantisation.problem(config):
+        raise refusal(model, problem)
+    quantisation.remove(config)
+    if config.is_encoder_decoder:
+        raise refusal(model, "it has an encoder and a decoder, and only causal language models are trained")
+    sees_images = is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
     try:
-        with torch.device("meta"):
-            built: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
-    except ValueError:
-        raise refuse(f"transformers has no causal language model of type {config.model_type}") from None
-    if not built._supports_attention_backend:
-        raise refuse("it does not use transformers' attention interface, which packed sequences need")
-    if learnt := sorted(built.state_dict().keys() - dict(built.named_parameters(remove_duplicate=False))):
-        raise refuse(f"it keeps state that is no parameter, such as {learnt[0]}, and replicas would not get that")
+        built: PreTrainedModel = kind.from_config(
+            config, dtype=dtype, attn_implementation="eager", trust_remote_code=model.trust_remote_code
+        )
+    except (ValueError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise refusal(model, f"transformers makes no causal language model of {config.model_type}: {reason}") from None
+    # Evaluation mode for good: with dropout the trainer would not see what the sampler saw.
+    built.eval()
     return built
+
+
+def skeleton(model: Model) -> PreTrainedModel:
+    """The model with names and shapes but no memory."""
+    with torch.device("meta"):
+        return build(model, torch.float32)
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    return any(getattr(config, name) is config.get_text_config() for name in config.sub_configs)
+
+
+def decoder(built: PreTrainedModel) -> nn.Module:
+    """The language model without its head."""
+    found: nn.Module = built.get_decoder() if is_multimodal(built.config) else built.base_model
+    return found
+
+
+def towers(built: PreTrainedModel) -> set[nn.Parameter]:
+    """The parameters of a multimodal model that text never reaches."""
+    if not is_multimodal(built.config):
+        return set()
+    parts = (decoder(built), built.get_input_embeddings(), built.get_output_embeddings())
+    return set(built.parameters()) - {each for part in parts for each in part.parameters()}
+
+
+def freeze_towers(built: PreTrainedModel) -> None:
+    """Weight decay would otherwise wear them down."""
+    for parameter in towers(built):
+        parameter.requires_grad_(False)
+
+
+def stored_buffers(built: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """State that is no parameter but is part of a checkpoint, such as a router's bias. Training does not change it."""
+    stored = built.state_dict().keys()
+    return {name: buffer for name, buffer in built.named_buffers() if name in stored}
+
+
+def weights(built: PreTrainedModel) -> dict[str, torch.Tensor]:
+    return stored_buffers(built) | dict(built.named_parameters())
 
 
 def as_published(
     built: PreTrainedModel, parameters: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Under the names of the model's checkpoints, which vLLM loads by. These may split a parameter, as with experts."""
-    whole: dict[str, torch.Tensor] = dict(built.named_parameters())
+    whole = weights(built)
     keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
     for name, tensor in parameters:
         key = keys.get(id(whole[name]))

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,17 +13,21 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
 from kuberl.errors import InputError, check_reachable
-from kuberl.models.source import published_parts
+from kuberl.models import quantisation
+from kuberl.models.source import load_config, published_parts, stored_buffers, weights
 from kuberl.spec.model import Model
 
 _ALL = slice(None)
+_FILES = ("model.safetensors", "pytorch_model.bin")
+_FP8_SCALES, _MXFP4_BLOCKS, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
 
 
 class StoredWeights:
     def __init__(self, model: Model, skeleton: PreTrainedModel) -> None:
         self._model = model
         self._skeleton = skeleton
-        self._parameters: dict[str, Tensor] = dict(skeleton.named_parameters(remove_duplicate=False))
+        self._parameters = stored_buffers(skeleton) | dict(skeleton.named_parameters(remove_duplicate=False))
+        self._block = quantisation.settings(load_config(model)).get("weight_block_size")
         # Parameters that a checkpoint holds as they are, if under another name.
         self._plain = {id(tensor): key for key, tensor in revert_weight_conversion(skeleton, self._parameters).items()}
         try:
@@ -32,13 +37,40 @@ class StoredWeights:
             raise InputError(f"spec.model.name: cannot load the weights of {model.location}: {error}") from None
 
     def read(self, name: str, rows: slice = _ALL) -> Tensor:
-        """These rows of a parameter, in float32."""
+        """These rows of a parameter or buffer: in float32, unless it holds integers."""
+        parameter = self._parameters[name]
+        if (key := self.whole_key(name)) is None and id(parameter) not in self._plain:
+            return self._assemble(name, parameter.shape, rows)
+        dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+        return self._mapped(key or name, parameter.shape, rows).to(dtype, copy=True)
+
+    def whole_key(self, name: str) -> str | None:
+        """What the checkpoint calls a parameter, if it holds that in one piece."""
         parameter = self._parameters[name]
         tied = [other for other, each in self._parameters.items() if each is parameter]
-        key = next(filter(None, map(self._key, [self._plain.get(id(parameter), name), *tied])), None)
-        if key is None and id(parameter) not in self._plain:
-            return self._assemble(name, parameter.shape, rows)
-        return self._mapped(key or name, parameter.shape)[rows].to(torch.float32, copy=True)
+        return next(filter(None, map(self._key, [self._plain.get(id(parameter), name), *tied])), None)
+
+    def check(self) -> None:
+        """Raises if a tensor is missing or has another shape. It reads only the files' headers."""
+        for name in weights(self._skeleton):
+            for key, shape in self._keys_of(name).items():
+                self._mapped(key, shape, slice(0))
+
+    def others(self) -> Iterator[tuple[str, Tensor]]:
+        """Tensors that the model has no place for, such as a head that predicts further tokens."""
+        used = {key for name in weights(self._skeleton) for key in self._keys_of(name)}
+        used |= {self._key(name) or name for name in revert_weight_conversion(self._skeleton, self._parameters)}
+        for key in sorted(self._files.keys() - used):
+            if not key.endswith((_FP8_SCALES, _MXFP4_BLOCKS, _MXFP4_SCALES, "activation_scale")):
+                yield key, self._mapped(key, self._raw(key).shape)
+
+    def _keys_of(self, name: str) -> dict[str, torch.Size]:
+        parameter = self._parameters[name]
+        if key := self.whole_key(name):
+            return {key: parameter.shape}
+        return {
+            self._key(key) or key: each.shape for key, each in published_parts(self._skeleton, name, parameter).items()
+        }
 
     def _assemble(self, name: str, shape: torch.Size, rows: slice) -> Tensor:
         """A parameter made of several stored tensors, as fused experts are. Each is copied straight to its place."""
@@ -59,25 +91,48 @@ class StoredWeights:
         return whole
 
     def _key(self, name: str) -> str | None:
-        bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
-        return next((key for key in (name, bare) if key in self._files), None)
+        prefix = f"{self._skeleton.base_model_prefix}."
+        # As saved from the model, from its base model, and from a multimodal model around it.
+        spellings = (name, name.removeprefix(prefix), name.replace(prefix, f"{prefix}language_model.", 1))
+        return next((key for key in spellings if key in self._files or key + _MXFP4_BLOCKS in self._files), None)
 
-    def _mapped(self, key: str, shape: torch.Size) -> Tensor:
+    def _mapped(self, key: str, shape: torch.Size, rows: slice = _ALL) -> Tensor:
         where = f"spec.model.name: {self._model.location}"
+        if key + _MXFP4_BLOCKS in self._files:
+            blocks = self._raw(key + _MXFP4_BLOCKS)
+            self._check_shape(key, (len(blocks), 2 * blocks.shape[2] * blocks.shape[3], blocks.shape[1]), shape)
+            if not len(blocks[rows]):
+                return torch.empty(0, *shape[1:])
+            return quantisation.from_mxfp4(blocks[rows], self._raw(key + _MXFP4_SCALES)[rows])
+        whole = self._raw(key)
+        self._check_shape(key, tuple(whole.shape), shape)
+        if not (whole.is_floating_point() and whole.itemsize == 1):
+            return whole[rows] if whole.dim() else whole
+        if key + _FP8_SCALES not in self._files:
+            raise InputError(
+                f"{where} has {key} in FP8, but no {key}{_FP8_SCALES}; use the model that it was made from"
+            )
+        if not len(whole[rows]):
+            return whole[rows]
+        return quantisation.from_fp8(whole, self._raw(key + _FP8_SCALES), self._block)[rows]
+
+    def _raw(self, key: str) -> Tensor:
         if key not in self._files:
-            raise InputError(f"{where} lacks some of its tensors, such as {key}")
+            raise InputError(f"spec.model.name: {self._model.location} lacks some of its tensors, such as {key}")
         if (path := self._files[key]).endswith(".bin"):
-            whole = _pickled(path)[key]
-        else:
-            with safe_open(path, "pt") as file:
-                whole = file.get_tensor(key)  # mapped, not read
-        if whole.shape != shape:
-            raise InputError(f"{where} has {key} as {tuple(whole.shape)}, but its configuration says {tuple(shape)}")
+            return _pickled(path)[key]
+        with safe_open(path, "pt") as file:
+            whole: Tensor = file.get_tensor(key)  # mapped, not read
         return whole
+
+    def _check_shape(self, key: str, found: tuple[int, ...], shape: torch.Size) -> None:
+        if found != shape:
+            where = f"spec.model.name: {self._model.location}"
+            raise InputError(f"{where} has {key} as {found}, but its configuration says {tuple(shape)}")
 
     def _download(self) -> Iterator[str]:
         fetch = functools.partial(cached_file, self._model.location, revision=self._model.revision)
-        for name in ("model.safetensors", "pytorch_model.bin"):
+        for name in _FILES:
             if path := fetch(name, _raise_exceptions_for_missing_entries=False):
                 yield path
                 return
@@ -86,6 +141,11 @@ class StoredWeights:
                     yield from (str(fetch(part)) for part in sorted(set(json.load(file)["weight_map"].values())))
                 return
         raise OSError("it has neither model.safetensors nor pytorch_model.bin")
+
+
+def are_here(model: Model) -> bool:
+    """Whether the model is a folder with weights in it."""
+    return any(Path(model.location, name + index).is_file() for name in _FILES for index in ("", ".index.json"))
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:

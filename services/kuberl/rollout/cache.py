@@ -1,12 +1,44 @@
-"""The embedded engine's keys and values: a row for each request, written in place."""
+"""The embedded engine's keys, values and recurrent states: a row for each request, written in place."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kuberl.models.attention import Layer, bias, masked
+from kuberl.models import linear_attention
+from kuberl.models.attention import Layer, Packed, PrefixGroup, bias, by_scores, masked
+from kuberl.models.linear_attention import Inputs, State
 
-# By layer: keys and values of one sequence, each [heads, tokens, width].
-KeysValues = dict[int, tuple[Tensor, Tensor]]
+
+@dataclass
+class Prompt:
+    """What the layers keep of one prompt, in the order of their calls. Some models call a layer more than once."""
+
+    keys_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each [heads, tokens, width]
+    states: list[State] = field(default_factory=list)  # each of one row
+
+
+class Prefill:
+    """The attention of a pass over some prompts, which keeps what decoding will need."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self._lengths = lengths
+        self._packed = Packed([PrefixGroup(length) for length in lengths], device)
+        self.positions = self._packed.positions
+        self.prompts = [Prompt() for _ in lengths]
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        for prompt, k, v in zip(self.prompts, *(each[0].split(self._lengths, 1) for each in (key, value)), strict=True):
+            prompt.keys_values.append((k.clone(), v.clone()))
+        return self._packed(layer, query, key, value)
+
+    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
+        output, state = linear_attention.scan(layer, inputs, self._lengths)
+        for row, prompt in enumerate(self.prompts):
+            prompt.states.append(State(*(each[row : row + 1].clone() for each in state)))
+        return output
 
 
 class Cache:
@@ -15,26 +47,31 @@ class Cache:
     def __init__(self, most_tokens: int) -> None:
         """It reserves at most twice `most_tokens`, unless more than that are in use."""
         self._most_reserved = 2 * most_tokens
-        self._layers: KeysValues = {}  # each [rows, heads, tokens, width]
+        self._layers: list[tuple[Tensor, Tensor]] = []  # each [rows, heads, tokens, width]
+        self._states: list[State] = []
         self._rows = self._tokens = 0
         self._positions = torch.empty(0)
         self._length = 0
         self._masks: dict[int | None, Tensor] = {}  # by window
+        self._next_layers = iter(self._layers)
+        self._next_states = iter(self._states)
 
-    def put(self, row: int, prompt: KeysValues) -> None:
+    def put(self, row: int, prompt: Prompt) -> None:
         """Into a row that has been reserved."""
-        if not self._layers:
-            empty = {index: (k[None, :, :0], v[None, :, :0]) for index, (k, v) in prompt.items()}
-            self._layers = {index: (self._resized(k), self._resized(v)) for index, (k, v) in empty.items()}
-        length = next(iter(prompt.values()))[0].shape[1]
-        for index, pair in prompt.items():
-            for stored, new in zip(self._layers[index], pair, strict=True):
-                stored[row, :, :length] = new
+        if not (self._layers or self._states):
+            empty = [(k[None, :, :0], v[None, :, :0]) for k, v in prompt.keys_values]
+            self._layers = [(self._resized(k), self._resized(v)) for k, v in empty]
+            self._states = list(map(self._with_all_rows, prompt.states))
+        for stored, new in zip(_flat(self._layers), _flat(prompt.keys_values), strict=True):
+            stored[row, :, : new.shape[1]] = new
+        for stored, new in zip(_flat(self._states), _flat(prompt.states), strict=True):
+            stored[row] = new[0]
 
     def move(self, source: int, target: int, length: int) -> None:
-        for pair in self._layers.values():
-            for stored in pair:
-                stored[target, :, :length] = stored[source, :, :length]
+        for stored in _flat(self._layers):
+            stored[target, :, :length] = stored[source, :, :length]
+        for stored in _flat(self._states):
+            stored[target] = stored[source]
 
     def begin_step(self, positions: Tensor) -> None:
         """Each of the first rows is about to get one token, at these positions."""
@@ -42,12 +79,14 @@ class Cache:
         self._length = int(positions.max()) + 1
         self._masks = {}
         self.reserve(len(positions), self._length)
+        self._next_layers = iter(self._layers)
+        self._next_states = iter(self._states)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = len(self._positions)
         every = torch.arange(rows, device=query.device)
         seen = []
-        for stored, new in zip(self._layers[layer.index], (key, value), strict=True):
+        for stored, new in zip(next(self._next_layers), (key, value), strict=True):
             stored[every, :, self._positions] = new[0].transpose(0, 1)
             seen.append(stored[:rows, :, : self._length])
         # Query heads that share a key head go in as that head's tokens, so the keys are not repeated.
@@ -55,7 +94,15 @@ class Cache:
         if (mask := self._masks.get(layer.window)) is None:
             keys = torch.arange(self._length, device=query.device)
             mask = self._masks[layer.window] = bias(layer, self._positions, keys, query.dtype)[:, None, None]
-        return masked(layer, grouped, seen[0], seen[1], mask).reshape(rows, query.shape[1], -1).transpose(0, 1)[None]
+        attend = masked
+        if layer.sinks is not None:  # a fused kernel would need a copy of the keys
+            layer = dataclasses.replace(layer, sinks=layer.sinks.view(key.shape[1], -1, 1))
+            attend = by_scores
+        return attend(layer, grouped, seen[0], seen[1], mask).reshape(rows, query.shape[1], -1).transpose(0, 1)[None]
+
+    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
+        rows = len(self._positions)
+        return linear_attention.step(layer, inputs, State(*(each[:rows] for each in next(self._next_states))))
 
     def reserve(self, rows: int, tokens: int) -> None:
         """Room for all that is in use or about to be. What lies beyond that may be dropped."""
@@ -68,8 +115,15 @@ class Cache:
         if self._rows * self._tokens > self._most_reserved:
             # As when a few long sequences follow many short ones.
             self._rows, self._tokens = rows, tokens + tokens // 4
-        for index, (keys, values) in self._layers.items():
+        # One layer at a time, so that the old and the new cache are never both whole.
+        for index, (keys, values) in enumerate(self._layers):
             self._layers[index] = (self._resized(keys), self._resized(values))
+        for index, state in enumerate(self._states):
+            self._states[index] = self._with_all_rows(state)
+
+    def _with_all_rows(self, state: State) -> State:
+        kept = (each[: self._rows] for each in state)
+        return State(*(torch.cat([each, each.new_zeros(self._rows - len(each), *each.shape[1:])]) for each in kept))
 
     def _resized(self, old: Tensor) -> Tensor:
         # Zeros, since a masked NaN would still reach the output.
@@ -77,3 +131,7 @@ class Cache:
         kept = old[: self._rows, :, : self._tokens]
         new[: len(kept), :, : kept.shape[2]] = kept
         return new
+
+
+def _flat(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [tensor for pair in pairs for tensor in pair]

@@ -1,6 +1,6 @@
 """The embedded engine: a transformers model under a small scheduler with continuous batching.
 
-Between any two steps finished requests leave and waiting ones join. Each distinct prompt is computed once.
+Between any two steps finished requests leave and waiting ones join.
 """
 
 import asyncio
@@ -16,19 +16,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
-from kuberl.models.attention import Layer, Packed, PrefixGroup
-from kuberl.models.forward import fuse_norms, hidden_states, logits
-from kuberl.rollout.cache import Cache, KeysValues
+from kuberl.models import source, trial
+from kuberl.models.forward import fuse_norms
 from kuberl.rollout.engine import NewTokens
+from kuberl.rollout.rows import PackedRows, PlainRows
 from kuberl.rollout.sampling import sample
-from kuberl.telemetry import metrics
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 
 MAX_ROWS = EMBEDDED_SEQUENCES
 MAX_PREFILL_TOKENS = EMBEDDED_BATCHED_TOKENS
-# A group's requests do not arrive at the same instant, so recent prompts are kept.
-MAX_PROMPT_TOKENS_KEPT = 4096
 
 
 @dataclass(eq=False)
@@ -40,11 +37,6 @@ class _Request:
     # A token and its log-probability, or None at the end.
     output: asyncio.Queue[tuple[int, float] | None] = field(default_factory=asyncio.Queue)
     done: bool = False
-
-    @property
-    def cached(self) -> int:
-        """The tokens in its cache row: all but the newest."""
-        return len(self.prompt) + len(self.sampled) - 1
 
 
 def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -61,6 +53,7 @@ class EmbeddedEngine:
         self.staging = torch.empty(layout.size, dtype=torch.uint8)
         self._model = model.requires_grad_(False)
         self._layout = layout
+        path = trial.path_of(model)
         for layer in model.modules() if model.device.type == "cpu" else ():
             if type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
@@ -71,8 +64,7 @@ class EmbeddedEngine:
         self._work = asyncio.Event()
         # Only the engine's thread changes these.
         self._rows: list[_Request] = []
-        self._cache = Cache(cache_tokens)
-        self._prompts: dict[tuple[int, ...], tuple[KeysValues, Tensor]] = {}
+        self._computed = PackedRows(model, cache_tokens) if path.packs else PlainRows(model, caches=path.caches)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         waiting = _Request(request, tuple(request.token_ids), random.Random(request.seed))
@@ -128,7 +120,11 @@ class EmbeddedEngine:
         requests = joining or list(self._rows)
         if not requests:
             return []
-        scores = self._prefill(joining) if joining else self._decode()
+        if joining:
+            scores = self._computed.add([request.prompt for request in joining])
+            self._rows += joining
+        else:
+            scores = self._computed.extend([request.sampled[-1] for request in requests])
         settings = [(r.asked.temperature, r.asked.top_p, r.random.random()) for r in requests]
         temperatures, top_ps, uniforms = torch.tensor(settings, dtype=torch.float64, device=scores.device).unbind(1)
         tokens, logprobs = sample(scores, temperatures.float(), top_ps.float(), uniforms)
@@ -140,52 +136,12 @@ class EmbeddedEngine:
     def _drop_finished(self) -> None:
         for row in reversed(range(len(self._rows))):
             if self._rows[row].done:
-                last = self._rows.pop()
-                if row < len(self._rows):
-                    self._cache.move(len(self._rows), row, last.cached)
-                    self._rows[row] = last
-        if not self._rows:
-            self._cache = Cache(self._cache_tokens)
-
-    def _prefill(self, joining: list[_Request]) -> Tensor:
-        if new := list(dict.fromkeys(request.prompt for request in joining if request.prompt not in self._prompts)):
-            self._compute_prompts(new)
-        asked = sum(len(request.prompt) for request in joining)
-        metrics.count_prompt(asked, cached=asked - sum(map(len, new)))
-        longest = max([*(request.cached for request in self._rows), *(len(request.prompt) for request in joining)])
-        self._cache.reserve(len(self._rows) + len(joining), longest)
-        for request in joining:
-            self._cache.put(len(self._rows), self._prompts[request.prompt][0])
-            self._rows.append(request)
-        scores = torch.stack([self._prompts[request.prompt][1] for request in joining])
-        while len(self._prompts) > 1 and sum(map(len, self._prompts)) > MAX_PROMPT_TOKENS_KEPT:
-            del self._prompts[next(iter(self._prompts))]
-        return scores
-
-    def _compute_prompts(self, prompts: list[tuple[int, ...]]) -> None:
-        device = self._model.device
-        lengths = [len(prompt) for prompt in prompts]
-        packed = Packed([PrefixGroup(length) for length in lengths], device)
-        kept: list[KeysValues] = [{} for _ in prompts]
-
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            for one, k, v in zip(kept, key[0].split(lengths, 1), value[0].split(lengths, 1), strict=True):
-                one[layer.index] = (k.clone(), v.clone())
-            return packed(layer, query, key, value)
-
-        token_ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
-        hidden = hidden_states(self._model, token_ids, packed.positions, attend)
-        scores = logits(self._model, hidden[torch.tensor(lengths, device=device).cumsum(0) - 1])
-        self._prompts.update(zip(prompts, zip(kept, scores, strict=True), strict=True))
-
-    def _decode(self) -> Tensor:
-        newest = [(request.sampled[-1], request.cached) for request in self._rows]
-        token_ids, positions = torch.tensor(newest, device=self._model.device).unbind(1)
-        self._cache.begin_step(positions)
-        return logits(self._model, hidden_states(self._model, token_ids, positions, self._cache))
+                self._computed.remove(row)
+                self._rows[row] = self._rows[-1]
+                self._rows.pop()
 
     def _load(self) -> None:
-        parameters = dict(self._model.named_parameters())
+        weights = source.weights(self._model)
         for name, tensor in self._layout.views(self.staging):
-            parameters[name].copy_(tensor)
-        self._prompts.clear()
+            weights[name].copy_(tensor)
+        self._computed.forget_prompts()

@@ -16,7 +16,7 @@ from kuberl.memory.plan import EMBEDDED_CACHE_TOKENS, ReplicaPlan
 from kuberl.memory.process import plan_here
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.models import loading, source
+from kuberl.models import loading
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
 from kuberl.rollout.engine_selection import check_engine_args, choose_engine
@@ -81,15 +81,16 @@ async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mod
     if spec.model.origin:
         folder = await _model_files(node)
         spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
-    skeleton = await asyncio.to_thread(source.skeleton, spec.model)
-    layout = Layout.of(skeleton.named_parameters(), roles.serving_dtype(spec))
+    skeleton = await asyncio.to_thread(loading.checked_skeleton, spec.model)
+    layout = loading.layout_of(skeleton, roles.serving_dtype(spec))
     planned = await _plan(node, spec, skeleton, mode, around)
     engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, planned, pretrained=alone)
     try:
         node.member.capacity = engine.capacity
         if alone:
             node.member.weights.SetInParent()  # the model as published is version 0
-        service = RolloutService(node, engine, layout, skeleton.config.vocab_size, run.weights if run else None)
+        vocabulary = skeleton.config.get_text_config().vocab_size
+        service = RolloutService(node, engine, layout, vocabulary, run.weights if run else None)
         add_RolloutServicer_to_server(service, node.server)
         await node.serve("kuberl.v1.Rollout")
         await first_of(engine.run(), service.watch(), node.heartbeats())

@@ -15,62 +15,91 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils.hub import cached_file
 
 from kuberl.chat.template import Chat, load_tokenizer
 from kuberl.models import lora
-from kuberl.models.source import skeleton
+from kuberl.models.source import freeze_towers, is_multimodal, skeleton, stored_buffers, weights
 from kuberl.models.stored import StoredWeights
 from kuberl.runs import files
 from kuberl.runs.checkpoints import Saved, for_torch
 from kuberl.spec.model import Model
 
 FILE_PARAMETERS = 1 << 30
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
     """With the tokenizer and template that it was trained with, and any adapters merged. None is the model itself."""
     built = skeleton(model)
+    freeze_towers(built)
+    multimodal = is_multimodal(built.config)
+    stored = StoredWeights(model, built) if not saved or needs_first_weights(model, built) else None
     parts = list(_parts(built))
     with _replacing(target) as (folder, hand_over):
         index: dict[str, str] = {}
+        size = 0
         for number, names in enumerate(parts, 1):
             file = f"model-{number:05d}-of-{len(parts):05d}.safetensors" if len(parts) > 1 else "model.safetensors"
-            tensors = revert_weight_conversion(built, _weights(model, built, saved, names, getattr(torch, dtype)))
+            found = _weights(model, built, stored, saved, names, getattr(torch, dtype))
+            tensors = {}
+            if stored and multimodal:
+                # Publishers do not all use the names that transformers would.
+                tensors = {key: found.pop(name) for name in names if (key := stored.whole_key(name))}
+                tensors |= stored.others() if number == len(parts) else ()
+            tensors |= revert_weight_conversion(built, found)
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
             index |= dict.fromkeys(tensors, file)
+            size += sum(tensor.nbytes for tensor in tensors.values())
             hand_over(folder / file)
         if len(parts) > 1:
-            size = built.num_parameters() * getattr(torch, dtype).itemsize
             content = {"metadata": {"total_size": size}, "weight_map": index}
             (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
         _describe(model, built, dtype, folder)
 
 
+def needs_first_weights(model: Model, built: PreTrainedModel) -> bool:
+    """Whether some of the model is frozen, and so is in no checkpoint."""
+    return bool(model.lora) or is_multimodal(built.config) or not all(each.requires_grad for each in built.parameters())
+
+
 def _parts(built: PreTrainedModel) -> Iterator[list[str]]:
     names = list[str]()
     count = 0
-    for name, parameter in built.named_parameters():
-        if names and count + parameter.numel() > FILE_PARAMETERS:
+    for name, tensor in weights(built).items():
+        if names and count + tensor.numel() > FILE_PARAMETERS:
             yield names
             names = []
             count = 0
         names.append(name)
-        count += parameter.numel()
+        count += tensor.numel()
     yield names
 
 
 def _weights(
-    model: Model, built: PreTrainedModel, saved: Saved | None, names: list[str], dtype: torch.dtype
+    model: Model,
+    built: PreTrainedModel,
+    stored: StoredWeights | None,
+    saved: Saved | None,
+    names: list[str],
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
-    if saved and not model.lora:
-        return _read(saved, {name: torch.empty(built.get_parameter(name).shape, dtype=dtype) for name in names})
-    stored = StoredWeights(model, built)
+    every = weights(built)
+    buffers = stored_buffers(built)
+    dtypes = {name: buffers[name].dtype if name in buffers else dtype for name in names}
+    found = {}
     adapters = {}
     if saved and model.lora:
         adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
         adapters = _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
+    elif saved:
+        kept = [name for name in names if every[name].requires_grad or name in buffers]
+        found = _read(saved, {name: torch.empty(every[name].shape, dtype=dtypes[name]) for name in kept})
     scale = model.lora.scale if model.lora else 0
-    return {name: lora.merged(built, name, stored.read(name), adapters.get, scale).to(dtype) for name in names}
+    for name in (name for name in names if name not in found):
+        assert stored
+        found[name] = lora.merged(built, name, stored.read(name), adapters.get, scale).to(dtypes[name])
+    return found
 
 
 def _read(saved: Saved, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -87,7 +116,13 @@ def _describe(model: Model, built: PreTrainedModel, dtype: str, folder: Path) ->
     generation.eos_token_id = Chat(model).stop_token_ids
     generation.to_json_file(folder / "generation_config.json")
     load_tokenizer(model).save_pretrained(folder)
-    built.config.dtype = dtype
+    for name in _PROCESSOR_FILES if is_multimodal(built.config) else ():
+        if path := cached_file(
+            model.location, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+        ):
+            shutil.copyfile(path, folder / name)
+    for config in (built.config, *filter(None, (getattr(built.config, name) for name in built.config.sub_configs))):
+        config.dtype = dtype
     built.config.architectures = [type(built).__name__]
     if built.is_remote_code():
         custom_object_save(built, folder, config=built.config)  # type: ignore[arg-type]

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from kuberl.chat.template import load_tokenizer
 from kuberl.errors import InputError
-from kuberl.models.source import load_config
+from kuberl.models.source import load_config, skeleton
 from kuberl.runs import checkpoints, files, journal, lines
 from kuberl.runs.checkpoints import Saved
-from kuberl.runs.export import export
+from kuberl.runs.export import export, needs_first_weights
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
 from kuberl.spec.model import Model
@@ -51,7 +51,9 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
         for old, new in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
             files.replace(new, lines.encode(line for line in lines.read(old) if line["step"] <= saved.step))
         journal.copy(source, run, saved.step)
-    theirs = _model_of(source, spec.model, weights=branches or source.job().spec.model.lora is not None)
+    theirs = _model_of(source, spec.model, weights=False)
+    if branches or needs_first_weights(theirs, skeleton(theirs)):
+        theirs = _model_of(source, spec.model, weights=True)
     export(theirs, None if branches else saved, run.base, "float32")
 
 

@@ -38,7 +38,7 @@ class Head:
         def from_hidden(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             return from_scores(project(hidden), targets)
 
-        rows = max(1, CHUNK_LOGITS * (4 if self.compiles else 1) // model.config.vocab_size)
+        rows = max(1, CHUNK_LOGITS * (4 if self.compiles else 1) // model.config.get_text_config().vocab_size)
         if len(targets) <= rows:
             return from_hidden(hidden, targets)
         count = -(-len(targets) // rows)
@@ -50,6 +50,16 @@ class Head:
                 results.append(checkpoint(from_scores, project(states), chosen, use_reentrant=False))
         logprobs, entropy = zip(*results, strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
+
+
+def from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy_learns: bool) -> tuple[Tensor, Tensor]:
+    """The same for the plain path, on which the model makes all its logits itself."""
+    settings = (Scaling(1, None), temperature, entropy_learns and torch.is_grad_enabled())
+    rows = max(1, CHUNK_LOGITS // logits.shape[1])
+    chunks = zip(logits.split(rows), targets.split(rows), strict=True)
+    results = [checkpoint(_from_scores, *chunk, *settings, use_reentrant=False) for chunk in chunks]
+    logprobs, entropy = zip(*results, strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
 
 
 def _from_scores(

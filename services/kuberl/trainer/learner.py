@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.algorithms import advantages, functions, losses
 from kuberl.memory.needs import TrainerSettings
-from kuberl.models import lora
+from kuberl.models import loading, lora
 from kuberl.runs.checkpoints import for_torch
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -28,7 +28,6 @@ from kuberl.trainer.objective import SUMS, Tokens, objective
 from kuberl.trainer.optimiser import Optimiser
 from kuberl.trainer.packing import MicroBatch, Share
 from kuberl.v1.coordinator_pb2 import StepSettings
-from kuberl.weights.layout import Layout
 
 Watcher = Callable[[MicroBatch], None]
 
@@ -52,7 +51,8 @@ class Learner:
         self.planned = planned or TrainerSettings.unplanned(spec)
         self._builder = networks.Builder(spec, self.planned, init_device_mesh(device.type, (self._ranks,)), device)
         self._watcher: Watcher | None = None
-        self.layout = Layout.of(self._builder.skeleton.named_parameters(), roles.serving_dtype(spec))
+        self.layout = loading.layout_of(self._builder.skeleton, roles.serving_dtype(spec))
+        self.path = self._builder.path
         self._policy = self._builder.policy()
         self.optimiser = Optimiser(self._policy)
         self._critic = self._builder.critic() if spec.algorithm.critic else None
@@ -187,7 +187,14 @@ class Learner:
     @property
     def shard_bytes(self) -> int:
         own = [each for name, each in self._policy.model.named_parameters() if ".lora_" not in name]
-        return sum(networks.local(each).numel() for each in own) * self.layout.torch_dtype.itemsize
+        buffers = sum(len(data) for _, data in self._buffer_shards())
+        return sum(networks.local(each).numel() for each in own) * self.layout.torch_dtype.itemsize + buffers
+
+    def _buffer_shards(self) -> Iterator[tuple[int, Tensor]]:
+        """Every rank has the buffers whole, and the first sends them."""
+        for name, _, start, _ in self.layout.ranges() if dist.get_rank() == 0 else ():
+            if name in self.layout.exact:
+                yield start, self._builder.buffers[name].to(self.layout.dtype_of(name)).flatten().view(torch.uint8)
 
     @torch.no_grad()
     def shards(self) -> Iterator[tuple[int, Tensor]]:
@@ -200,7 +207,10 @@ class Learner:
             found = self.optimiser.parameters.get(name)
             return None if found is None else found.to(self._device).full_tensor()
 
+        yield from self._buffer_shards()
         for name, shape, start, end in self.layout.ranges():
+            if name in self.layout.exact:
+                continue
             part = networks.local(parameters[name])
             first = networks.first_row(parameters[name])
             if settings:
@@ -210,7 +220,9 @@ class Learner:
                 yield start + first * (end - start) // shape[0], served
 
     def save(self, path: Path) -> None:
-        save(self._state(), checkpoint_id=for_torch(path))
+        # Buffers never change, so they are saved for the export and are not loaded again.
+        buffers = {f"model.{name}": values for name, values in self._builder.buffers.items()}
+        save(self._state() | buffers, checkpoint_id=for_torch(path))
 
     def load(self, path: Path, updates: int) -> None:
         load(self._state(), checkpoint_id=for_torch(path))

@@ -111,6 +111,7 @@ class Trainer:
             return [Command(uuid.uuid4().hex, order)] * ranks
         episodes = await self._gang.call(_episodes, (each for part in rest for each in part.sequences), state.version)
         most = min(state.micro_batch_tokens, order.max_tokens_per_micro_batch or state.micro_batch_tokens)
+        most = most if self._learner.path.packs else 1  # which leaves each sequence alone in its micro-batch
         own_loss = self._spec.algorithm.loss is not None
         keys = MOST_KEYS_PER_TOKEN if self._spec.trainer.gpus else math.inf
         shares = await self._gang.call(
@@ -212,6 +213,7 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
         learner = await gang.call(Learner, resolved, rank.device, await _plan(node, resolved, gang, around, vllm))
+        log.info("%s", learner.path)
         await Trainer(node, resolved, run, gang, learner).run()
 
     async def heartbeats() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -16,27 +17,29 @@ from torch.distributed.fsdp import (
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
-    register_fsdp_forward_method,
 )
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from kuberl.memory.needs import TrainerSettings
 from kuberl.memory.shape import ModelShape
-from kuberl.models import attention, loading, lora, source
+from kuberl.models import attention, loading, lora, plain, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.stored import StoredWeights
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.trainer import compiler
-from kuberl.trainer.head import Head
+from kuberl.trainer.head import Head, from_logits
 
 
 class Network(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
+    """Unless it `packs`, each micro-batch must be one sequence."""
+
+    def __init__(self, model: PreTrainedModel, packs: bool) -> None:
         super().__init__()
         self.model = model
+        self.packs = packs
         self.has_compiled_blocks = False
 
     def release(self) -> None:
@@ -54,10 +57,15 @@ class Network(nn.Module):
         attend = packed.flash if self.has_compiled_blocks else packed
         return hidden_states(self.model, token_ids, packed.positions, attend)[sources]
 
+    def _logits(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
+        (group,) = groups
+        assert sum(group.replies) == max(group.replies, default=0), "several sequences on the plain path"
+        return plain.logits(self.model, token_ids, sources)
+
 
 class Policy(Network):
-    def __init__(self, model: PreTrainedModel, head: Head) -> None:
-        super().__init__(model)
+    def __init__(self, model: PreTrainedModel, packs: bool, head: Head) -> None:
+        super().__init__(model, packs)
         self._head = head
 
     def forward(
@@ -70,15 +78,16 @@ class Policy(Network):
         entropy_learns: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
+        if not self.packs:
+            return from_logits(self._logits(token_ids, groups, sources), targets, temperature, entropy_learns)
         return self._head(self.model, self._hidden(token_ids, groups, sources), targets, temperature, entropy_learns)
-
-    def check_packed(self, name: str, device: torch.device) -> None:
-        loading.check_packed(self.model, name, device)
 
 
 class Critic(Network):
     def forward(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
         """The value of the state in which each trained token was sampled."""
+        if not self.packs:
+            return self._logits(token_ids, groups, sources).float().sum(-1)
         values: Tensor = self.model.get_output_embeddings()(self._hidden(token_ids, groups, sources))
         return values.float().sum(-1)
 
@@ -91,27 +100,31 @@ class Builder:
         self._settings = settings
         self._mesh = mesh
         self._device = device
-        self.skeleton = source.skeleton(spec.model)
+        self.skeleton = loading.checked_skeleton(spec.model)
+        self.path = trial.path_of(self.skeleton)
+        self._stored = StoredWeights(spec.model, self.skeleton)
+        # In float32 or as integers, whatever precision the networks hold them in.
+        self.buffers = {name: self._stored.read(name) for name in source.stored_buffers(self.skeleton)}
         self._dtype = getattr(torch, roles.compute_dtype(spec))
         compiles = spec.trainer.compile and attention.has_flash(device, self._dtype) and compiler.works(device)
         self._head = Head(compiles, recomputes=settings.gradient_checkpointing)
         # Other attention loops over sequences, and experts over their tokens, so neither makes one graph.
         shape = ModelShape.of(self.skeleton)
-        traceable = shape.flash and not shape.experts_per_token and self.skeleton._can_compile_fullgraph
+        traceable = (
+            shape.flash
+            and not (shape.experts_per_token or shape.recurrent_values)
+            and self.skeleton._can_compile_fullgraph
+        )
         self._compiles_blocks = compiles and traceable
 
     def policy(self) -> Policy:
-        network = Policy(self._body(torch.float32), self._head)
+        network = Policy(self._body(torch.float32), self.path.packs, self._head)
         self._shard_and_fill(network)
-        register_fsdp_forward_method(network, "check_packed")
-        with torch.no_grad():
-            network.check_packed(self._spec.model.location, self._device)
-        network.release()
         self._wrap_blocks(network)
         return network
 
     def reference(self) -> Policy:
-        network = Policy(self._body(self._dtype), self._head).requires_grad_(False)
+        network = Policy(self._body(self._dtype), self.path.packs, self._head).requires_grad_(False)
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
@@ -120,13 +133,18 @@ class Builder:
         """The policy's first weights, with a value head that starts at 0."""
         model = self._body(torch.float32)
         model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
-        network = Critic(model)
+        network = Critic(model, self.path.packs)
         self._shard_and_fill(network, next(name for name, each in model.named_modules() if each is head))
         self._wrap_blocks(network)
         return network
 
     def _body(self, dtype: torch.dtype) -> PreTrainedModel:
         model = loading.on_meta_device(self._spec.model, dtype)
+        if self.buffers:
+            # FSDP casts parameters to the compute precision, but not buffers.
+            computing = loading.on_meta_device(self._spec.model, self._dtype)
+            for name, values in self.buffers.items():
+                model.get_buffer(name).data = values.to(computing.get_buffer(name).dtype, copy=True)
         adapters = self._spec.model.lora
         return lora.adapt(model, adapters).eval() if adapters else model
 
@@ -143,7 +161,7 @@ class Builder:
     def _shard_and_fill(self, network: Network, blank: str = "") -> None:
         """Parameters keep their precision, and are cast as they are gathered. The module `blank` starts at 0."""
         model = network.model
-        buffers = dict(network.named_buffers())
+        buffers = dict(network.named_buffers(remove_duplicate=False))
         device = self._device
         settings = self._settings
         # The compiler fuses them itself, and would take each block with replaced norms for a new one.
@@ -153,7 +171,7 @@ class Builder:
         precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
         shard = functools.partial(fully_shard, mesh=self._mesh, mp_policy=precision, offload_policy=offload)
-        for block in blocks(model):
+        for block in _with_own_parameters(model):
             shard(block, reshard_after_forward=not settings.keeps_gathered)
         shard(network, reshard_after_forward=False)
         cast(FSDPModule, network).set_reshard_after_backward(not settings.keeps_gathered)
@@ -164,7 +182,6 @@ class Builder:
         self._fill(model, blank)
 
     def _fill(self, model: PreTrainedModel, blank: str) -> None:
-        stored = StoredWeights(self._spec.model, self.skeleton)
         seed = self._spec.training.seed
         for name, parameter in model.named_parameters():
             rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
@@ -176,7 +193,13 @@ class Builder:
             elif ".lora_B." in name or name.rpartition(".")[0] == blank:
                 part.zero_()
             else:
-                part.copy_(stored.read(lora.own_name(name), rows))
+                part.copy_(self._stored.read(lora.own_name(name), rows))
+
+
+def _with_own_parameters(model: PreTrainedModel) -> list[nn.Module]:
+    """The blocks that can be sharded apart. Those that share a parameter are left to the root."""
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    return [block for block in blocks(model) if all(uses[each] == 1 for each in block.parameters())]
 
 
 def local(tensor: Any) -> Tensor:

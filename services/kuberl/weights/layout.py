@@ -1,8 +1,9 @@
 """A version of the weights is one run of bytes, so a shard, a frame and a bucket are each just a range of it."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 import xxhash
@@ -10,42 +11,56 @@ from torch import Tensor
 
 from kuberl.v1.weights_pb2 import Manifest, TensorEntry
 
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.int64}
+
 
 @dataclass(frozen=True)
 class Layout:
     dtype: str
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    # Tensors that must not be rounded, each with its own dtype.
+    exact: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tensors: Iterable[tuple[str, Tensor]], dtype: str) -> "Layout":
-        return cls(dtype, tuple((name, tuple(tensor.shape)) for name, tensor in tensors))
+    def of(
+        cls, tensors: Iterable[tuple[str, Tensor]], dtype: str, exact: Iterable[tuple[str, Tensor]] = ()
+    ) -> "Layout":
+        # The widest come first, so that every tensor is aligned.
+        first = sorted(exact, key=lambda pair: pair[1].is_floating_point())
+        dtypes = {name: "float32" if tensor.is_floating_point() else "int64" for name, tensor in first}
+        return cls(dtype, tuple((name, tuple(tensor.shape)) for name, tensor in (*first, *tensors)), dtypes)
 
     @classmethod
     def from_manifest(cls, manifest: Manifest) -> "Layout":
-        return cls(manifest.dtype, tuple((entry.name, tuple(entry.shape)) for entry in manifest.tensors))
+        shapes = tuple((entry.name, tuple(entry.shape)) for entry in manifest.tensors)
+        return cls(manifest.dtype, shapes, {entry.name: entry.dtype for entry in manifest.tensors if entry.dtype})
 
     def manifest(self) -> Manifest:
-        return Manifest(dtype=self.dtype, tensors=[TensorEntry(name=name, shape=shape) for name, shape in self.shapes])
+        entries = [TensorEntry(name=name, shape=shape, dtype=self.exact.get(name, "")) for name, shape in self.shapes]
+        return Manifest(dtype=self.dtype, tensors=entries)
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.dtype]
+        return _DTYPES[self.dtype]
 
-    @property
+    def dtype_of(self, name: str) -> torch.dtype:
+        return _DTYPES[self.exact.get(name, self.dtype)]
+
+    @functools.cached_property
     def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.shapes) * self.torch_dtype.itemsize
+        return sum(end - start for _, _, start, end in self.ranges())
 
     def ranges(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
         """Each tensor's name, shape, first byte and end."""
         start = 0
         for name, shape in self.shapes:
-            end = start + math.prod(shape) * self.torch_dtype.itemsize
+            end = start + math.prod(shape) * self.dtype_of(name).itemsize
             yield name, shape, start, end
             start = end
 
     def views(self, data: Tensor) -> Iterator[tuple[str, Tensor]]:
         for name, shape, start, end in self.ranges():
-            yield name, data[start:end].view(self.torch_dtype).view(shape)
+            yield name, data[start:end].view(self.dtype_of(name)).view(shape)
 
     def difference(self, other: "Layout") -> str | None:
         """In what `other` differs from this, if anything."""
@@ -55,7 +70,7 @@ class Layout:
         for name in mine | theirs:
             if mine.get(name) != theirs.get(name):
                 return f"{name} is {theirs.get(name, 'missing')}, and should be {mine.get(name, 'absent')}"
-        return None if other == self else "their tensors come in another order"
+        return None if other == self else "their tensors come in another order or precision"
 
 
 def checksum(data: Tensor) -> int:
