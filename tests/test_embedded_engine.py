@@ -4,8 +4,7 @@ import math
 import pytest
 import torch
 
-from kuberl.errors import InputError
-from kuberl.models import loading, source
+from kuberl.models import loading
 from kuberl.rollout import embedded
 from kuberl.rollout.cache import Cache
 from kuberl.rollout.sampling import sample
@@ -81,13 +80,3 @@ async def test_other_architectures(tmp_path, kind, settings):
     replies, _ = await generate_all(tiny.save(tmp_path, kind, **settings), prompts)
     for reply, prompt in zip(replies, prompts, strict=True):
         assert_sampled_from(tiny.plain(tmp_path), reply, prompt)
-
-
-def test_a_model_that_packing_would_get_wrong_is_refused(tmp_path):
-    with pytest.raises(InputError, match="conv layers would mix packed sequences"):
-        source.skeleton(Model(name=str(tiny.save(tmp_path / "a", "lfm2", layer_types=["conv", "full_attention"]))))
-    # Attention sinks are not reproduced, and only the comparison at load time can tell.
-    sinks = tiny.save(tmp_path / "b", "gpt_oss", num_local_experts=2, num_experts_per_tok=1)
-    for dtype in (torch.float32, torch.bfloat16):
-        with pytest.raises(InputError, match="log-probabilities are off"):
-            loading.pretrained(Model(name=str(sinks)), dtype)

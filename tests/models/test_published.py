@@ -1,34 +1,21 @@
-"""The comparison at start-up, on a published model's real weights. It downloads 720 MB."""
+"""A published model's real configuration and weights. It downloads 270 MB."""
 
-import pytest
 import torch
 
-from kuberl.models import loading
+from kuberl.models import forward, loading, trial
+from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.spec.model import Model
-from kuberl.trainer.learner import Learner
-from tests.support import ranks
-from tests.support.jobs import Project
+from tests.support import tiny
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @torch.no_grad()
-def test_rounding_in_bfloat16_does_not_fail_a_sound_model():
-    built = loading.pretrained(Model(name=MODEL), torch.bfloat16)
-    draws = torch.randint(built.config.vocab_size, (8, 7), generator=torch.Generator().manual_seed(0))
-    draws[4:] %= 20  # control tokens, on which it is the most sensitive
-    rounded = [loading.packed_gap(built, token_ids) for token_ids in draws]
-    with loading.computing_in_float32(built):
-        widened = [loading.packed_gap(built, token_ids) for token_ids in draws]
-    assert max(widened) < loading.MOST_PACKED_GAP / 2 and max(rounded) > 100 * loading.MOST_PACKED_GAP
-    assert {each.dtype for each in built.parameters()} == {torch.bfloat16}
-
-
-def starts(device, spec):
-    return Learner(spec, device).shard_bytes
-
-
-@pytest.mark.parametrize("settings", [[], ["model.lora={}"]])
-def test_a_sharded_trainer_in_bfloat16_accepts_it(tmp_path, settings):
-    spec = Project(tmp_path, MODEL).job("model.dtype=bfloat16", "trainer.processes=2", *settings).spec
-    assert sum(ranks.run(tmp_path / "ranks", 2, starts, spec)) == 2 * 361_821_120
+def test_what_the_trial_finds_holds_for_the_real_weights():
+    built = loading.pretrained(Model(name=MODEL), torch.float32)
+    assert trial.path_of(built).packs
+    token_ids = torch.randint(1000, 2000, (30,), generator=torch.Generator().manual_seed(0))
+    packed = Packed([PrefixGroup(10, (10, 10))], torch.device("cpu"))
+    found = forward.logits(built, forward.hidden_states(built, token_ids, packed.positions, packed))[20:]
+    expected = tiny.plain(MODEL)(torch.cat([token_ids[:10], token_ids[20:]])[None]).logits[0, 10:]
+    torch.testing.assert_close(found.log_softmax(-1), expected.log_softmax(-1), atol=1e-3, rtol=0)

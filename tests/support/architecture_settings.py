@@ -5,7 +5,7 @@ HYBRID = {"num_hidden_layers": 3}
 INDEXER = {
     "indexer_n_heads": 16,
     "indexer_kv_heads": 1,
-    "indexer_head_dim": 128,
+    "indexer_head_dim": 256,
     "indexer_budget": 8,
     "indexer_compress_ratio": 2,
 }
@@ -18,12 +18,14 @@ SHARED_KEYS = {
 # Many defaults leave out a size, or leave out one kind of the family's layers.
 SETTINGS = {
     "bamba": HYBRID | {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False}
+    | {f"{part}_config": {"num_hidden_layers": 1} for part in ("encoder", "decoder", "global")},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": EXPERTS,
-    "emu3": {"vocabulary_map": {"<|extra_200|>": 250, "<image>": 251}},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 250, "<image>": 251}, "vq_config": {"base_channels": 32}},
     "gemma3n_text": SHARED_KEYS,
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": HYBRID | {"layer_types": ["mamba", "attention", "mamba"]},

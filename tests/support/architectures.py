@@ -39,13 +39,15 @@ class Result(NamedTuple):
     detail: str = ""
 
 
-def save(folder, kind, **settings):
+def save(folder, kind, vocabulary=None, **settings):
     """Returns the class that transformers loads it with."""
     config = _shallow(CONFIG_MAPPING[kind], SETTINGS.get(kind, {}) | settings)
     if "is_decoder" in vars(config):
         config.is_decoder = True
     config.is_encoder_decoder = False
     config = miniature.cut_down(config)
+    if vocabulary:
+        config.get_text_config().vocab_size = vocabulary
     if multimodal := source.is_multimodal(config):
         _cut_towers(config)
     whole = multimodal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -83,6 +85,10 @@ def _cut_towers(config):
     for tower in (getattr(config, name) for name in config.sub_configs):
         if tower is not None and tower is not config.get_text_config():
             miniature.cut_in_place(tower)
+            inner = getattr(tower, "hidden_size", None)
+            widths = {"adapter_in_dim": inner, "adapter_input_size": inner}
+            widths["adapter_out_dim"] = config.get_text_config().hidden_size
+            vars(tower).update({name: width for name, width in widths.items() if name in vars(tower)})
             vars(tower).update({name: 2 for name in (*DEPTHS, "depth") if name in vars(tower)})
 
 
@@ -107,7 +113,7 @@ def logprobs(model, token_ids, start, by_prefix):
 
 
 def rows():
-    """Shared prompts. Some end before the miniature's window and rotary switch, some cross them, and one starts past."""
+    """Shared prompts. Replies end before the miniature's window and rotary switch, cross them, or start past them."""
     draw, made = random.Random(0), []
     for prompt_length, replies in ((3, (1, 4, 17)), (miniature.SWITCH + 2, (2, 5))):
         prompt = draw.choices(range(32, 224), k=prompt_length)
@@ -115,7 +121,14 @@ def rows():
             token_ids = np.array(prompt + draw.choices(range(32, 224), k=length), np.int32)
             mask = np.arange(len(token_ids)) >= prompt_length
             made.append(
-                ranks.Row(token_ids, mask, np.full(len(mask), SAMPLED, np.float32), draw.gauss(), str(len(made)))
+                ranks.Row(
+                    token_ids,
+                    mask,
+                    np.full(len(mask), SAMPLED, np.float32),
+                    draw.gauss(),
+                    str(len(made)),
+                    draw.random(),
+                )
             )
     return made
 
@@ -207,6 +220,9 @@ def examine(folder, kind, count=2, **settings):
 def _compare(folder, specs, cls, reference, path, count):
     reports = ranks.run(folder / "ranks", count, _train, specs, folder)
     by_prefix = "longrope" in reference.config.to_json_string()
+    for name, parameter in source.skeleton(specs["full"].model).named_parameters():
+        # Loading unfreezes what a model keeps fixed, such as a table of sines.
+        reference.get_parameter(name).requires_grad_(parameter.requires_grad)
     if not (error := _gradient_error(reference, reports[0]["full"]["gradient"], by_prefix)) < MOST_GRADIENT_ERROR:
         return Result("wrong", f"the gradient is off by {error:.2g}")
     for name, spec in specs.items():

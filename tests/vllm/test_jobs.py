@@ -6,8 +6,11 @@ import re
 import signal
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from tests.support import audit, tiny
+from kuberl.runs.export import export
+from tests.support import audit, quantised, tiny
 from tests.support.jobs import pretend_gpus
 from tests.support.stage import call
 from tests.vllm.on_cpu import ENV, PLANNED, ROLLOUT
@@ -52,6 +55,26 @@ def test_adapted_weights_and_fused_experts_reach_vllm(project):
     project.train("model.lora.rank=4")
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in project.lines())
     audit.assert_sampler_is_exact(project)
+
+
+def test_a_routers_bias_reaches_vllm_from_a_model_that_was_published_in_fp8(project):
+    settings = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "tie_word_embeddings": False,
+    }
+    project.model = tiny.save(published := project.folder / "published", "glm4_moe", **settings)
+    tensors = load_file(published / "model.safetensors")
+    tensors["model.layers.1.mlp.gate.e_score_correction_bias"] = torch.tensor([0.3, -0.3, 0.1, 0.0])
+    save_file(tensors, published / "model.safetensors", {"format": "pt"})
+    quantised.to_fp8(published)
+    project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
+    project.train()
+    export(project.job().spec.model, None, project.folder / "dequantised", "float32")
+    project.model = project.folder / "dequantised"
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
 
 
 def test_an_episode_with_tools_and_the_sandbox_is_exact_to_the_token(project, chat_models):

@@ -53,7 +53,7 @@ class Checked(NamedTuple):
 def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
     """`folder` is the manifest's."""
     built = loading.checked_skeleton(model := origin.described(spec, run))
-    if stored.are_here(model):
+    if not spec.model.origin and stored.are_here(model):
         stored.StoredWeights(model, built).check()
     if model.lora:
         lora.targets(lora.linear_layers(built), model.lora)

@@ -53,9 +53,12 @@ class ModelShape:
         block_sizes = [sum(each.numel() for each in layer.parameters()) for layer in layers]
         linear = {name: sum(skeleton.get_parameter(f"{name}.weight").shape) for name in lora.linear_layers(skeleton)}
 
+        by_layer = config.per_layer_config if config.is_heterogeneous else [config]
+
         def setting(name: str) -> int:
-            value = getattr(config, name, None) or 0
-            return int(max(value) if isinstance(value, list) else value)  # some models have one for each layer
+            """The largest, in a model that has one for each layer."""
+            values = (getattr(each, name, None) or 0 for each in by_layer)
+            return int(max(max(value) if isinstance(value, list) else value for value in values))
 
         hidden = setting("hidden_size") or next(skeleton.get_input_embeddings().parameters()).shape[-1]
         heads = setting("num_attention_heads") or 1

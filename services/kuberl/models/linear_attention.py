@@ -6,6 +6,7 @@ Such a layer has a short convolution and a recurrent memory. Each sequence start
 import functools
 import importlib
 import importlib.util
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -106,12 +107,11 @@ def _delta_rule(tensors: list[Tensor], lengths: Sequence[int], memory: Tensor | 
         return output[0], after
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
+    # Some versions of transformers would choose an installed GPU kernel even on a CPU.
+    kernel = inspect.unwrap(torch_chunk_gated_delta_rule)
     sequences = zip(*(tensor.split(list(lengths)) for tensor in tensors), strict=True)
     memories = [None] * len(lengths) if memory is None else memory.split(1)
-    results = [
-        call(torch_chunk_gated_delta_rule, parts, initial_state=first)
-        for parts, first in zip(sequences, memories, strict=True)
-    ]
+    results = [call(kernel, parts, initial_state=first) for parts, first in zip(sequences, memories, strict=True)]
     return torch.cat([output[0] for output, _ in results]), torch.cat([after for _, after in results])
 
 

@@ -1,7 +1,9 @@
 """Low-rank adapters. Replicas and exports get them merged, so only the trainer knows of them."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -18,8 +20,20 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
     inside = set(decoder(model).modules()) - {model.get_output_embeddings()}
     # A state-space layer's kernel reads this weight itself, and would pass over an adapter.
     inside -= {getattr(each, "out_proj", None) for each in inside if hasattr(each, "A_log") and hasattr(each, "D")}
-    inside -= {each for each in inside if type(each).__name__.endswith("Router")}  # it returns more than a product
-    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each in inside]
+    # Layers that share a weight would have an adapter each, and only one could be merged into it.
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    linear: dict[str, Any] = {name: each for name, each in model.named_modules() if each in inside and _is_linear(each)}
+    return [name for name, each in linear.items() if uses[each.weight] == 1]
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    """Some subclasses of Linear do more than multiply, as routers and grouped projections do."""
+    if type(layer) is nn.Linear or not isinstance(layer, nn.Linear):
+        return isinstance(layer, nn.Linear | Conv1D)
+    try:
+        return bool(layer(layer.weight.new_empty(1, layer.in_features)).shape == (1, layer.out_features))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def targets(linear: Collection[str], settings: Lora) -> list[str]:

@@ -34,7 +34,7 @@ _LIMITS = {
     r"original_max_position_embeddings$": SWITCH,
     r"experts_per_tok|top_?k(_experts)?$|moe_k$": 2,
     r"experts$|expert_num$": 4,
-    r"(^|_)(n_groups?|ngroups|topk_group)$": 1,
+    r"(^|_)(n_groups?|ngroups|expert_groups?|topk_group)$": 1,
     r"softcap": 2.0,
 }
 
@@ -116,6 +116,6 @@ def random_model(kind: type[PreTrainedModel], config: PreTrainedConfig, *, tower
             if parameter.dim() > 1:
                 parameter.copy_(noise * max(parameter.shape[-2:]) ** -0.5)
             else:  # scales and decay rates stay near their usual values
-                parameter += noise / 10 * (parameter.abs().mean() or 1)
+                parameter.add_(noise / 10 * (parameter.abs().mean() or 1))
     built.eval()
     return built

@@ -55,10 +55,11 @@ class Decoding:
         if any(before <= switch < len(self._token_ids) for switch in switches(model)):
             self._cache = {}
         start = before if self._cache else 0
-        inputs = torch.tensor([self._token_ids[start:]], device=model.device)
+        device = next(model.get_input_embeddings().parameters()).device
+        inputs = torch.tensor([self._token_ids[start:]], device=device)
         optional = {
             "logits_to_keep": 1,
-            "position_ids": start + torch.arange(inputs.shape[1], device=model.device)[None],
+            "position_ids": start + torch.arange(inputs.shape[1], device=device)[None],
         }
         given = {name: value for name, value in optional.items() if _takes(model, name) and self._caches}
         output = model(input_ids=inputs, use_cache=self._caches, **self._cache, **given)

@@ -1,5 +1,6 @@
 """Where a model comes from, and what it is made of. Nothing here reads weights."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -119,15 +120,25 @@ def as_published(
     """Under the names of the model's checkpoints, which vLLM loads by. These may split a parameter, as with experts."""
     whole = weights(built)
     keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
-    for name, tensor in parameters:
-        key = keys.get(id(whole[name]))
-        yield from [(key, tensor)] if key else published_parts(built, name, tensor).items()
+    for _, together in itertools.groupby(parameters, lambda pair: neighbourhood(pair[0])):
+        rest = {}
+        for name, tensor in together:
+            if key := keys.get(id(whole[name])):
+                yield key, tensor
+            else:
+                rest[name] = tensor
+        yield from published_parts(built, rest).items() if rest else ()
 
 
-def published_parts(built: PreTrainedModel, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The checkpoint's tensors that make up a parameter. Slices of it, such as experts, come as views."""
+def neighbourhood(name: str) -> str:
+    """The same for parameters that a checkpoint may hold as one tensor, such as those of query, key and value."""
+    return name.rsplit(".", 2)[0]
+
+
+def published_parts(built: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The checkpoint's tensors that make up these parameters. Slices of them, such as experts, come as views."""
     with _NoPacking():
-        return dict(revert_weight_conversion(built, {name: tensor}))
+        return dict(revert_weight_conversion(built, dict(tensors)))
 
 
 class _NoPacking(TorchFunctionMode):

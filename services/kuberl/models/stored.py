@@ -14,7 +14,7 @@ from transformers.utils.hub import cached_file
 
 from kuberl.errors import InputError, check_reachable
 from kuberl.models import quantisation
-from kuberl.models.source import load_config, published_parts, stored_buffers, weights
+from kuberl.models.source import load_config, neighbourhood, published_parts, stored_buffers, weights
 from kuberl.spec.model import Model
 
 _ALL = slice(None)
@@ -65,30 +65,44 @@ class StoredWeights:
                 yield key, self._mapped(key, self._raw(key).shape)
 
     def _keys_of(self, name: str) -> dict[str, torch.Size]:
-        parameter = self._parameters[name]
         if key := self.whole_key(name):
-            return {key: parameter.shape}
-        return {
-            self._key(key) or key: each.shape for key, each in published_parts(self._skeleton, name, parameter).items()
+            return {key: self._parameters[name].shape}
+        parts = published_parts(self._skeleton, self._stored_with(name))
+        return {self._key(key) or key: part.shape for key, part in parts.items()}
+
+    def _stored_with(self, name: str) -> dict[str, Tensor]:
+        """This parameter, and any others that share a stored tensor with it."""
+        near = {
+            other: published_parts(self._skeleton, {other: each}).keys()
+            for other, each in self._parameters.items()
+            if other == name or (neighbourhood(other) == neighbourhood(name) and id(each) not in self._plain)
         }
+        return {other: self._parameters[other] for other, keys in near.items() if keys & near[name]}
 
     def _assemble(self, name: str, shape: torch.Size, rows: slice) -> Tensor:
         """A parameter made of several stored tensors, as fused experts are. Each is copied straight to its place."""
         whole = torch.empty(shape)  # pages that are never written take no memory
-        parts = published_parts(self._skeleton, name, whole)
-        if not all(part is whole or part._base is whole for part in parts.values()):
-            return self._permuted(name, shape)[rows]
+        parts = published_parts(self._skeleton, {name: whole})
+        together = self._stored_with(name)
+        if len(together) > 1 or not all(part is whole or part._base is whole for part in parts.values()):
+            return self._permuted(together)[name][rows]
         for stored, part in parts.items():
             if _overlap(part, whole[rows]):
                 part.copy_(self._mapped(self._key(stored) or stored, part.shape))
         return whole[rows]
 
-    def _permuted(self, name: str, shape: torch.Size) -> Tensor:
-        """A parameter whose stored tensors are not slices of it. Numbered places show where each value belongs."""
-        whole = torch.empty(shape)
-        for stored, places in published_parts(self._skeleton, name, torch.arange(shape.numel()).view(shape)).items():
-            whole.view(-1)[places] = self._mapped(self._key(stored) or stored, places.shape).float()
-        return whole
+    def _permuted(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Parameters whose stored tensors are not slices of them. Numbered places show where each value belongs."""
+        sizes = [each.numel() for each in parameters.values()]
+
+        def cut(flat: Tensor) -> dict[str, Tensor]:
+            pieces = zip(parameters.items(), flat.split(sizes), strict=True)
+            return {name: piece.view(each.shape) for (name, each), piece in pieces}
+
+        values = torch.empty(sum(sizes))
+        for stored, places in published_parts(self._skeleton, cut(torch.arange(len(values)))).items():
+            values[places] = self._mapped(self._key(stored) or stored, places.shape).float()
+        return cut(values)
 
     def _key(self, name: str) -> str | None:
         prefix = f"{self._skeleton.base_model_prefix}."

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,8 +20,9 @@ from transformers import PreTrainedModel
 from kuberl.models import forward, miniature, plain
 from kuberl.models.attention import Packed, PrefixGroup
 
-# Of a logit, as a share of the logits' standard deviation. Rounding in float32 gives about a hundredth of this.
-MOST_GAP = 1e-3
+# A gap is the largest difference in a logit, as a share of the logits' standard deviation. A real error gives 0.01
+# or more. The tolerance lies between these two, by how much the random model magnifies rounding.
+_TOLERANCES = (1e-4, 5e-3)
 # Sequences that end before the miniature's window, between that and its rotary switch, and after both.
 _GROUPS = (PrefixGroup(3, (2, 0, 10)), PrefixGroup(miniature.SWITCH + 3, (5,)))
 _DRAWS = 3
@@ -44,7 +47,7 @@ def path_of(built: PreTrainedModel) -> Path:
     """It depends only on the model's class and configuration."""
     key = (type(built), re.sub(r'"dtype": "\w+"', "", built.config.to_json_string(use_diff=False)))
     if key not in _PATHS:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), _quiet(), _without_kernels(built):
             _PATHS[key] = _try(built)
     return _PATHS[key]
 
@@ -53,23 +56,48 @@ def _try(built: PreTrainedModel) -> Path:
     try:
         config = miniature.cut_down(built.config)
         reference = miniature.random_model(type(built), config)
-        _own(reference, _draw(reference, 0)[:4])
+        tolerance = _calmed(reference)
     except Exception as error:
         return Path(False, reason=f"no cut-down copy of it could be run ({_brief(error)})")
+    failure_of = functools.partial(_failure, tolerance)
     packed = copy.deepcopy(reference)
     forward.pack(packed)
-    if not (packed_failure := _failure(functools.partial(_packed_gap, reference, packed))):
+    if not (packed_failure := failure_of(functools.partial(_packed_gap, reference, packed))):
         return Path(True, reason="a packed trial agrees with its own forward pass")
-    if failure := _failure(functools.partial(_plain_gap, reference)):
+    if failure := failure_of(functools.partial(_plain_gap, reference)):
         fix = "; set is_decoder in its config.json" if getattr(config, "is_decoder", None) is False else ""
         return Path(False, refusal=f"it is not causal: a whole sequence, held against its prefixes, {failure}{fix}")
-    return Path(False, not _failure(functools.partial(_cache_gap, reference)), f"a packed trial {packed_failure}")
+    if failure := failure_of(functools.partial(_backward, reference)):
+        return Path(False, refusal=f"with dropout off, its backward pass {failure}")
+    return Path(False, not failure_of(functools.partial(_cache_gap, reference)), f"a packed trial {packed_failure}")
 
 
-def _failure(gap_of: Callable[[int], float]) -> str | None:
+def _calmed(model: PreTrainedModel) -> float:
+    """Returns its tolerance, after shrinking weights with which attention is so sharp that rounding grows by layer."""
+    for _ in range(3):
+        if (tolerance := _tolerance(model)) < _TOLERANCES[1]:
+            return tolerance
+        for parameter in model.parameters():
+            parameter.mul_(0.5)
+    return _TOLERANCES[1]
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    """Twenty times what an error of about a millionth in each embedding does to the logits."""
+    token_ids = _draw(model, 0)[:32]
+    exact = _own(model, token_ids)
+
+    def disturb(_: object, __: object, output: Tensor) -> Tensor:
+        return output * (1 + 1e-6 * torch.randn(output.shape, generator=torch.Generator().manual_seed(0)))
+
+    with model.get_input_embeddings().register_forward_hook(disturb):
+        return float((20 * _gap(_own(model, token_ids), exact)).clamp(min=_TOLERANCES[0]))
+
+
+def _failure(tolerance: float, gap_of: Callable[[int], float]) -> str | None:
     """A real error shows in every draw of tokens. Rounding that tips a router's choice does not."""
     try:
-        gaps = list(itertools.takewhile(lambda gap: not gap < MOST_GAP, map(gap_of, range(_DRAWS))))
+        gaps = list(itertools.takewhile(lambda gap: not gap < tolerance, map(gap_of, range(_DRAWS))))
     except Exception as error:
         return f"fails ({_brief(error)})"
     return f"is off by {min(gaps):.2g} of the logits' deviation" if len(gaps) == _DRAWS else None
@@ -94,6 +122,12 @@ def _plain_gap(model: PreTrainedModel, seed: int) -> float:
     sources = torch.tensor([0, 2, miniature.WINDOW + 1, miniature.SWITCH - 1, miniature.SWITCH, len(token_ids) - 1])
     expected = torch.stack([_own(model, token_ids[: source + 1])[-1] for source in sources])
     return float(_gap(plain.logits(model, token_ids, sources), expected))
+
+
+def _backward(model: PreTrainedModel, seed: int) -> float:
+    with torch.enable_grad():
+        torch.autograd.backward(_own(model, _draw(model, seed)[:4]).sum())
+    return 0.0
 
 
 def _cache_gap(model: PreTrainedModel, seed: int) -> float:
@@ -129,6 +163,19 @@ def _gap(found: Tensor, expected: Tensor) -> Tensor:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+
+
+@contextlib.contextmanager
+def _without_kernels(built: PreTrainedModel) -> Iterator[None]:
+    """The trial runs on the CPU, where some versions of transformers call an installed GPU kernel all the same."""
+    names = vars(sys.modules[type(built).__module__])
+    functions = {name: each for name, each in names.items() if inspect.isfunction(each)}
+    choosers = {name: each for name, each in functions.items() if each.__code__.co_filename.endswith("hub_kernels.py")}
+    names.update({name: inspect.unwrap(each) for name, each in choosers.items()})
+    try:
+        yield
+    finally:
+        names.update(choosers)
 
 
 @contextlib.contextmanager

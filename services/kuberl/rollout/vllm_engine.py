@@ -18,6 +18,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from kuberl.errors import InputError
 from kuberl.mesh.guard import RefusedError
+from kuberl.models import quantisation, source
 from kuberl.rollout import vllm_worker
 from kuberl.rollout.engine import NewTokens
 from kuberl.spec.job import JobSpec
@@ -97,8 +98,20 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for key in spec.rollout.engine_args.keys() - known:
         raise InputError(f"spec.rollout.engineArgs.{key}: vLLM has no such argument; {suggest(key, known)}")
+    config = source.load_config(spec.model)
+    defaults = {"disable_log_stats": True, "enable_prefix_caching": True}
+    chosen: dict[str, Any] = {
+        **defaults,
+        "language_model_only": source.is_multimodal(config),
+        **spec.rollout.engine_args,
+    }
+    if quantisation.settings(config) and not pretrained:
+        # The trainer's weights are not quantised, whatever the published ones were.
+        unquantised: dict[str, Any] = {"quantization_config": None}
+        unquantised |= {"text_config": dict(unquantised)} if "text_config" in config.sub_configs else {}
+        chosen["hf_overrides"] = unquantised | chosen.get("hf_overrides", {})
     return AsyncEngineArgs(
-        **{"disable_log_stats": True, "enable_prefix_caching": True, **spec.rollout.engine_args, **planned},
+        **{**chosen, **planned},
         model=spec.model.location,
         revision=spec.model.revision,
         trust_remote_code=spec.model.trust_remote_code,

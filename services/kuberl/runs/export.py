@@ -19,7 +19,7 @@ from transformers.utils.hub import cached_file
 
 from kuberl.chat.template import Chat, load_tokenizer
 from kuberl.models import lora
-from kuberl.models.source import freeze_towers, is_multimodal, skeleton, stored_buffers, weights
+from kuberl.models.source import freeze_towers, is_multimodal, neighbourhood, skeleton, stored_buffers, weights
 from kuberl.models.stored import StoredWeights
 from kuberl.runs import files
 from kuberl.runs.checkpoints import Saved, for_torch
@@ -67,7 +67,7 @@ def _parts(built: PreTrainedModel) -> Iterator[list[str]]:
     names = list[str]()
     count = 0
     for name, tensor in weights(built).items():
-        if names and count + tensor.numel() > FILE_PARAMETERS:
+        if names and count + tensor.numel() > FILE_PARAMETERS and neighbourhood(name) != neighbourhood(names[-1]):
             yield names
             names = []
             count = 0
