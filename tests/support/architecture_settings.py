@@ -47,7 +47,7 @@ SETTINGS = {
     "xlm": {"causal": True},
     "xlstm": {"num_hidden_layers": 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 8, "attn_layer_period": 3, "attn_layer_offset": 1},
+    "zamba": {"hidden_size": 128, "num_hidden_layers": 8, "attn_layer_period": 3, "attn_layer_offset": 1},
     "zamba2": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
 }
 
