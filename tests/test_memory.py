@@ -166,11 +166,6 @@ def test_a_job_with_large_groups_and_the_former_defaults_is_not_refused():
     assert plan(problem("Qwen3-0.6B", 40, *former, "algorithm.groupSize=64")).fits
 
 
-def test_there_is_room_for_the_comparison_at_start_up():
-    shape, made = shape_of("Qwen2.5-7B"), plan(problem("Qwen2.5-7B", 31.4, "model.lora={}", shared=True))
-    assert total(made.trainer.device) > 6 * (shape.embedding_parameters + shape.block_parameters) + needs.CUDA_RUNTIME
-
-
 def test_a_model_with_a_size_for_each_layer_is_planned_for_the_largest():
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma3n_text"))

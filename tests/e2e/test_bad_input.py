@@ -28,6 +28,10 @@ def test_bad_input_exits_2_before_anything_starts(project, override, message):
 def test_a_service_that_fails_at_start_shows_its_own_error(project):
     broken = shutil.copytree(project.model, project.folder / "broken")
     (broken / "model.safetensors").write_bytes((broken / "model.safetensors").read_bytes()[:5000])
+    assert (
+        "cannot load the weights of" in project.kuberl("check", "job.yaml", "--set=model.name=broken", status=2).stderr
+    )
+    (broken / "model.safetensors").unlink()
     result = project.train("model.name=broken", status=2)
     assert "cannot load the weights of" in result.stderr and "Traceback" not in result.stderr
     assert json.loads((project.run / "run.json").read_text())["state"] == "failed"
