@@ -81,5 +81,5 @@ class Mesh:
                 start_new_session=True,
             ) as child,
         ):
-            until(ready)
+            until(ready, 500)  # vLLM with two workers takes minutes on a slow machine
             yield f"127.0.0.1:{port}"
