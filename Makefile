@@ -133,7 +133,7 @@ bench-sync: install ## Bytes, stalls, pauses and rates of the weight sync
 bench-scale: install ## The real coordinator with simulated replicas and trainer
 	$(BIN)/python -m benchmarks.scale
 
-chaos: install ## One run through 100 seeded faults (slow)
+chaos: install ## One run through 300 seeded faults (slow)
 	$(BIN)/python -m benchmarks.chaos
 
 images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG

@@ -7,8 +7,10 @@ import argparse
 import atexit
 import contextlib
 import itertools
+import json
 import os
 import random
+import re
 import signal
 import statistics
 import sys
@@ -19,15 +21,27 @@ from pathlib import Path
 
 from tests.support import audit, tiny
 from tests.support.jobs import Project
+from tests.support.stage import call
 
-ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward")
+ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward", "environment", "sandbox", "worker")
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP)
 STEPS_PER_EPOCH = 6
 
 
+def pids(project: Project) -> dict[str, int]:
+    """With the episode workers, which are the coordinator's own."""
+    started = re.findall(r"worker (\d+) is process (\d+)", project.log("coordinator-0"))
+    return project.pids() | {f"worker-{index}": int(pid) for index, pid in started}
+
+
 def main(folder: Path, faults: int, seed: int) -> None:
-    project, draw, pauses = Project(folder, tiny.save(folder / "model")), random.Random(seed), defaultdict(list)
+    project = Project(folder, tiny.save(folder / "model", max_position_embeddings=4096))
+    draw, pauses = random.Random(seed), defaultdict(list)
+    # A random model calls no tool, so the prefill does it.
+    task = project.task(tools=[{"builtin": "shell"}], prefill=call("shell", command="echo . >> calls; cat calls"))
     project.manifest(
+        tasks=[task],
+        coordinator={"workers": 2},
         algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
         # In bfloat16 at this rate, weights go as deltas except after a fault.
         model={"name": str(project.model), "dtype": "bfloat16"},
@@ -45,15 +59,16 @@ def main(folder: Path, faults: int, seed: int) -> None:
     for number in range(1, faults + 1):
         time.sleep(draw.random())
         role, harm = draw.choice(ROLES), draw.choice(SIGNALS)
-        name = draw.choice([name for name in project.pids() if name.startswith(role)])
+        name = draw.choice([name for name in pids(project) if name.startswith(role)])
         journal = {
             path: path.read_bytes() for path in project.run.glob("journal/step-*") if path not in journal
         } | journal
-        pid, done = project.pids()[name], len(project.lines())
+        pid, done = pids(project)[name], len(project.lines())
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, harm)
         project.wait_for(lambda done=done: len(project.lines()) >= done + 5)
-        project.wait_for(lambda name=name, pid=pid: project.pids().get(name) != pid and project.is_ready(name))
+        project.wait_for(lambda name=name, pid=pid: pids(project).get(name) != pid)
+        project.wait_for(lambda name=name: name.startswith("worker") or project.is_ready(name))
         back = len(project.lines())
         project.wait_for(lambda back=back: len(project.lines()) >= back + 5)
         times = [line["time"] for line in project.lines()[done - 1 :]]
@@ -69,9 +84,12 @@ def main(folder: Path, faults: int, seed: int) -> None:
     assert max(line["staleness_max"] for line in project.lines()) <= 1
     evaluated = [line["step"] for line in project.lines("evaluations.jsonl")]
     assert evaluated == sorted({*range(0, epochs * STEPS_PER_EPOCH, 7), epochs * STEPS_PER_EPOCH})
+    for row in (row for rows in project.journal().values() for row in rows):
+        assert row["outcome"] == "trained" and json.loads(row["messages"])[2]["content"] == ".", row
+    assert not any(line["failed_episodes"] for line in project.lines("evaluations.jsonl"))
     audit.assert_each_row_once(project, rows=12, epochs=epochs, group_size=4)
     audit.assert_replay_gives_the_same_bits(project)
-    print(f"{faults} faults in {len(project.lines())} steps: every step once, every row once an epoch, the same bits")
+    print(f"{faults} faults in {len(project.lines())} steps: each step and row once, no failed episode, the same bits")
     for (role, harm), seconds in sorted(pauses.items()):
         print(
             f"{role} {harm}: {len(seconds)} times, median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s"
@@ -80,7 +98,7 @@ def main(folder: Path, faults: int, seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

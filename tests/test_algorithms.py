@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import torch
 
 from kuberl.algorithms import advantages, functions, losses
 from kuberl.algorithms.schedules import learning_rate
-from kuberl.coordinator import shaping
+from kuberl.coordinator import service, shaping
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError, JobError
 from kuberl.runner.groups import with_overlong_penalty
@@ -88,6 +89,19 @@ def test_the_kl_estimate_matches_verl():
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [1.0]])
 def test_equal_or_lone_rewards_give_exactly_no_advantage(function, rewards):
     assert function(torch.tensor(rewards, dtype=torch.float64)).tolist() == [0] * len(rewards)
+
+
+def test_one_reward_that_differs_gives_bounded_advantages():
+    found = advantages.grpo(torch.tensor([0.35] * 7 + [0], dtype=torch.float64))
+    assert found.tolist() == pytest.approx([8**-0.5] * 7 + [-7 * 8**-0.5], rel=1e-4)
+
+
+def test_an_episode_counts_once_in_its_group_however_many_sequences_it_has():
+    group = list(map(episode, [1.0, 0.0, 1.0, 0.0]))
+    group[0] = dataclasses.replace(group[0], sequences=group[0].sequences * 3)
+    found = shaping.with_advantages(group, functions.advantage_of(Algorithm(name="dr-grpo")))
+    sent = [each.advantage for part in service._parts(found) for each in part.sequences]
+    assert sent == [0.5, 0.5, 0.5, -0.5, 0.5, -0.5]
 
 
 def test_a_failed_episode_is_left_out_of_its_group():

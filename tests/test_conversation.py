@@ -1,12 +1,15 @@
 """Tokens across turns, for each style of template."""
 
 import pytest
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from kuberl.chat.conversation import Conversation, check_glue
 from kuberl.chat.parsers import PARSERS
 from kuberl.chat.template import Chat
 from kuberl.errors import InputError
 from kuberl.spec.model import Model
+from tests.support import templates, tiny
 from tests.support.templates import QWEN3, STYLES
 from tests.support.tiny import CHATML, END_OF_TURN
 
@@ -88,3 +91,15 @@ def test_a_template_that_cannot_take_a_second_turn_is_refused(chat_models):
     template = CHATML.replace("in messages", "in messages[:2]")
     with pytest.raises(InputError, match="leaves out a user message"):
         check_glue(Chat(Model(name=str(chat_models["chatml"]), chatTemplate=template)), [], "user")
+
+
+def test_a_template_that_emits_bos_gives_one_though_the_tokenizer_adds_its_own(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.save(tmp_path, chat=templates.STYLES["llama3"]))
+    bos = ("<|begin_of_text|>", tokenizer.convert_tokens_to_ids("<|begin_of_text|>"))
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=f"{bos[0]} $A", special_tokens=[bos])
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path)("hi").input_ids[0] == bos[1]
+    token_ids = Conversation(
+        Chat(Model(name=str(tmp_path))), [{"role": "user", "content": "hi"}], [], ""
+    ).tokens.token_ids
+    assert token_ids[0] == bos[1] and token_ids.count(bos[1]) == 1

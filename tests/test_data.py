@@ -229,3 +229,12 @@ def test_a_hub_that_cannot_be_reached_is_no_bad_input(project, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("HF_HOME", str(project.folder / "cache"))
         assert "cannot reach the hub" in project.kuberl("check", "job.yaml", "--set=model.name=a/b", status=1).stderr
+
+
+def test_the_kind_of_line_break_in_a_table_does_not_stop_a_run_from_going_on(project):
+    def digest(content):
+        (project.folder / "rows.csv").write_bytes(content)
+        spec = project.job("tasks.0.data.path=rows.csv").spec
+        return load_tasks(spec, Chat(spec.model))[0].digest
+
+    assert digest(b'prompt\n"a\r\nb"\n') == digest(b'prompt\n"a\nb"\n') != digest(b'prompt\n"a b"\n')

@@ -1,6 +1,7 @@
 """Episodes with tools and environments."""
 
 import asyncio
+import json
 import os
 import socket
 import subprocess
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from kuberl.environment.mcp_tools import McpServer
 from kuberl.errors import InputError
+from kuberl.runner import groups
+from kuberl.spec.tasks import Tool
 from tests.support.jobs import alive, until
 from tests.support.stage import call, observations
 
@@ -56,6 +60,13 @@ def count(sandbox):
 
 def echo(completion, ending, solution_str):
     return {"score": 1, "seen": [completion, ending, solution_str]}
+
+def trl(completions, completion_ids, log_extra):
+    log_extra("turns", completions)
+    return [len(completion_ids[0])]
+
+def slow():
+    time.sleep(600)
 
 def saved(sandbox):
     return float(sandbox.run(["cat", "result"]).stdout or 0)
@@ -139,6 +150,51 @@ async def test_tools(stage):
     assert "a: Input should be a valid integer" in arguments and "scale: Extra inputs" in arguments
     assert broken.startswith("Error: the call is not valid JSON") and raised == "Error: KeyError: 'no such thing'"
     assert long.startswith("start") and "characters were cut" in long and long.endswith("end") and len(long) < 100
+
+
+async def test_trouble_is_counted_and_each_kind_is_logged_once(stage, caplog):
+    await stage.start(tools(ADD, "fail", rewards=[{"python": "code.py:slow", "timeoutSeconds": 0.2}]))
+    for _ in range(2):
+        episode = await stage.play(call("fail") * 2 + call("add", a=1), call("add", a="x") + call("none"), "Done.")
+        assert episode.counts == {
+            "turns": 3,
+            "tool_calls": 5,
+            "tool_errors": 2,
+            "malformed_calls": 2,
+            "reward_timeouts": 1,
+        }
+    assert caplog.text.count('raise KeyError("no such thing")') == caplog.text.count("passed its timeoutSeconds") == 1
+
+
+async def test_a_trl_reward_gets_every_turn(stage, project):
+    project.rows("train.jsonl", [{"prompt": [{"role": "user", "content": "Add."}], "answer": 1}])
+    await stage.start(tools(ADD, rewards=[{"python": "code.py:trl"}]))
+    episode = await stage.play("I add.\n" + call("add", a=1), "10")
+    first, result, last = json.loads(episode.details_json)["trl/turns"]
+    assert (first["content"], first["tool_calls"][0]["function"]) == ("I add.", {"name": "add", "arguments": {"a": 1}})
+    assert (result["role"], result["name"], result["content"]) == ("tool", "add", '{"sum": 10}')
+    assert last == {"role": "assistant", "content": "10"}
+    assert episode.reward == len(mask := episode.sequences[0].loss_mask) - mask.argmax()
+
+
+async def test_every_request_has_its_own_seed_and_the_same_one_again(stage):
+    await stage.start(tools(ADD))
+    for row in (0, 1, 0):
+        await stage.group(lambda prompt: "Done." if "<tool_response>" in prompt else call("add", a=1), 8, row)
+    first, other, again = (set(stage.model.seeds[start : start + 16]) for start in (0, 16, 32))
+    assert len(first | other) == 32 and first == again
+
+
+async def test_a_sandbox_that_is_stopping_opens_no_folder(stage, project):
+    await stage.start(tools({"builtin": "shell"}))
+    node, task = stage.services["sandbox"]
+    node.stop()
+    await task  # its server still answers, as it does until the process closes it
+    playing = asyncio.create_task(stage.play(call("shell", command="echo 1"), "Done."))
+    await asyncio.wait([playing], timeout=0.5)
+    await stage.stop("sandbox")
+    await stage.serve("sandbox")
+    assert observations(await playing) == ["1"]
 
 
 async def test_every_limit_is_a_named_ending_that_is_scored(stage):
@@ -339,6 +395,50 @@ async def test_one_tool_of_an_mcp_server_at_a_url(stage, project, server):
     await stage.start(tools({"mcp": f"{url}/mcp", "name": "note"}))
     said, refused = observations(await stage.play(call("note", text="a", prefix="+"), call("crash"), "Done."))
     assert said.endswith(" +a") and "The tools are: note." in refused
+
+
+GUARDED_MCP_SERVER = '''
+import pathlib, sys, uvicorn
+from mcp.server import MCPServer
+from mcp.types import EmbeddedResource, TextResourceContents
+from starlette.responses import HTMLResponse
+
+server, refusals = MCPServer("guarded"), pathlib.Path(__file__).with_name("refusals")
+
+@server.tool()
+def page() -> EmbeddedResource:
+    """Gives a page."""
+    return EmbeddedResource(type="resource", resource=TextResourceContents(uri="file:///a", text="The text."))
+
+inner = server.streamable_http_app()
+
+async def app(scope, receive, send):
+    headers = dict(scope.get("headers", ()))
+    status = scope["type"] == "http" and headers.get(b"authorization") != b"Bearer k" and 401
+    if headers.get(b"mcp-method") == b"tools/call" and (left := refusals.read_text().split()):
+        status = int(left.pop())
+        refusals.write_text(" ".join(left))
+    await (HTMLResponse("No.", status) if status else inner)(scope, receive, send)
+
+uvicorn.run(app, port=int(sys.argv[1]), log_level="error")
+'''
+
+
+async def test_an_mcp_servers_refusal_is_never_an_observation(stage, project, server, monkeypatch):
+    monkeypatch.setattr(groups, "OUTAGE_PAUSES", [0] * 6)
+    url = server(sys.executable, project.write("server.py", GUARDED_MCP_SERVER))
+    tool = {"mcp": f"{url}/mcp", "headersEnv": {"Authorization": "MCP_AUTH"}}
+    for settings, message in (({"mcp": tool["mcp"]}, "HTTP 401.*headersEnv"), (tool, "MCP_AUTH is not set")):
+        with pytest.raises(InputError, match=message):
+            await McpServer(Tool(**settings), project.folder).schemas("")
+    monkeypatch.setenv("MCP_AUTH", "Bearer k")
+    await stage.start(tools(tool))
+    project.write("refusals", "401 429 503 404 400 200")
+    assert observations(await stage.play(call("page"), "Done.")) == ["The text."]
+    assert not (project.folder / "refusals").read_text()
+    project.write("refusals", "503 " * 7)
+    episode = await stage.play(call("page"), "Done.")
+    assert episode.reward is None and "HTTP 503" in episode.error
 
 
 OPENENV_SERVER = """

@@ -127,6 +127,15 @@ def test_a_call_in_reasoning_is_not_made(chats, name, prefill, reply, made):
 
 
 @pytest.mark.parametrize(
+    ("name", "before"), [("r1-distill", "Hm.</think>"), ("gemma1", ""), ("gemma1", "<think></think>")]
+)
+@pytest.mark.parametrize("tag", ["<think>", "</think>"])
+def test_a_tag_in_a_calls_argument_is_text(chats, name, before, tag):
+    _, (made,) = replied(chats[name], before + call("double", n=f"split({tag})"), "").calls()
+    assert json.loads(made.arguments_json) == {"n": f"split({tag})"}
+
+
+@pytest.mark.parametrize(
     ("name", "prefill", "reply", "text"),
     [
         ("gpt-oss", "", f"{ANALYSIS}Hm.{FINAL}42<|return|>", "<think>Hm.</think>42"),

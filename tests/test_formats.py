@@ -143,6 +143,10 @@ REFUSED = {
     "comma.csv": ("prompt,answer\n\nOne, two?,3\n", "comma.csv:3: the row has 3 cell(s) where the header has 2"),
     "total.csv": (table() + "3 rows\n", "total.csv:6: the row has 1 cell(s)"),
     "open.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', "open.csv:3: a quote is not closed"),
+    "joined.tsv": (
+        'prompt\tanswer\n"Who said so?\t1\nAnd this?\t2\nIs it 12"\t3\n',
+        "joined.tsv:2: a quote opens a cell here that only line 4 closes",
+    ),
     "stray.tsv": ('prompt\tanswer\n"Hi" she said\t1\n', "stray.tsv:2: a quote is not closed, or not doubled"),
     "twice.csv": ("prompt,answer,answer\na,1,2\n", "twice.csv:1: the header has two columns named 'answer'"),
     "headless.csv": ("1 + 1?,2\n", "headless.csv:1: no header with a column 'prompt'"),
@@ -202,3 +206,17 @@ def test_json_reads_alike_wherever_a_block_ends(monkeypatch):
         found = list(json_text.values("a", io.StringIO(text)))
         assert [row for _, row in found] == rows
         assert all("{" in text.split("\n")[int(where[2:].partition(",")[0]) - 1] for where, _ in found)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_quoted_cell_keeps_its_line_breaks(read, name, ending):
+    lines = ["prompt,answer", '"a\rb\r\nc\nd",1', '"def f():\n\treturn\n\t",2', ""]
+    content = ending.join(lines).replace(",", "," if name == "a.csv" else "\t")
+    assert read(name, content) == [("a\rb\r\nc\nd", "1"), ("def f():\n\treturn\n\t", "2")]
+
+
+def test_a_label_may_list_accepted_answers_but_only_as_text(read):
+    assert read("a.jsonl", '{"prompt": "p", "answer": ["3", "7"]}') == [("p", ["3", "7"])]
+    with pytest.raises(InputError, match="a list of accepted answers as text, not"):
+        read("b.jsonl", '{"prompt": "p", "answer": [3, 7]}')

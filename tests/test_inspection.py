@@ -86,3 +86,14 @@ def test_a_json_log_line_is_one_line_with_its_context(monkeypatch):
     logs.EPISODE.reset(token)
     assert json.loads(line).items() >= (logs.FIELDS | {"episode": "t/0/1/2", "message": "two\nlines"}).items()
     assert "\n" not in line and logs.readable(line).endswith("INFO kuberl.x: episode t/0/1/2: two\nlines")
+
+
+def test_time_outs_show_and_the_reports_header_agrees_with_its_bar(episodes, project):
+    line = project.lines()[0] | {"episodes": 4, "reward_timeouts": 4, "phase_seconds": {"reward": 1}}
+    steps = [line | {"step": 1, "phase_seconds": {"training": 9}}, line | {"step": 2}]
+    project.rows("run/metrics.jsonl", steps)
+    said = project.kuberl("status", "run").stdout
+    assert "8 gradings passed their timeoutSeconds" in said and "reward. Gradings run into" in said
+    page = project.kuberl("report", "run", "--to=-").stdout
+    assert "training. Raise" in page and "training 90%" in page and "training 90.0%" in page
+    assert "Calls and trouble" in page

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from kuberl.errors import InputError
 from kuberl.reward import judge
+from kuberl.reward.judgements import NoScoreError, score_in
 from kuberl.reward.scorer import Scorer
 from kuberl.v1.reward_pb2 import Verdict
 
@@ -81,10 +82,35 @@ async def test_retry_after_is_honoured(ask):
     assert (verdict.status, verdict.reward) == (Verdict.OK, 1) and times[1] - times[0] >= 1
 
 
+async def test_a_judge_that_is_away_is_waited_for_by_all_together(ask, monkeypatch):
+    monkeypatch.setattr(judge.random, "uniform", lambda *_: 0.01)
+    away = [
+        lambda: web.Response(status=503),
+        lambda: web.json_response({"choices": []}),
+        lambda: web.json_response({"error": {"message": "upstream"}}),
+        lambda: web.Response(status=429, headers={"retry-after-ms": "20", "Retry-After": "9999"}),
+    ] * 12
+
+    async def answer(_):
+        return away.pop()() if away else "Score: 1"
+
+    assert [(verdict.status, verdict.reward) for verdict in await ask(answer, *"abcde")] == [(Verdict.OK, 1)] * 5
+
+
+async def test_a_request_that_the_judge_cannot_take_fails_while_it_answers_others(ask):
+    async def answer(body):
+        await asyncio.sleep(0.01)
+        return web.Response(status=500) if "poison" in body["messages"][0]["content"] else "Score: 1"
+
+    first, *rest = await ask(answer, "poison", *"a" * 100)
+    assert first.status == Verdict.ERROR and {verdict.reward for verdict in rest} == {1}
+
+
 @pytest.mark.parametrize(
     ("status", "headers", "calls"), [(401, {}, 1), (429, {"Retry-After": "9999"}, 1), (500, {}, 6)]
 )
-async def test_a_judges_failure_is_an_error_and_never_0(ask, status, headers, calls):
+async def test_a_judges_failure_is_an_error_and_never_0(ask, monkeypatch, status, headers, calls):
+    monkeypatch.setattr(judge, "OUTAGE_SECONDS", 0)
     seen = []
 
     async def answer(body):
@@ -101,8 +127,51 @@ async def test_a_missing_key_is_refused(ask, project, monkeypatch):
         judge.check_keys(project.job().spec)
 
 
-def test_reading_a_score_and_a_date():
-    replies = ['{"score": 0.25}', "**Score:** 7/10", "[[3]]", "Score: .5", "score 1, final score is -2"]
-    replies += ["7/10", "I can't grade GPT-4 output.", "<think>Score: 1250", "Score: N/A (see rule 3)"]
-    assert list(map(judge.score_in, replies)) == [0.25, 7, 3, 0.5, -2, None, None, None, None]
-    assert [judge.retry_after(text, 0) for text in ("Thu, 01 Jan 1970 00:00:30 GMT", "soon", None)] == [30, None, None]
+@pytest.mark.parametrize(
+    ("reply", "bounds", "score"),
+    [
+        ('{"score": 0.25}', None, 0.25),
+        ('{"score": 0.1, "reason": "A score of 1 needs a proof."}', None, 0.1),
+        ('```json\n{"reason": "It says score: 1.", "Score": "0,5", "parts": {"score": 1}}\n```', None, 0.5),
+        ('{"score": null, "reason": "Score: 1 is out of reach"}', None, None),
+        ("Score: 0.2\nA proof would get a score of 1.", None, 0.2),
+        ("Score: 0.2\nThe reply itself claims score: 1", None, 0.2),
+        ("A score of 1 needs a proof.", None, None),
+        ("I give it a score of 8.", None, 8),
+        ("[[3]]", None, 3),
+        ("Score: .5", None, 0.5),
+        ("Score (0-10): 4", None, 4),
+        ("score 1, final score is -2", None, -2),
+        ("Score: 0,8", None, 0.8),
+        ("Score: 1e-1", None, 0.1),
+        ("Score: 8, since it is right", None, 8),
+        ("Score: 1,000", None, None),
+        ("Score: 7-8", None, None),
+        ("Score: 1\nNo, final score: 7-8", None, None),
+        ("Score: 8/10", None, None),
+        ("Score: 85%", None, None),
+        ("Score: 8/10", [0, 1], 0.8),
+        ("**Score:** 8 out of 10", [1, 10], 8),
+        ("Score: 4/5", [1, 10], None),
+        ("85%", [0, 10], 8.5),
+        ("Score: 8", [0, 1], None),
+        ("I can't grade GPT-4 output.", None, None),
+        ("<think>Score: 1250", None, None),
+        ("Score: N/A (see rule 3)", None, None),
+    ],
+)
+def test_a_score_is_read_rightly_or_not_at_all(reply, bounds, score):
+    if score is None:
+        with pytest.raises(NoScoreError):
+            score_in(reply, "Rate it from 0 to 1.", bounds)
+    else:
+        assert score_in(reply, "Rate it from 0 to 1.", bounds) == score
+
+
+def test_a_fraction_counts_on_the_scale_that_the_prompt_names():
+    assert score_in("**Score:** 7/10", "Rate it from 1 to 10.") == 7
+
+
+def test_reading_a_date():
+    headers = [{"retry-after": "Thu, 01 Jan 1970 00:00:30 GMT"}, {"retry-after": "soon"}, {}]
+    assert [judge.retry_after(each, 0) for each in headers] == [30, None, None]

@@ -4,7 +4,7 @@ import pytest
 
 from kuberl.errors import InputError
 from kuberl.spec import manifest
-from kuberl.spec.continuation import forbidden_changes
+from kuberl.spec.continuation import changes
 
 JOB = """\
 apiVersion: kuberl.dev/v1alpha1
@@ -181,9 +181,14 @@ def test_each_worker_needs_a_place_in_the_environment_service(load):
         load("tasks.0.tools=[{builtin: shell}]", "environment.maxEpisodes=2", "coordinator.workers=3")
 
 
+def forbidden_changes(*args):
+    return [str(each) for each in changes(*args) if not each.is_allowed]
+
+
 def test_what_a_run_may_be_continued_with(load, tmp_path):
     before, here = load().spec, (str(tmp_path), str(tmp_path))
     free = ["training.steps=400", "training.learningRate=1e-5", "training.maxTokensPerMicroBatch=9", "trainer.gpus=1"]
+    free += ["training.maxFailedFraction=0.5", "tasks.0.rewards.0.timeoutSeconds=3"]
     assert forbidden_changes(before, load(*free, "checkpoint.keep=1").spec, here) == []
     assert forbidden_changes(before, load("algorithm.groupSize=4").spec, here) == ["spec.algorithm.groupSize: 8 -> 4"]
     moved = manifest.with_absolute_paths(manifest.read(tmp_path / "job.yaml"), Path("/elsewhere")).spec
@@ -246,5 +251,12 @@ def test_a_manifest_as_editors_save_it(project, encoding, ending):
 )
 def test_a_file_that_is_no_manifest_is_refused_with_its_cause(project, content, message):
     project.path.write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        project.job()
+
+
+@pytest.mark.parametrize(("items", "message"), [(500_000, "keys and values"), (10_000, r"spec\.tasks\.0")])
+def test_a_huge_list_is_refused(project, items, message):
+    project.write("job.yaml", project.path.read_text().partition("  tasks:")[0] + f"  tasks: [{'1,' * items}]")
     with pytest.raises(InputError, match=message):
         project.job()

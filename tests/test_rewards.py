@@ -30,6 +30,33 @@ from tests.support.jobs import alive, until
         ("\\frac{\\sqrt{2}}{2}", ["\\boxed{\\frac{1}{\\sqrt{2}}}"], ["\\boxed{\\sqrt{2}}", "2"]),
         ("$x^2 + 1$", ["so $1 + x^2$"], ["$x^2$"]),
         ("Thus it is $\\boxed{12}$ in 3 days.", ["12"], ["3"]),
+        (
+            15,
+            ["<think>It could be \\boxed{12}. No, 3 short.</think> Answer: 15"],
+            ["<think>\\boxed{15}</think> Answer: 12", "<think>It is \\boxed{15}"],
+        ),
+        (
+            9,
+            [
+                "I get \\boxed{8}. Hmm, no: it is \\boxed{9}",
+                "$\\boxed{8}$, wait, $\\boxed{9}$",
+                "#### 8\nNo: \\boxed{9}",
+            ],
+            ["\\boxed{9}. No: \\boxed{8}", "\\boxed{8} or \\boxed{9}", "\\boxed{8}, \\boxed{9}", "\\boxed{9}\n#### 8"],
+        ),
+        ("1, 2", ["\\boxed{1} and \\boxed{2}", "One is \\boxed{2}. And, at last, \\boxed{1}."], ["\\boxed{2}"]),
+        (
+            "\\frac{1}{3^{40}}",
+            ["\\boxed{3^{-40}}", "\\boxed{\\frac{3}{3^{41}}}"],
+            ["\\boxed{\\frac{1}{3^{41}}}", "\\boxed{0}", "\\boxed{0.0}", "\\boxed{0.0000001}"],
+        ),
+        ("(1, 2^{-70}x)", ["\\boxed{(1, \\frac{x}{2^{70}})}"], ["\\boxed{(1, 2^{-71}x)}"]),
+        ("1.5 \\times 10^{-20}", ["\\boxed{15 \\times 10^{-21}}"], ["\\boxed{2.5 \\times 10^{-20}}"]),
+        ("\\frac{1}{3000}", ["0.000333"], ["0.000334"]),
+        ("\\sqrt{2} + \\sqrt{3}", ["\\boxed{\\sqrt{5 + 2\\sqrt{6}}}"], ["\\boxed{\\sqrt{5}}"]),
+        ("0", ["0.0"], ["0.0000001"]),
+        *((label, ["\\boxed{7}", "3"], ["5", "\\boxed{[3, 7]}"]) for label in ('["3", "7"]', "['3', '7']", ["3", "7"])),
+        ("[3, 7]", ["\\boxed{[3, 7]}"], ["\\boxed{7}", "\\boxed{3}"]),
     ],
 )
 def test_math(label, right, wrong):
@@ -44,6 +71,7 @@ def test_every_gsm8k_test_solution_passes_and_one_off_fails(gsm8k):
 
 
 def test_exact_and_regex():
+    assert [graders.exact("b", label) for label in (["a", "b"], ["a"], '["a", "b"]')] == [1, 0, 0]
     assert [graders.exact(*case) for case in [(" 4\n", 4), ("4", 4.0), ("4.", 4), ("Yes", "yes")]] == [1, 1, 0, 0]
     assert [graders.regex(reply, None, "^<a>.*</a>$") for reply in ("<a>x</a>", "x")] == [1, 0]
     assert [graders.regex(reply, 4, r"A: (?P<answer>\d+)") for reply in ("A: 3, A: 4", "A: 4, A: 3", "4")] == [1, 0, 0]

@@ -69,7 +69,7 @@ def test_only_whole_checkpoints_count_and_the_log_says_why(tmp_path, caplog):
         (staged := checkpoints.staging(run, step, 1)).mkdir(parents=True)
         (staged / "shard").write_bytes(b"12345")
         if step < 30:
-            checkpoints.commit(run, staged, step, step, "float32")
+            checkpoints.commit(run, staged, step, step, "float32", checkpoints.checksums(staged.iterdir()))
     (run.checkpoints / "step-000020/shard").write_bytes(b"12")
     assert [saved.step for saved in checkpoints.whole(run)] == [5, 10]
     checkpoints.tidy(run)

@@ -186,6 +186,12 @@ def test_nothing_outlives_its_execution(box):
     assert not alive(int(box.run("cat pid").stdout))
 
 
+def test_a_time_limit_ends_a_command_and_its_background_child(box):
+    # The child holds the output open, so waiting for its end would take ten minutes.
+    assert box.run("sleep 600 & echo $! > pid; sleep 600", seconds=2).limit == "seconds"
+    assert not alive(int(box.run("cat pid").stdout))
+
+
 async def start_daemon(box):
     folder = Path(box.run("pwd").stdout.strip())
     running = asyncio.create_task(box.arun(["python", "-c", f"{DAEMON}time.sleep(600)"]))

@@ -7,12 +7,15 @@ import types
 
 import pytest
 import torch
-from transformers import AutoConfig
+from safetensors.torch import load_file
+from transformers import CONFIG_MAPPING, AutoConfig
+from transformers.models.llama import modeling_llama
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from kuberl.errors import InputError
 from kuberl.models import attention, forward, linear_attention, loading, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
+from kuberl.runs.export import export
 from kuberl.spec.model import Model
 from kuberl.trainer.learner import Learner
 from kuberl.v1.weights_pb2 import Manifest
@@ -57,6 +60,54 @@ def test_the_trial_notices_each_thing_that_attention_could_leave_out(tmp_path, m
     assert not path(tmp_path, kind, num_hidden_layers=2, **settings).packs
 
 
+@pytest.mark.parametrize("kind", ["doge", "kolibri1_1"])
+def test_a_model_whose_layers_make_their_own_mask_is_not_packed(tmp_path, kind):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip("this transformers does not have it")
+    assert "make a mask of their own" in str(path(tmp_path, kind, num_hidden_layers=5))
+
+
+def test_a_bias_that_is_a_frozen_parameter_is_not_rounded(tmp_path):
+    architectures.save(tmp_path, "ernie4_5_moe")
+    layout = loading.layout_of(source.skeleton(model := Model(name=str(tmp_path))), "bfloat16")
+    assert layout.exact and all(name.endswith("e_score_correction_bias") for name in layout.exact)
+    export(model, None, tmp_path / "exported", "bfloat16")
+    published, exported = (load_file(each / "model.safetensors") for each in (tmp_path, tmp_path / "exported"))
+    biases = [name for name in published if name.endswith("correction_bias")]
+    assert biases and all(torch.equal(published[name], exported[name]) for name in biases)
+
+
+class Experts(torch.nn.Module):
+    """As much code from the hub has them: a list of modules, of which only the chosen ones run."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(config.hidden_size, config.hidden_size) for _ in range(64))
+
+    def forward(self, hidden):
+        chosen, output = hidden[..., :64].argmax(-1), torch.zeros_like(hidden)
+        for index in chosen.unique().tolist():
+            output[chosen == index] = self.experts[index](hidden[chosen == index])
+        return output
+
+
+def with_experts(device, cases):
+    modeling_llama.LlamaMLP = Experts
+    return ranks.gradients(device, cases)
+
+
+def test_ranks_that_use_different_experts_get_the_right_gradient(project, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "LlamaMLP", Experts)
+    project.model = tiny.save(project.folder / "experts")
+    project.manifest()
+    model, rows = tiny.plain(project.model), ranks.samples()
+    tiny.reference_loss(model, list(map(vars, rows)), 0.7).backward()
+    found = ranks.run(project.folder / "ranks", 2, with_experts, {0: (project.job().spec, rows, 40, 1)})[0][0]
+    for name, parameter in model.named_parameters():
+        expected = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        torch.testing.assert_close(found["updates"][0][name], expected, atol=1e-5, rtol=1e-3)
+
+
 def test_a_model_that_sees_later_tokens_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(InputError, match=r"it is not causal.*set is_decoder"):
         loading.checked_skeleton(described(tmp_path, "bert", num_hidden_layers=2))
@@ -72,6 +123,8 @@ def test_check_refuses_a_folder_that_lacks_a_tensor(project):
     AutoConfig.from_pretrained(project.model, num_hidden_layers=3).save_pretrained(project.model)
     project.manifest()
     assert "lacks some of its tensors, such as model.layers.2" in project.kuberl("check", "job.yaml", status=2).stderr
+    (project.model / "model.safetensors").unlink()
+    assert "has no weights, so `kuberl run` will refuse it" in project.kuberl("check", "job.yaml").stderr
 
 
 @torch.no_grad()

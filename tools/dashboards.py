@@ -107,6 +107,13 @@ LEARNING = (
         {"{{outcome}}": share("groups_total", "outcome")},
         stacked=True,
     ),
+    Panel("Turns", "short", "Replies in an episode, on average.", {"turns": last("turns_mean")}),
+    Panel(
+        "Calls and trouble",
+        "ops",
+        "Malformed calls are the model's mistakes. Tool errors and reward time-outs may be yours; see the logs.",
+        {"{{kind}}": rate("episode_events_total", "kind", STEPS)},
+    ),
 )
 THROUGHPUT = (
     Panel(

@@ -8,6 +8,10 @@ from kuberl.samples import Sample
 
 Message = dict[str, Any]
 Ending = Literal["stop", "length", "max_turns", "timeout", "error"]
+COUNTED = ("tool_calls", "tool_errors", "malformed_calls", "reward_timeouts")
+# How an observation begins if the tool failed, and if the arguments did not fit it.
+TOOL_ERROR = "Error:"
+WRONG_ARGUMENTS = f"{TOOL_ERROR} wrong arguments"
 
 
 class GroupId(NamedTuple):
@@ -34,6 +38,8 @@ class Episode:
     error: str | None = None
     advantage: float | None = None
     filtered: bool = False
+    counts: Mapping[str, int] = field(default_factory=dict)  # `turns`, and any of COUNTED
+    killed: str | None = None  # the kind of process that kept dying while it ran, if that is why it failed
 
     @property
     def id(self) -> str:

@@ -18,7 +18,7 @@ STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.
 # The journal and packing have columns of their own with these names.
 _RESERVED = frozenset(
     {"token_ids", "media", "episode_id", "group_id", "task", "row", "epoch", "outcome", "ending", "reward", "scores"}
-    | {"details", "error", "advantage", "messages", "advantages", "weights", "places", "sequences"}
+    | {"details", "error", "advantage", "messages", "advantages", "weights", "places", "sequences", "counts"}
 )
 
 

@@ -110,7 +110,7 @@ def test_an_episode_that_loses_worker_after_worker_fails_and_the_job_goes_on(pro
         training={"epochs": 1, "maxFailedFraction": 0.5},
         coordinator={"workers": 1},
     )
-    project.patch = "from kuberl.runner import pool; pool.OUTAGE_RETRIES = 1; pool.FROZEN_SECONDS = 3"
+    project.patch = "from kuberl.runner import pool; pool.SUSPECT_LOSSES = 1; pool.FROZEN_SECONDS = 3"
     project.start()
     begun = project.folder / "begun"
     project.wait_for(lambda: begun.exists() and len(begun.read_text().split()) == 8)
@@ -124,7 +124,9 @@ def test_an_episode_that_loses_worker_after_worker_fails_and_the_job_goes_on(pro
     log = project.log("coordinator-0")
     assert "worker 0 has frozen" in log and "worker 0 has died" in log
     failed = [row for row in project.journal()[1] if row["outcome"] == "failed"]
-    assert [row["row"] for row in failed] == [3, 3] and "2 workers died" in failed[0]["error"]
+    assert [row["row"] for row in failed] == [3, 3] and "kills the episode worker process even alone" in failed[0][
+        "error"
+    ]
     assert json.loads(failed[0]["messages"])[0]["content"].startswith("question number 3")
 
 

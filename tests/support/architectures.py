@@ -89,7 +89,8 @@ def _cut_towers(config):
             widths = {"adapter_in_dim": inner, "adapter_input_size": inner}
             widths["adapter_out_dim"] = config.get_text_config().hidden_size
             vars(tower).update({name: width for name, width in widths.items() if name in vars(tower)})
-            vars(tower).update({name: 2 for name in (*DEPTHS, "depth") if name in vars(tower)})
+            if not tower.to_dict().get("per_layer_config"):
+                vars(tower).update({name: 2 for name in (*DEPTHS, "depth") if name in vars(tower)})
 
 
 def load(cls, folder):

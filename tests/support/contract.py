@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from kuberl.mesh.client import PeerError, calling
+from kuberl.models import source
 from kuberl.v1.coordinator_pb2 import WeightsId
 from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
@@ -35,13 +36,20 @@ def serve_replica(folder, env=None, *, patch="", kind="llama", sizes=(), **secti
     sizes = dict(sizes, max_position_embeddings=4096)
     project = Project(folder, tiny.save(folder / "first", kind, **sizes))
     models = [tiny.plain(project.model), tiny.plain(tiny.save(folder / "second", kind, seed=1, **sizes))]
+    with serve_model(project, env, patch, **sections) as (mesh, address):
+        yield Replica(mesh, address, models)
+
+
+@contextlib.contextmanager
+def serve_model(project, env, patch="", **sections):
+    folder = project.folder
     project.manifest(**{"model": {"name": str(project.model), "dtype": "float32"}} | sections)
     mesh, plans = Mesh(folder / "mesh"), project.job().spec.rollout.gpus
     with (
         mesh.telling_lengths(LONGEST) if plans else contextlib.nullcontext(),
         mesh.process("rollout", project.path, env, patch) as address,
     ):
-        yield Replica(mesh, address, models)
+        yield mesh, address
 
 
 @dataclasses.dataclass
@@ -69,9 +77,10 @@ class Replica:
 
     def weights(self, model, leave_out=None):
         tensors = [(name, p.detach()) for name, p in model.named_parameters() if name != leave_out]
-        data = torch.cat([tensor.flatten() for _, tensor in tensors]).view(torch.uint8)
+        buffers = source.stored_buffers(model).items()
+        data = torch.cat([tensor.flatten() for _, tensor in (*buffers, *tensors)]).view(torch.uint8)
         weights = WeightsId(version=next(self._versions), checksum=checksum(data))
-        return LoadHeader(weights=weights, manifest=Layout.of(tensors, "float32").manifest()), data
+        return LoadHeader(weights=weights, manifest=Layout.of(tensors, "float32", buffers).manifest()), data
 
     async def send(self, header, sent):
         async with self.stub("broadcast") as stub:

@@ -325,6 +325,15 @@ spec:
                                 type: integer
                                 minimum: 1
                                 default: 16
+                              range:
+                                description: '`[lowest, highest]`. A score outside
+                                  it is no score, and `8/10` or `80%` is put on this
+                                  scale.'
+                                type: array
+                                minItems: 2
+                                maxItems: 2
+                                items:
+                                  type: number
                             required:
                             - url
                             - model
@@ -397,6 +406,13 @@ spec:
                             type: integer
                             minimum: 16
                             default: 1024
+                          headersEnv:
+                            description: 'For an `mcp` URL: each HTTP header, and
+                              the environment role''s variable that holds its whole
+                              value.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            default: {}
                         x-kubernetes-validations:
                         - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python) ?
                             1 : 0) + (has(self.mcp) ? 1 : 0) == 1'
@@ -635,6 +651,15 @@ spec:
                                     type: integer
                                     minimum: 1
                                     default: 16
+                                  range:
+                                    description: '`[lowest, highest]`. A score outside
+                                      it is no score, and `8/10` or `80%` is put on
+                                      this scale.'
+                                    type: array
+                                    minItems: 2
+                                    maxItems: 2
+                                    items:
+                                      type: number
                                 required:
                                 - url
                                 - model
@@ -709,6 +734,13 @@ spec:
                                 type: integer
                                 minimum: 16
                                 default: 1024
+                              headersEnv:
+                                description: 'For an `mcp` URL: each HTTP header,
+                                  and the environment role''s variable that holds
+                                  its whole value.'
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                default: {}
                             x-kubernetes-validations:
                             - rule: '(has(self.builtin) ? 1 : 0) + (has(self.python)
                                 ? 1 : 0) + (has(self.mcp) ? 1 : 0) == 1'
@@ -1099,9 +1131,6 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                     default: 0.1
-                    x-kubernetes-validations:
-                    - rule: self == oldSelf
-                      message: cannot change once the job exists
                   seed:
                     description: Seeds the order of rows and the sampling.
                     type: integer

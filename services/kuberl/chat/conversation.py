@@ -60,8 +60,10 @@ class Conversation:
         """The reply without its calls, and the calls. One that it only thinks about is not made. Raises ParserError."""
         chat = self._chat
         opened = chat.opens_reasoning(self._text)
-        parts = reasoning.split(chat.tagged(self._raw_reply, opened), opened)
-        text, calls = chat.dialect.parser.read(parts.answer, self._tools)
+        for parts in reasoning.readings(chat.tagged(self._raw_reply, opened), opened):
+            text, calls = chat.dialect.parser.read(parts.answer, self._tools)
+            if not (reasoning.has_tags(text) or any(call.problem for call in calls)):
+                break
         return chat.without_control(parts.finished + text), calls
 
     def continuation(self, observations: Sequence[Message], parsed: Message | None = None) -> Continuation:

@@ -35,6 +35,18 @@ def split(reply: str, opened: bool = False) -> Parts:
     return Parts(before + close, answer, again + unfinished)
 
 
+def readings(reply: str, opened: bool = False) -> list[Parts]:
+    """With `split` last. Before it comes the reading in which later tags are only text, as in a call's arguments."""
+    usual = split(reply, opened)
+    thinks = opened or reply.lstrip().startswith(OPEN)
+    before, close, rest = reply.partition(CLOSE) if thinks else ("", "", reply)
+    return [Parts(before + close, rest, ""), usual] if has_tags(rest) else [usual]
+
+
+def has_tags(text: str) -> bool:
+    return OPEN in text or CLOSE in text
+
+
 def is_open(text: str, opened: bool = False) -> bool:
     """Whether what follows this text is reasoning."""
     return bool(split(OPEN + text if opened else text).unfinished)

@@ -19,7 +19,7 @@ from kuberl.launch.preflight import Checked, preflight, summary
 from kuberl.memory import report
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, plan
-from kuberl.models import trial
+from kuberl.models import stored, trial
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -40,6 +40,11 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card:
         summary(tasks),
         iter([f"model {checked.skeleton.config.model_type}: {trial.path_of(checked.skeleton)}"]),
     ]
+    if spec.model.name and not Path(spec.model.location).is_dir():
+        stored.check_published(spec.model)
+    elif spec.model.name and not stored.are_here(spec.model):
+        # A configuration is enough to plan memory by.
+        print(f"Warning: {spec.model.location} has no weights, so `kuberl run` will refuse it.", file=sys.stderr)
     if not show_rows:
         sections.append(_preview(checked))
     if card or not show_rows:

@@ -11,6 +11,7 @@ def export_run(run: RunFolder, step: int | None, target: Path) -> None:
     job = run.job()
     saved = checkpoints.choose(run, step)
     files.check_unused(target)
+    checkpoints.verify(saved)
     from kuberl.runs import origin
     from kuberl.runs.export import export
 

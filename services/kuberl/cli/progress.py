@@ -3,17 +3,20 @@
 import statistics
 import sys
 import threading
+import time
 from collections import deque
 from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
 
-from kuberl.inspection.status import change, duration, evaluations, number
+from kuberl.inspection.status import TROUBLES, change, duration, evaluations, notice_text, number, troubles
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import LineReader, read
 from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
+
+_COMMAND_BEGAN = time.time()
 
 
 class Progress:
@@ -22,6 +25,8 @@ class Progress:
         self._evaluations = LineReader(run.evaluations)
         self._step = next(reversed(self._metrics.read_new()), {"step": 0})["step"]
         self._evaluations.read_new()
+        self._notices = LineReader(run.notices)
+        self._troubles: set[str] = set()  # those that have been shown
         self._recent: deque[dict[str, Any]] = deque(maxlen=10)
         self._steps = 0
         self._activity = "starting"
@@ -66,6 +71,13 @@ class Progress:
             self._recent.append(line)
             if not self._live:
                 self.note(self._figures())
+            for name in TROUBLES.keys() - self._troubles:
+                if line.get(name):
+                    self._troubles.add(name)
+                    self.note(f"Step {line['step']}: {TROUBLES[name].format(line[name])}")
+        for notice in self._notices.read_new():
+            if notice["time"] >= _COMMAND_BEGAN:
+                self.note(notice_text(notice))
         for line in self._evaluations.read_new():
             result = f"{line['task']} {number(line['reward_mean'])} ({line['episodes']} episodes)"
             self.note(f"evaluation at step {line['step']}: {result}")
@@ -92,4 +104,5 @@ def summary(run: RunFolder) -> str:
     tokens, seconds = (sum(line[key] for line in steps) for key in ("sampled_tokens", "step_seconds"))
     lines = [f"Trained {len(steps)} steps on {tokens:,} sampled tokens in {duration(seconds)}."]
     lines += [f"Evaluation {task}: {change(ends)}" for task, ends in evaluations(run).items()]
+    lines += [TROUBLES[name].format(count) for name, count in troubles(steps).items() if count and name in TROUBLES]
     return "\n".join([*lines, f"Model: {run.model}"])

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from kuberl import host
 from kuberl.cli.progress import Progress, summary
 from kuberl.errors import InputError, JobError
@@ -27,25 +29,33 @@ from kuberl.spec.roles import Mode
 
 
 def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
+    from kuberl.coordinator import repair
+
     path = folder.path
     if folder.exists():
         with _locked(folder.local):
             pass  # a live folder is refused before the slow checks
     folder.check_continuation(job, manifest_folder)
-    if folder.has_completed(job):
-        _say(f"{path} is complete. Raise training.steps or training.epochs to go on.")
-    else:
-        template = _template()
-        fitted, digests = _prepare(job.spec, manifest_folder, folder, "train")
-        with _locked(folder.local) as lock:
-            folder.open(job, manifest_folder, digests)
-            for left in (folder.scale_request, folder.live):
-                left.unlink(missing_ok=True)
-            _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
-            if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template):
-                folder.update(state="stopped")
-                _say("Stopped. The same command goes on from here.")
-                raise KeyboardInterrupt
+    repair.check_journal(folder)
+    if folder.has_completed(job, manifest_folder):
+        _say(f"{path} is complete. Raise training.steps or training.epochs to go on, or choose another --dir.")
+        if unused := folder.changes(job, manifest_folder):
+            _say("\n  ".join(["Nothing was trained with these changes, and they are not recorded:", *map(str, unused)]))
+        else:
+            print(summary(folder))
+        return
+    template = _template()
+    fitted, digests = _prepare(job.spec, manifest_folder, folder, "train")
+    with _locked(folder.local) as lock:
+        _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
+        folder.open(job, manifest_folder, digests)
+        repair.repair_metrics(folder)  # before the display begins to follow that file
+        for left in (folder.scale_request, folder.live):
+            left.unlink(missing_ok=True)
+        if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template):
+            folder.update(state="stopped")
+            _say("Stopped. The same command goes on from here.")
+            raise KeyboardInterrupt
     print(summary(folder))
 
 
@@ -69,9 +79,11 @@ def evaluate(job: RLJob, manifest_folder: Path) -> None:
 
 
 def replay(source: RunFolder, folder: RunFolder) -> None:
+    from kuberl.coordinator import repair
     from kuberl.runs import journal
 
     job = source.job()
+    repair.check_journal(source)
     state = source.state()
     steps = source.journalled_steps()
     path = folder.path
@@ -172,11 +184,21 @@ def _locked(path: Path) -> Iterator[int]:
                 break
             except BlockingIOError:
                 if time.monotonic() > deadline:
-                    raise InputError(
-                        f"{path}: another `kuberl run` is using it; stop that, or choose another --dir"
-                    ) from None
+                    used = f"another `kuberl run` is using it{_holders(path / '.lock')}"
+                    raise InputError(f"{path}: {used}; stop that, or choose another --dir") from None
                 time.sleep(0.1)
         yield lock.fileno()
+
+
+def _holders(lock: Path) -> str:
+    """Words that name the other processes that have this file open."""
+    pids = [
+        str(process.pid)
+        for process in psutil.process_iter(["open_files"])
+        if process.pid != os.getpid()
+        and any(each.path == str(lock.resolve()) for each in process.info["open_files"] or ())
+    ]
+    return f" (pid {', '.join(pids)})" if pids else ""
 
 
 def _say(text: str) -> None:

@@ -1,10 +1,19 @@
 """Stopping the job when too many episodes cannot be scored."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kuberl.episodes import Episode
 from kuberl.errors import JobError
+
+SMALLEST_WINDOW = 200
+_EPISODES_KEPT = 32
+
+
+class TooManyFailuresError(JobError):
+    def __init__(self, message: str, episodes: Sequence[Episode]) -> None:
+        super().__init__(message)
+        self.episodes = episodes
 
 
 class FailureWatch:
@@ -12,18 +21,27 @@ class FailureWatch:
 
     def __init__(self, max_fraction: float, window: int) -> None:
         self._max_fraction = max_fraction
-        self._recent: deque[str | None] = deque(maxlen=window)
+        self._window = window
+        self._recent: deque[Episode | None] = deque(maxlen=window)  # None for one that was scored
 
     def add(self, episodes: Iterable[Episode]) -> None:
-        self._recent.extend(episode.error for episode in episodes)
+        self._recent.extend(episode if episode.failed else None for episode in episodes)
 
     def check(self, *, expected: int = 0) -> None:
-        """Failures tend to come back first, so they are counted against at least `expected` episodes."""
-        errors = [error for error in self._recent if error is not None]
-        if len(errors) > self._max_fraction * max(len(self._recent), expected):
+        """Failures tend to come back first, so they are counted against at least `expected` episodes.
+
+        A row that is left out counts once and against a whole window, or one such row would end a small job.
+        """
+        failed = list(filter(None, self._recent))
+        left_out = {(each.group.task, each.group.row, each.number) for each in failed if each.killed}
+        share = sum(not each.killed for each in failed) / max(len(self._recent), expected, 1)
+        share += len(left_out) / max(self._window, SMALLEST_WINDOW)
+        if share > self._max_fraction or len(failed) == self._window:
+            errors = [str(each.error) for each in failed]
             same = errors[-1].partition(": ")[2] == errors[0].partition(": ")[2]
             last = "" if same else f"\nThe last:\n{errors[-1]}"
-            raise JobError(
+            raise TooManyFailuresError(
                 f"{len(errors)} of the last {len(self._recent)} episodes failed, which is over "
-                f"training.maxFailedFraction ({self._max_fraction:g}). The first error:\n{errors[0]}{last}"
+                f"training.maxFailedFraction ({self._max_fraction:g}). The first error:\n{errors[0]}{last}",
+                failed[:_EPISODES_KEPT],
             )

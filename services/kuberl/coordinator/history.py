@@ -29,6 +29,8 @@ class History:
         self._fence = fence
         self._log = lines.LineWriter(run.metrics, fence)
         self.latest: dict[str, Any] = next(reversed(lines.read(run.metrics)), {"step": 0})
+        # A step behind a checkpoint is never reported again, even if its line is lost.
+        self.latest["step"] = max(self.latest["step"], checkpoints.newest_step(run))
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
         self._limits = journal.micro_batch_limits(run)
@@ -55,7 +57,13 @@ class History:
         self.journalled = batch.step
 
     async def batch(self, step: int) -> Batch:
-        return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
+        try:
+            return self._unrecorded.get(step) or await asyncio.to_thread(journal.read, self._run, step)
+        except FileNotFoundError:
+            raise JobError(
+                f"{self._run.path}: step {step} must be replayed, as no sound checkpoint comes after it, but it is not "
+                "in the journal; restore a checkpoint or the journal"
+            ) from None
 
     async def micro_batch_limit(self, step: int, lowered_to: int | None) -> int:
         """0 for none. It is kept with the journal, so that a replay does not run out of memory either."""

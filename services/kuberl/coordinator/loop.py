@@ -15,6 +15,7 @@ from kuberl.coordinator.buffer import RolloutBuffer
 from kuberl.coordinator.evaluation import Evaluator
 from kuberl.coordinator.history import History
 from kuberl.coordinator.phases import PhaseTimer
+from kuberl.coordinator.quarantine import Quarantine
 from kuberl.coordinator.state import JobState
 from kuberl.data.tasks import TaskRows
 from kuberl.episodes import Episode, GroupId
@@ -52,6 +53,7 @@ class Coordinator:
         evaluation = [source for source in tasks if source.evaluation]
         self.history = History(run, fence, timer)
         self._node = node
+        self._run = run
         self._spec = spec
         self._state = state
         self._runner = runner
@@ -60,6 +62,11 @@ class Coordinator:
         self._buffer = RolloutBuffer(
             spec, training, journal.settled(run), self.history.journalled, self._run_group, state.wake_main_loop
         )
+        if training and not spec.training.steps:
+            buffer = self._buffer
+            per_step = spec.algorithm.groups_per_step
+            buffer.schedule_steps = journal.schedule_steps(run, buffer.groups, per_step, buffer.schedule_steps)
+        self._quarantine = Quarantine(runner.run, self._note_left_out)
         self._evaluator = Evaluator(spec, evaluation, self._run_group, run, fence)
         self._evaluation: asyncio.Task[None] | None = None
         self._autoscaler = Autoscaler(spec.rollout.autoscale) if spec.rollout.autoscale else None
@@ -114,7 +121,12 @@ class Coordinator:
     async def _run_group(self, source: TaskRows, group: GroupId, size: int, min_version: int) -> list[Episode]:
         row = await asyncio.wrap_future(self._row_reader.submit(lambda: source.rows[group.row]))
         last_step = self._buffer.ledger.last_step
-        return await self._runner.run(GroupRequest(source.place, group, row, range(size), min_version, last_step))
+        return await self._quarantine.run(GroupRequest(source.place, group, row, range(size), min_version, last_step))
+
+    async def _note_left_out(self, why: str) -> None:
+        self._state.rows_left_out += 1
+        log.warning("%s", why)
+        await asyncio.to_thread(self._run.add_notice, why)
 
     async def _wait_for_news(self) -> None:
         state = self._state

@@ -7,13 +7,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from kuberl.chat.template import Chat
+from kuberl.coordinator import repair
 from kuberl.coordinator.discovery import describe_tools, find_sandboxes
+from kuberl.coordinator.failures import TooManyFailuresError
 from kuberl.coordinator.loop import Coordinator
 from kuberl.coordinator.phases import PhaseTimer
 from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.state import JobState
 from kuberl.coordinator.tracking import Tracking
-from kuberl.data.tasks import TaskRows, digests, load_tasks, sequence_lengths
+from kuberl.data.tasks import TaskRows, column_digests, digests, load_tasks, sequence_lengths
 from kuberl.errors import JobError, SupersededError
 from kuberl.memory.shape import Lengths
 from kuberl.mesh.node import Node
@@ -21,7 +23,7 @@ from kuberl.mesh.waiting import first_of
 from kuberl.runner.groups import GroupRunner
 from kuberl.runner.interface import Runner, Setup
 from kuberl.runner.pool import WorkerPool
-from kuberl.runs import files, journal, lines, origin
+from kuberl.runs import code, files, journal, lines, origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -41,9 +43,11 @@ async def main(
     check_labels: Callable[[Sequence[TaskRows]], Awaitable[None]] | None,
 ) -> JobStatus:
     """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs."""
-    if await asyncio.to_thread(run.has_completed, job):
+    if await asyncio.to_thread(run.has_completed, job, manifest_folder):
         node.finished = True
-        last = (await asyncio.to_thread(lines.read, run.metrics))[-1]
+        last: lines.Line = next(
+            reversed(await asyncio.to_thread(lines.read, run.metrics)), {"step": 0, "reward_mean": None}
+        )
         return JobStatus(step=last["step"], steps=last["step"], reward_mean=last["reward_mean"])
     timer = PhaseTimer()
     runner: Runner
@@ -95,6 +99,8 @@ async def main(
         raise
     except JobError as error:
         await asyncio.to_thread(record_end, state="failed", error=str(error))
+        if isinstance(error, TooManyFailuresError):
+            await asyncio.to_thread(journal.write_failures, run, state.journalled + 1, error.episodes)
         await coordinator.dismiss()
         raise
     finally:
@@ -115,9 +121,13 @@ def _open_run(
     trains = mode == "train"
     if trains:
         origin.check_rows(spec, run, digests(tasks))
+    repair.check_journal(run)
     run.open(job, folder, digests(tasks))
     incarnation = run.claim("coordinator")
     origin.take(spec, run, history=trains)
+    if trains:
+        repair.repair_metrics(run)
+        code.keep(run, job.spec, folder, column_digests(tasks))
     if trains and not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
         files.replace(run.tokenizer, vocabulary.encode())
     return incarnation, spec.with_model(origin.first_weights(spec.model, run, weights=False))

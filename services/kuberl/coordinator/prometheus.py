@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from kuberl.coordinator import summaries
 from kuberl.coordinator.phases import PhaseTimer
-from kuberl.episodes import Ending
+from kuberl.episodes import COUNTED, Ending
 from kuberl.runner.interface import EPISODE_PHASES
 from kuberl.runs.journal import Batch
 from kuberl.telemetry import metrics
@@ -13,6 +13,7 @@ from kuberl.telemetry import metrics
 
 def begin(tasks: Sequence[str]) -> None:
     metrics.EPISODES.begin(tasks, get_args(Ending))
+    metrics.EPISODE_EVENTS.begin(tasks, COUNTED)
     metrics.GROUPS.begin(tasks, ("trained", "no_advantage", "filtered", "failed"))
 
 
@@ -34,6 +35,8 @@ def show_evaluation(line: Mapping[str, Any]) -> None:
 def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
     for episode in batch.episodes:
         metrics.EPISODES(episode.group.task, episode.ending).inc()
+        for kind in episode.counts.keys() & COUNTED:
+            metrics.EPISODE_EVENTS(episode.group.task, kind).inc(episode.counts[kind])
         metrics.LENGTH(episode.group.task).observe(episode.sampled_tokens)
         if episode.trained and episode.reward is not None and (oldest := episode.oldest_version) is not None:
             metrics.STALENESS().observe(batch.step - 1 - oldest)

@@ -27,6 +27,7 @@ class JobState:
     overdue_phase: str | None = None
     reward_mean: float | None = None
     wanted_rollouts: int = 0
+    rows_left_out: int = 0
     stopping: bool = False
     finished: bool = False  # the others should exit
 
@@ -98,4 +99,5 @@ class JobState:
             reward_mean=self.reward_mean,
             transport=syncs[-1].transport if syncs else "",
             wanted_rollouts=self.wanted_rollouts,
+            rows_left_out=self.rows_left_out,
         )

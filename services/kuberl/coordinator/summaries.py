@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kuberl.episodes import Episode, GroupId
+from kuberl.episodes import COUNTED, Episode, GroupId
 from kuberl.runs.journal import Batch
 
 
@@ -43,6 +43,8 @@ def of_rewards(episodes: Sequence[Episode]) -> dict[str, Any]:
         "reward_mean": _mean(episode.reward for episode in scored),
         "endings": dict(sorted(Counter(episode.ending for episode in episodes).items())),
         "scores": {name: _mean(values) for name, values in sorted(scores.items())},
+        "turns_mean": _mean(episode.counts.get("turns") for episode in scored),
+        **{name: sum(episode.counts.get(name, 0) for episode in episodes) for name in COUNTED},
     }
 
 

@@ -26,6 +26,7 @@ class Record(NamedTuple):
     where: str  # for messages
     value: Any
     share: float | None = None  # how much of its source has been read, if that is known
+    tabular: bool = False  # from CSV or TSV
 
 
 def kind_of(name: str) -> str | None:
@@ -52,10 +53,10 @@ def read(name: str, raw: IO[bytes], size: int, fields: Sequence[str], encoding: 
         raise InputError(f"{name}: is compressed with gzip; add .gz to its name")
     if file is raw:
         raw.seek(0)
-    text = decoded(file, encoding)
+    text = decoded(file, encoding, None if kind == "json" else "")  # a quoted cell keeps its own line breaks
     values = json_text.rows(name, text, fields) if kind == "json" else tables.rows(name, text, fields, str(kind))
     for where, value in values:
-        yield Record(where, value, None if raw.closed else raw.tell() / max(size, 1))
+        yield Record(where, value, None if raw.closed else raw.tell() / max(size, 1), kind != "json")
 
 
 def _only_member(name: str, archive: zipfile.ZipFile) -> IO[bytes]:
@@ -65,12 +66,12 @@ def _only_member(name: str, archive: zipfile.ZipFile) -> IO[bytes]:
     return archive.open(members[0])
 
 
-def decoded(file: Any, encoding: str | None = None) -> IO[str]:
+def decoded(file: Any, encoding: str | None = None, newline: str | None = None) -> IO[str]:
     """Bad bytes are kept as surrogates, so that the error can name their line."""
     buffered = io.BufferedReader(file)
     # Detectors such as chardet misread UTF-16 that has no byte-order mark and little Latin text.
     found = json.detect_encoding(buffered.peek(4)[:4])
-    return io.TextIOWrapper(buffered, encoding if encoding and found == "utf-8" else found, "surrogateescape")
+    return io.TextIOWrapper(buffered, encoding if encoding and found == "utf-8" else found, "surrogateescape", newline)
 
 
 def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:

@@ -6,20 +6,23 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import xxhash
 
 from kuberl import forkserver
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.formats import Record
-from kuberl.data.rows import understand
+from kuberl.data.rows import Row, understand
 from kuberl.errors import InputError
 from kuberl.spec.model import Model
 from kuberl.spec.tasks import Task
@@ -38,6 +41,7 @@ class Inspected(NamedTuple):
     pickled: bytes | None  # None for a row that is skipped
     identity: bytes  # what may not change while a run goes on
     share: float | None
+    column_hashes: Mapping[str, int] = {}  # if the task has code that may read any column
 
 
 @dataclass(frozen=True)
@@ -61,14 +65,22 @@ class Inspector:
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
         if self.limit is None or length <= self.limit:
-            identity = json.dumps([index, row.messages, row.answer], sort_keys=True).encode()
-            return Inspected(index, length, pickle.dumps(row), identity, record.share)
+            columns = row.record if task.has_user_code or task.runs_code else {}
+            hashes = {name: xxhash.xxh3_64_intdigest(ascii(value).encode(), index) for name, value in columns.items()}
+            return Inspected(index, length, pickle.dumps(row), self._identity(row, record), record.share, hashes)
         if task.data.overlong == "skip":
             return Inspected(index, length, None, b"", record.share)
         raise InputError(
             f"{where}: the {'row' if self.whole else 'prompt'} is {length} tokens after templating, but {self.reason}; "
             f"change that, or set {self.place}.data.overlong to skip"
         )
+
+    def _identity(self, row: Row, record: Record) -> bytes:
+        """The kind of line break in a table's cell does not count. Runs of the first release recorded it so."""
+        if record.tabular and any("\r" in cell for cell in record.value.values()):
+            cells = {name: re.sub("\r\n?", "\n", cell) for name, cell in record.value.items()}
+            row = understand(self.task, row.index, record._replace(value=cells), whole=self.whole)
+        return json.dumps([row.index, row.messages, row.answer], sort_keys=True).encode()
 
     def inspect_all(self, chat: Chat, records: Iterable[Record], cores: int) -> Iterator[Inspected]:
         """In order."""

@@ -64,14 +64,19 @@ class Row:
         if not messages:
             messages = [*self.messages, {"role": "assistant", "content": (task.prefill or "") + completion}]
             given = len(self.messages)
-        return self.for_user_code() | {
-            "messages": list(messages),
-            "response": "\n".join(message["content"] for message in messages[given:]),
-            "completion": completion,
-            "completion_ids": completion_ids,
-            "ending": ending,
-            "in_reasoning": in_reasoning,
-        }
+        return (
+            self.for_user_code()
+            | {
+                "messages": list(messages),
+                "given": given,
+                "beside_calls": {},  # by a reply's place in `messages`: its text without its calls, if that differs
+                "response": "\n".join(message["content"] for message in messages[given:]),
+                "completion": completion,
+                "completion_ids": completion_ids,
+                "ending": ending,
+                "in_reasoning": in_reasoning,
+            }
+        )
 
 
 def read_rows(task: Task, place: str, evaluation: bool, run_seed: int) -> Iterator[Row]:
@@ -86,8 +91,8 @@ def read_records(task: Task, place: str, evaluation: bool, run_seed: int, *, who
     seed = xxhash.xxh32_intdigest(f"{run_seed}/{evaluation}/{task.name}".encode()) >> 1
     labels = [data.answer_field] if data.answer_field else _ANSWER_FIELDS
     fields = [data.prompt_field, *([data.messages_field] if whole else []), *labels]
-    for where, value, share in itertools.islice(sources.records(data, f"{place}.data", seed, fields), data.limit):
-        yield Record(where, _plain_record(where, value, labels), share)
+    for record in itertools.islice(sources.records(data, f"{place}.data", seed, fields), data.limit):
+        yield record._replace(value=_plain_record(record.where, record.value, labels))
 
 
 def understand(task: Task, index: int, record: Record, *, whole: bool) -> Row:
@@ -247,13 +252,15 @@ def _answer(task: Task, record: dict[str, Any], where: str) -> Any:
     if not graders and task.data.answer_field is None:
         return None if (value := _find(record, field)) is _ABSENT else value
     value = _required(record, field, where, "answerField")
-    usable = (
-        value.strip()
-        if isinstance(value, str)
-        else isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-    )
-    if graders and not usable:
-        raise InputError(
-            f"{where}: field {field!r}: the {graders[0]} reward needs text or a number, not {excerpt(value)}"
-        )
+    if graders and not _is_label(value):
+        needs = "a list of accepted answers as text" if isinstance(value, list) else "text or a number"
+        raise InputError(f"{where}: field {field!r}: the {graders[0]} reward needs {needs}, not {excerpt(value)}")
     return value
+
+
+def _is_label(value: Any) -> bool:
+    if isinstance(value, list):  # a list of numbers could as well be an interval
+        return bool(value) and all(isinstance(each, str) and each.strip() for each in value)
+    if isinstance(value, str):
+        return bool(value.strip())
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

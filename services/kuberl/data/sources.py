@@ -37,8 +37,8 @@ def _files(path: str, place: str, fields: Sequence[str], encoding: str | None) -
         filesystem, root = fsspec.core.url_to_fs(path)
         for index, name in enumerate(names := _names(filesystem, root, place)):
             with filesystem.open(name, "rb") as raw:
-                for where, value, share in formats.read(name, raw, filesystem.size(name), fields, encoding):
-                    yield Record(where, value, share and (index + share) / len(names))
+                for record in formats.read(name, raw, filesystem.size(name), fields, encoding):
+                    yield record._replace(share=record.share and (index + record.share) / len(names))
     except InputError:
         raise
     except Exception as error:  # each file system and each codec has its own

@@ -20,10 +20,13 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
     if not (top := list(itertools.islice(lines, _TITLE_LINES))):
         return
     above, dialect = _find_header(name, top, fields, usual)
-    reader = csv.reader(itertools.chain(top[above:], lines), strict=True, **dialect)
+    lines, again = itertools.tee(itertools.chain(top[above:], lines))
+    reader = csv.reader(lines, strict=True, **dialect)
     header: list[str] = []
+    row_ending = _ending(top[above])
     while True:
-        where = f"{name}:{above + reader.line_num + 1}"
+        before = reader.line_num
+        where = f"{name}:{above + before + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -33,6 +36,15 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
             raise InputError(f"{where}: a quote is not closed, or not doubled ({error}); {fix}") from None
         if cells is None:
             return
+        written = list(itertools.islice(again, reader.line_num - before))
+        if dialect["delimiter"] == "\t" and _look_like_rows(written, len(header)):
+            raise InputError(
+                f"{where}: a quote opens a cell here that only line {above + reader.line_num} closes, though each line "
+                'between looks like a row; put the cell in quotes and write each quote in it as "", or use JSONL'
+            )
+        if len(written) > 1 and all(_ending(line) in (row_ending, "") for line in written):
+            # The cell's line breaks were changed along with the file's, as by an editor or by git.
+            cells = [cell.replace(row_ending or "\n", "\n") for cell in cells]
         if not header:
             header = _checked(where, [cell.strip() for cell in cells])
             names = _folded(header)
@@ -49,6 +61,16 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
                     f"quote any cell that holds {dialect['delimiter']!r} or a line break, and remove notes and totals"
                 )
             yield where, {column: cell for column, cell in itertools.zip_longest(header, cells, fillvalue="") if column}
+
+
+def _ending(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
+
+
+def _look_like_rows(lines: Sequence[str], columns: int) -> bool:
+    """Many programs write TSV with no quoting at all, so two stray quotes can join rows into one."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    return len(rows) > 1 and columns > 1 and all(cells[0] and 1 < len(cells) <= columns for cells in rows)
 
 
 def _folded(cells: Sequence[str]) -> list[str]:

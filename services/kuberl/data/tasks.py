@@ -41,6 +41,7 @@ class TaskRows(LoadedTask):
     lengths: Counter[int]  # how many rows have each number of tokens
     columns: set[str]
     digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
+    column_digests: Mapping[str, int]
 
     def without_rows(self) -> LoadedTask:
         return LoadedTask(self.task, self.place, self.evaluation, self.tools, self.output_limits)
@@ -58,6 +59,15 @@ def load_tasks(
 
 def digests(tasks: Sequence[TaskRows]) -> dict[str, str]:
     return {source.task.name: source.digest for source in tasks if not source.evaluation}
+
+
+def column_digests(tasks: Sequence[TaskRows]) -> dict[str, int]:
+    """By words that name the column."""
+    return {
+        f"column {column!r} of {'evaluation ' * source.evaluation}task {source.task.name}": digest % 2**53
+        for source in tasks
+        for column, digest in source.column_digests.items()
+    }
 
 
 def context_length(spec: JobSpec, chat: Chat) -> int | None:
@@ -106,6 +116,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
     lengths = Counter[int]()
     digest = xxhash.xxh3_64()
     columns = set[str]()
+    hashes = Counter[str]()
     records = read_records(task, place, evaluation, spec.training.seed, whole=whole)
 
     def noting_columns(record: Record) -> Record:
@@ -122,12 +133,13 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
                 rows.add(found.number, found.pickled)
                 lengths[found.tokens] += 1
                 digest.update(found.identity)
+                hashes.update(found.column_hashes)
             advance(found.number + 1, max(found.number / most, found.share or 0) if most else found.share)
     if not rows:
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    return TaskRows(task, place, evaluation, tools, limits, rows, skipped, lengths, columns, digest.hexdigest())
+    return TaskRows(task, place, evaluation, tools, limits, rows, skipped, lengths, columns, digest.hexdigest(), hashes)
 
 
 def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:

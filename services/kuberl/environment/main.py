@@ -9,6 +9,7 @@ from kuberl.environment import catalogue
 from kuberl.environment.catalogue import TaskCode
 from kuberl.environment.session import Session
 from kuberl.environment.threads import Stalls
+from kuberl.episodes import TOOL_ERROR
 from kuberl.executions import Sandbox, Waits
 from kuberl.mesh.guard import Context
 from kuberl.mesh.leases import Leases
@@ -73,7 +74,7 @@ async def _measured(tool: str, call: Awaitable[pb.Outcome]) -> pb.Outcome:
     with metrics.TOOL_SECONDS(tool).time():
         outcome = await call
     # What a tool raises is shown to the model in this form.
-    metrics.TOOL_CALLS(tool, "error" if outcome.error or outcome.observation.startswith("Error:") else "ok").inc()
+    metrics.TOOL_CALLS(tool, "error" if outcome.error or outcome.observation.startswith(TOOL_ERROR) else "ok").inc()
     return outcome
 
 

@@ -1,42 +1,84 @@
 """Tools of MCP servers. Each episode that calls one has its own connection; for a command, its own process."""
 
 import asyncio
+import contextlib
 import json
+import logging
 import os
 import shlex
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from kuberl.environment.tools import schema
+from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS
 from kuberl.errors import InputError
 from kuberl.spec.manifest import is_script
 from kuberl.spec.tasks import Tool
-from kuberl.text import suggest
+from kuberl.text import excerpt, suggest
+
+log = logging.getLogger(__name__)
 
 START_SECONDS = 120
+
+
+class ServerAwayError(ConnectionError):
+    """A server at a URL has failed or refused a call, and may soon take it."""
 
 
 class McpServer:
     def __init__(self, settings: Tool, folder: Path) -> None:
         self.settings = settings
         self._folder = folder
+        self._logged: set[str] = set()  # the tools of which an error has been logged
 
-    def client(self) -> Any:
-        from mcp import Client, StdioServerParameters  # slow to import, and most jobs do not need it
+    @contextlib.asynccontextmanager
+    async def client(self, refusals: list[int]) -> AsyncIterator[Any]:
+        """The status of each HTTP request that fails is added to `refusals`, since the SDK does not report it."""
+        # These are slow to import, and most jobs do not need them.
+        import httpx2
+        from mcp import Client, StdioServerParameters
+        from mcp.client.streamable_http import streamable_http_client
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST" and response.is_error:
+                refusals.append(response.status_code)
 
         where = str(self.settings.mcp)
-        if where.startswith(("http://", "https://")):
-            return Client(where)
+        if self.settings.is_remote:
+            headers = {header: os.environ[name].strip() for header, name in self.settings.headers_env.items()}
+            # The episode's own clock limits how long a call may take.
+            timeout = httpx2.Timeout(30, read=None)
+            async with (
+                httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks={"response": [note]}) as http,
+                Client(streamable_http_client(where, http_client=http)) as client,
+            ):
+                refusals.clear()  # agreeing on a protocol version may take a refusal
+                yield client
+            return
         command, *args = ["python", where] if is_script(where) else shlex.split(where)
         command = sys.executable if command == "python" else command
-        return Client(StdioServerParameters(command=command, args=args, env=dict(os.environ), cwd=self._folder))
+        parameters = StdioServerParameters(command=command, args=args, env=dict(os.environ), cwd=self._folder)
+        async with Client(parameters) as client:
+            yield client
+
+    def failed(self, name: str, text: str) -> str:
+        """The observation for an error that the server's tool reports."""
+        if name not in self._logged:
+            self._logged.add(name)
+            log.warning("the tool %s failed, and the model is shown that: %s", name, excerpt(text, 1000))
+        return f"{TOOL_ERROR} {text}"
 
     async def schemas(self, place: str) -> list[dict[str, Any]]:
+        for header, variable in self.settings.headers_env.items():
+            if not os.environ.get(variable):
+                raise InputError(f"{place}.headersEnv.{header}: the variable {variable} is not set")
+        refusals: list[int] = []
         found = []
         cursor = None
         try:
-            async with asyncio.timeout(START_SECONDS), self.client() as client:
+            async with asyncio.timeout(START_SECONDS), self.client(refusals) as client:
                 while True:
                     page = await client.list_tools(cursor=cursor)
                     found += page.tools
@@ -44,7 +86,7 @@ class McpServer:
                         break
         except Exception as error:
             raise InputError(
-                f"{place}.mcp: cannot list the tools of {self.settings.mcp}: {_innermost(error)}"
+                f"{place}.mcp: cannot list the tools of {self.settings.mcp}: {_cause(error, refusals)}"
             ) from None
         names = [tool.name for tool in found]
         fixed = self.settings.args
@@ -71,12 +113,13 @@ class McpConnection:
     def __init__(self, server: McpServer) -> None:
         self._server = server
         self._closing = asyncio.Event()
+        self._refusals: list[int] = []
         self._client: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold())
 
     async def _hold(self) -> None:
         try:
-            async with self._server.client() as client:
+            async with self._server.client(self._refusals) as client:
                 self._client.set_result(client)
                 await self._closing.wait()
         except Exception as error:
@@ -85,24 +128,34 @@ class McpConnection:
 
     async def call(self, name: str, arguments_json: str) -> str:
         """Raises ConnectionError if the server cannot be reached, which is not the model's doing."""
-        from mcp import MCPError
-        from mcp.types import CONNECTION_CLOSED
+        from mcp import MCPError, types
 
         if isinstance(client := await asyncio.shield(self._client), Exception):
-            raise ConnectionError(f"{self._server.settings.mcp}: {_innermost(client)}")
+            raise self._unreachable(client, self._refusals)
+        earlier = len(self._refusals)
         try:
             result = await client.call_tool(name, self._server.arguments(name, arguments_json))
         except MCPError as error:
-            if error.code == CONNECTION_CLOSED:
-                raise ConnectionError(f"{self._server.settings.mcp}: {error}") from None
-            return f"Error: {error}"
+            refusals = self._refusals[earlier:]
+            if 413 in refusals or (error.code == types.INVALID_PARAMS and set(refusals) <= {400, 422}):
+                return f"{WRONG_ARGUMENTS} for {name}: {'they are too large' if 413 in refusals else error}"
+            in_transport = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INVALID_REQUEST, types.PARSE_ERROR)
+            if refusals or error.code in in_transport:
+                raise self._unreachable(error, refusals) from None
+            return self._server.failed(name, str(error))
         except ValueError as error:
-            return f"Error: {error}"
+            return self._server.failed(name, str(error))
         except Exception as error:
-            raise ConnectionError(f"{self._server.settings.mcp}: {_innermost(error)}") from None
-        text = "\n".join(part.text if part.type == "text" else f"[{part.type} left out]" for part in result.content)
+            raise self._unreachable(error, self._refusals[earlier:]) from None
+        text = "\n".join(map(_text_of, result.content))
         text = text or (json.dumps(result.structured_content) if result.structured_content is not None else "")
-        return f"Error: {text.removeprefix('Error ')}" if result.is_error else text
+        return self._server.failed(name, text.removeprefix("Error ")) if result.is_error else text
+
+    def _unreachable(self, error: Exception, refusals: list[int]) -> ConnectionError:
+        settings = self._server.settings
+        return (ServerAwayError if settings.is_remote else ConnectionError)(
+            f"{settings.mcp}: {_cause(error, refusals)}"
+        )
 
     async def close(self) -> None:
         self._closing.set()
@@ -119,7 +172,16 @@ def _without(parameters: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _innermost(error: BaseException) -> str:
-    return (
-        _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else f"{type(error).__name__}: {error}"
-    )
+def _text_of(part: Any) -> str:
+    if part.type == "resource_link":
+        return f"[{part.name}]({part.uri})"
+    text = getattr(part.resource if part.type == "resource" else part, "text", None)
+    return f"[{part.type} left out]" if text is None else str(text)
+
+
+def _cause(error: BaseException, refusals: list[int]) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if not refusals:
+        return f"{type(error).__name__}: {error}"
+    return f"HTTP {refusals[-1]}: {error}" + ("; check the tool's headersEnv" if refusals[-1] in (401, 403) else "")

@@ -13,7 +13,7 @@ from kuberl import usercode
 from kuberl.environment import threads
 from kuberl.environment.catalogue import Instance, TaskCode
 from kuberl.environment.classes import clean
-from kuberl.environment.mcp_tools import McpConnection, McpServer
+from kuberl.environment.mcp_tools import McpConnection, McpServer, ServerAwayError
 from kuberl.executions import Sandbox
 from kuberl.mesh.guard import RefusedError
 from kuberl.text import excerpt
@@ -91,7 +91,9 @@ class Session:
         except threads.UserError as error:
             outcome = Outcome(error=clean(f"{who} raised:\n{usercode.describe(error.__cause__ or error)}"))
         except (ConnectionError, aiohttp.ClientError) as error:
-            outcome = Outcome(error=clean(f"{who} cannot be reached: {error}"))
+            outcome = Outcome(
+                error=clean(f"{who} cannot be reached: {error}"), outage=isinstance(error, ServerAwayError)
+            )
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,9 +12,12 @@ import pydantic
 
 from kuberl import usercode
 from kuberl.environment import threads
+from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS
 from kuberl.errors import InputError
 from kuberl.executions import Sandbox
 from kuberl.spec.tasks import Tool
+
+log = logging.getLogger(__name__)
 
 # What KubeRL fills in. The model fills in all other parameters.
 OFFERED = ("row", "prompt", "messages", "answer", "sandbox")
@@ -48,6 +52,7 @@ class FunctionTool:
         else:
             self._function = usercode.UserFunction(python if settings.builtin == "python" else shell, {})
         self.name = settings.name or settings.builtin or str(settings.python).rpartition(":")[2]
+        self._logged: set[type] = set()  # each kind of error is logged once
         asked = [name for name in self._function.declared if name not in (*OFFERED, *settings.args)]
         self._function.check([*offered, *asked], place)
         words = docstring_parser.parse(inspect.getdoc(self._function.function) or "")
@@ -74,12 +79,16 @@ class FunctionTool:
             given = self._arguments.model_validate_json(arguments_json)
         except pydantic.ValidationError as invalid:
             problems = [f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:5]]
-            return f"Error: wrong arguments for {self.name}: {'; '.join(problems)}"
+            return f"{WRONG_ARGUMENTS} for {self.name}: {'; '.join(problems)}"
         chosen = {str(type(given).model_fields[key].alias): getattr(given, key) for key in given.model_fields_set}
         try:
             return _as_text(await threads.call(self._function.function, self._function.arguments(offered) | chosen))
         except threads.UserError as error:
-            return f"Error: {type(error.__cause__).__name__}: {error.__cause__}"
+            cause = error.__cause__ or error
+            if type(cause) not in self._logged:
+                self._logged.add(type(cause))
+                log.warning("the tool %s raised, and the model is shown that:\n%s", self.name, usercode.describe(cause))
+            return f"{TOOL_ERROR} {type(cause).__name__}: {cause}"
 
 
 def _model_of(function: Any, names: list[str], described: Mapping[str, str | None]) -> type[pydantic.BaseModel]:

@@ -31,6 +31,10 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
         return None
     phase, share = next(iter(found.items()))
     setting, advice = fix(phase, spec)
+    timeouts, episodes = (sum(line.get(name, 0) for line in lines) for name in ("reward_timeouts", "episodes"))
+    if phase == "reward" and timeouts > episodes / 10:
+        advice = "Gradings run into their timeoutSeconds and score 0. Raise that, or mend the reward."
+        return Bottleneck(phase, share, "tasks.rewards.timeoutSeconds", advice)
     work = found.get("training", 0)
     waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "sync"))
     if not (spec.algorithm.max_staleness or spec.algorithm.supervised) and min(work, waits) > 0.2:

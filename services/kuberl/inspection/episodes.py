@@ -47,6 +47,13 @@ class Reader:
         steps = self._run.journalled_steps()
         if wanted.task not in (None, *tasks):
             raise InputError(f"--task: no training task is {wanted.task!r}; {suggest(wanted.task or '', tasks)}")
+        seen = set()
+        if (last := journal.read_failures(self._run)) and wanted.step in (None, last.step):
+            for shown in filter(wanted.matches, (self.show(last.step, episode) for episode in last.episodes)):
+                seen.add(shown["episode_id"])
+                yield shown
+            if wanted.step:
+                return
         if wanted.step not in (None, *steps):
             kept = f"has steps {steps[0]} to {steps[-1]}" if steps else "is empty"
             raise InputError(f"--step {wanted.step}: the journal of {self._run.path} {kept}")
@@ -54,6 +61,7 @@ class Reader:
             try:
                 rows = journal.columns(self._run, step, "episode_id", "task", "reward", "ending", "outcome")
                 chosen = {row["episode_id"] for row in rows if wanted.matches(row)}
+                chosen -= {row["episode_id"] for row in rows if row["outcome"] == "failed"} & seen
                 episodes = journal.read(self._run, step).episodes if chosen else ()
             except FileNotFoundError:  # pruned meanwhile
                 return

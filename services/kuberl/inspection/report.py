@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -32,6 +33,9 @@ CHARACTERS = 12_000
 def page(run: RunFolder) -> str:
     summary = status.of_folder(run)
     steps = lines.read(run.metrics)
+    # The bar shows the whole run, so the header does too.
+    slowest = bottleneck.find(steps, run.job().spec)
+    summary |= {"time_shares": bottleneck.shares(steps), "bottleneck": slowest and dataclasses.asdict(slowest)}
     assets = files(__package__)
     script = assets.joinpath("report.js").read_text("utf-8")
     template = jinja2.Environment(autoescape=True).from_string(assets.joinpath("report.html").read_text("utf-8"))
@@ -81,6 +85,10 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
         "Endings", "Episodes. If many end at length, raise the token limit.", inside("endings", 0), stacked=True
     )
     yield figure("Groups", "A group whose rewards are all equal gives no gradient.", inside("groups", 0), stacked=True)
+    if any(line.get("turns_mean") not in (None, 1) for line in steps):
+        yield figure("Turns", "Replies in an episode, on average.", fields("turns_mean"))
+    counts = fields(*(name for name, count in status.troubles(steps).items() if count))
+    yield figure("Calls and trouble", "In each step. A grading that times out scores 0.", counts)
     yield figure("Loss", "In RL its value says little. With sft it should fall.", fields("loss", "kl", "value_loss"))
     yield figure("Gradient norm", "Before clipping. Spikes often precede a collapse.", fields("grad_norm"))
     gaps = fields("logprob_gap", "fresh_logprob_gap")
@@ -95,13 +103,20 @@ def _field(name: str, key: str | None = None, default: float | None = None) -> C
 
 def _sample(run: RunFolder) -> Iterator[Shown]:
     reader = Reader(run)
+    for batch in _batches(run):
+        groups = [list(same) for _, same in itertools.groupby(batch.episodes, lambda episode: episode.group)]
+        for episode in (episode for group in _spread(groups, GROUPS) for episode in group[:EPISODES]):
+            shown = reader.show(batch.step, episode)
+            details = json.dumps(shown["details"], ensure_ascii=False)[:1000] if shown["details"] else ""
+            yield shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
+
+
+def _batches(run: RunFolder) -> Iterator[journal.Batch]:
     for step in _spread(run.journalled_steps(), STEPS):
         with contextlib.suppress(FileNotFoundError, InputError):  # pruned meanwhile, or damaged
-            groups = [list(same) for _, same in itertools.groupby(journal.read(run, step).episodes, lambda e: e.group)]
-            for episode in (episode for group in _spread(groups, GROUPS) for episode in group[:EPISODES]):
-                shown = reader.show(step, episode)
-                details = json.dumps(shown["details"], ensure_ascii=False)[:1000] if shown["details"] else ""
-                yield shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
+            yield journal.read(run, step)
+    if failures := journal.read_failures(run):
+        yield failures
 
 
 def _spread(items: Sequence[T], count: int) -> Sequence[T]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kuberl.coordinator.phases import LONG_STEP
+from kuberl.episodes import COUNTED
 from kuberl.inspection import bottleneck
 from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
@@ -23,6 +24,12 @@ RECENT = 10  # steps
 _SILENT_SECONDS = 30
 ENDED = ("complete", "failed", "stopped", "suspended")
 
+# What a count in metrics.jsonl means for the user, where it is not the model's own mistake.
+TROUBLES = {
+    "tool_errors": "{:,} tool calls gave an error; the environment's log has the first of each kind.",
+    "reward_timeouts": "{:,} gradings passed their timeoutSeconds or memory limit, and scored 0.",
+}
+
 Status = dict[str, Any]
 
 
@@ -30,7 +37,15 @@ def blank(name: str) -> Status:
     """Every key that --json has."""
     keys = "state activity error step steps last_step_time step_seconds sampled_tokens_per_second reward last_step"
     lists: Status = {"evaluations": {}, "time_shares": {}, "bottleneck": None, "restarts": 0, "last_restart": None}
-    return {"name": name, **dict.fromkeys(keys.split()), **lists, "groups": {}, "failed_episodes": 0}
+    return {"name": name, **dict.fromkeys(keys.split()), **lists, "groups": {}, **troubles([]), "notices": []}
+
+
+def troubles(steps: Sequence[Line]) -> dict[str, int]:
+    return {name: sum(line.get(name, 0) for line in steps) for name in ("failed_episodes", *COUNTED)}
+
+
+def notice_text(notice: Line) -> str:
+    return f"After step {notice['step']}: {notice['text']}"
 
 
 def liveness(run: RunFolder) -> Status:
@@ -52,7 +67,7 @@ def of_folder(run: RunFolder) -> Status:
     steps = lines.read(run.metrics)
     status = blank(job.metadata.name) | liveness(run)
     status |= {"step": 0, "steps": status["steps"] or job.spec.training.steps}
-    status["evaluations"] = evaluations(run)
+    status |= {"evaluations": evaluations(run), "notices": lines.read(run.notices), **troubles(steps)}
     if steps:
         # The first step has the start-up in it.
         recent = steps[1:][-RECENT:] or steps
@@ -70,7 +85,6 @@ def of_folder(run: RunFolder) -> Status:
             "time_shares": bottleneck.shares(recent),
             "bottleneck": found and dataclasses.asdict(found),
             "groups": dict(sum((Counter(line.get("groups", {})) for line in steps[-RECENT:]), Counter[str]())),
-            "failed_episodes": sum(line["failed_episodes"] for line in steps),
         }
     return with_open_step(status, job.spec)
 
@@ -137,10 +151,16 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())} in recent steps.{idle}"
     if status["failed_episodes"]:
         yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"
+    if calls := status["tool_calls"]:
+        turns = f", in episodes of {last['turns_mean']:.3g} turns lately" if last and last.get("turns_mean") else ""
+        yield "Tools", f"{calls:,} calls so far, {status['malformed_calls']:,} of them malformed{turns}"
+    yield from (("Trouble", text.format(status[name])) for name, text in TROUBLES.items() if status[name])
+    yield from (("Notice", notice_text(each)) for each in status["notices"][-RECENT:])
     if shares := status["time_shares"]:
         yield "Time", ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.01)
     if found := status["bottleneck"]:
-        yield "Bottleneck", f"{found['phase']}. {found['advice']}"
+        when = ", in the step that is overdue" if found["share"] is None else ""
+        yield "Bottleneck", f"{found['phase']}{when}. {found['advice']}"
     if status["restarts"]:
         yield "Restarts", f"{status['restarts']}. The last: {status['last_restart']}"
 

@@ -131,7 +131,7 @@ def _with_new_labels(source: TaskRows) -> Iterator[Row]:
     with progress.shown(f"Grading the labels of {source.task.name}") as advance:
         for count, row in enumerate(source.rows.values()):
             advance(count, count / len(source.rows))
-            label = graders.model_answer("math", row.answer)
-            if label is not None and (key := xxhash.xxh3_64_intdigest(label.encode())) not in seen:
+            label = "\n".join(graders.model_answers("math", row.answer))
+            if label and (key := xxhash.xxh3_64_intdigest(label.encode())) not in seen:
                 seen.add(key)
                 yield row

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import fcntl
 import functools
 import logging
 import os
 import resource
 import signal
+import stat
 import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
@@ -36,6 +38,7 @@ def serve(flags: ServeFlags) -> NoReturn:
     logs.FIELDS.update(job=flags.job_name, role=flags.role)
     logs.configure("kuberl", as_json=flags.json_logs)
     if flags.exit_with_stdin:
+        _be_killed_with_stdin()
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     # Thousands of episodes may be open, each with a connection or a pipe.
     with contextlib.suppress(OSError, ValueError):
@@ -52,7 +55,7 @@ def serve(flags: ServeFlags) -> NoReturn:
     except (Exception, asyncio.CancelledError) as error:
         log.exception("%s crashed", flags.role)
         status, message = CRASHED, f"{type(error).__name__}: {error}"
-        if flags.role in ("coordinator", "trainer") and flags.dir and (full := space.full_disk(error, flags.dir)):
+        if flags.role in ("coordinator", "trainer") and flags.dir and (full := space.refused_write(error, flags.dir)):
             status, message = full.exit_status, str(full)
     if message and flags.exit_file:
         with contextlib.suppress(OSError):
@@ -67,6 +70,14 @@ def serve(flags: ServeFlags) -> NoReturn:
 def _shortened(message: bytes) -> bytes:
     """The kubelet would keep only the last 4 KiB, and the place of an error comes first."""
     return message if len(message) <= 4000 else message[:1500] + b"\n...\n" + message[-2400:]
+
+
+def _be_killed_with_stdin() -> None:
+    """The kernel does it, since a regular expression that never ends lets no other Python thread run."""
+    if sys.platform == "linux" and stat.S_ISFIFO(os.fstat(0).st_mode):
+        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _exit_with_stdin() -> None:

@@ -44,8 +44,9 @@ class Supervisor:
         self._coordinator = job.processes[0]
         self._signals = 0
         self._complete = False
+        self._last_turn = time.monotonic()
         self._crashes: Counter[str] = Counter()
-        self._step = self._wanted = 0
+        self._step = self._rows_left_out = self._wanted = 0
         self._live: dict[str, Any] = {"activity": "starting", "steps": 0, "restarts": 0, "last_restart": None}
         self._ever_ready: set[str] = set()
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
@@ -75,6 +76,7 @@ class Supervisor:
     async def _supervise(self) -> None:
         while not self._signals:
             self._follow_scale()
+            self._excuse_own_pause()
             for process in [each for each in self._job.processes if each.name in self._draining]:
                 self._retire(process)
             if self._coordinator.status() == 0:
@@ -88,6 +90,14 @@ class Supervisor:
                 if verdict := restarts.judge(exits, len(gang) - len(exits), self._crashes[gang[0].name], MAX_RESTARTS):
                     self._carry_out(verdict, gang)
             await asyncio.sleep(0.1)
+
+    def _excuse_own_pause(self) -> None:
+        """While the launcher is stopped, as by Ctrl-Z, it asks nothing. That time is nobody's silence."""
+        now = time.monotonic()
+        if (pause := now - self._last_turn) > 1:
+            self._last_answer = {name: min(last + pause, now) for name, last in self._last_answer.items()}
+            self._last_work.clear()
+        self._last_turn = now
 
     def _exit_of(self, process: Process) -> Exit | None:
         name = process.name
@@ -103,7 +113,7 @@ class Supervisor:
 
     def _freeze_reason(self, process: Process) -> str | None:
         """None unless the process is frozen."""
-        now = time.monotonic()
+        now = self._last_turn  # not the present, since the launcher may have been stopped within this turn
         silent = now - self._last_answer.get(process.name, now)
         # While it starts, only a stopped process is sure to be frozen: one that waits for a download is idle too.
         if silent <= 1 and (process.name in self._last_answer or not process.is_stopped()):
@@ -212,9 +222,12 @@ class Supervisor:
                         status = await CoordinatorStub(link.channel).Status(StatusRequest(), timeout=2)
                 except PeerError:
                     status = None
-                if status and status.step > self._step:
-                    self._step = status.step
+                # Finding the row that caused the crashes is progress too.
+                if status and (status.step > self._step or status.rows_left_out > self._rows_left_out):
                     self._crashes.clear()
+                if status:
+                    self._step = max(status.step, self._step)
+                    self._rows_left_out = status.rows_left_out
                 if status and not self._draining and status.wanted_rollouts != self._wanted:
                     self._autoscale(status.wanted_rollouts)
                 self._live["activity"] = status.activity if status else "waiting for coordinator"

@@ -34,12 +34,19 @@ class PeerError(Exception):
     def __init__(self, code: grpc.StatusCode, detail: str) -> None:
         super().__init__(f"{code.name}: {detail}")
         self.code = code
-        self.blamed = False
+        # The member that failed, once a router knows it.
+        self.role = ""
+        self.replica = ""
 
     @property
     def lost(self) -> bool:
         """Whether the peer went away, as opposed to answering with an error."""
         return self.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the peer went away after it had the call, so that the call may be the cause."""
+        return self.lost and "failed to connect" not in str(self)
 
 
 @dataclass(frozen=True)

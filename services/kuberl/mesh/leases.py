@@ -30,11 +30,14 @@ class Leases(Generic[T]):
     def __init__(self, free: Callable[[T], Awaitable[None]]) -> None:
         self._free = free
         self._held: dict[str, tuple[T, float]] = {}
+        self._closed = False
 
     def __len__(self) -> int:
         return len(self._held)
 
     def add(self, lease: Lease, make: Callable[[], T]) -> T:
+        if self._closed:
+            raise RefusedError(grpc.StatusCode.UNAVAILABLE, "this replica is stopping")
         if lease.id in self._held or len(self) >= _MOST:
             raise RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, "that lease is taken, or there are too many")
         self._held[lease.id] = (thing := make(), time.monotonic() + lease.seconds)
@@ -63,6 +66,7 @@ class Leases(Generic[T]):
                     log.warning("%d leases were not renewed", len(late))
                     await self._end(late)
         finally:
+            self._closed = True
             await self._end(list(self._held))
 
     async def _end(self, names: list[str]) -> None:

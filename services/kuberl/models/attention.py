@@ -246,10 +246,19 @@ def _window(module: Any) -> int | None:
 
 
 def _dispatch(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend | None = None, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *_: Any,
+    attend: Attend | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if attend is None:
         raise TypeError("its layers do not pass arguments on to their attention")
+    if attention_mask is not None:
+        raise TypeError("its layers make a mask of their own")
     sinks = options.get("s_aux")
     layer = Layer(
         options.get("scaling") or query.shape[-1] ** -0.5,

@@ -16,6 +16,8 @@ from kuberl.weights.layout import Layout
 def checked_skeleton(model: Model) -> PreTrainedModel:
     """Raises if the model cannot be trained rightly."""
     built = source.skeleton(model)
+    if scalar := next((name for name, each in built.named_parameters() if not each.dim()), None):
+        raise source.refusal(model, f"FSDP cannot shard {scalar}, which has no dimension; give it the shape (1,)")
     if reason := trial.path_of(built).refusal:
         raise source.refusal(model, reason)
     return built

@@ -71,7 +71,17 @@ def build(model: Model, dtype: torch.dtype) -> PreTrainedModel:
         raise refusal(model, f"transformers makes no causal language model of {config.model_type}: {reason}") from None
     # Evaluation mode for good: with dropout the trainer would not see what the sampler saw.
     built.eval()
+    _make_frozen_biases_buffers(built)
     return built
+
+
+def _make_frozen_biases_buffers(built: PreTrainedModel) -> None:
+    """Some routers keep their bias as a frozen parameter. It would be rounded with the others, and a buffer is not."""
+    for module in built.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if name.endswith("_bias") and not parameter.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, torch.zeros(parameter.shape, dtype=torch.float32))
 
 
 def skeleton(model: Model) -> PreTrainedModel:

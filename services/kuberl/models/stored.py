@@ -1,16 +1,18 @@
 """A model's published weights, read a few rows at a time so that nobody need hold all of them."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from huggingface_hub import is_offline_mode
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, has_file
 
 from kuberl.errors import InputError, check_reachable
 from kuberl.models import quantisation
@@ -19,6 +21,8 @@ from kuberl.spec.model import Model
 
 _ALL = slice(None)
 _FILES = ("model.safetensors", "pytorch_model.bin")
+_ENTRY_FILES = [name + index for name in _FILES for index in ("", ".index.json")]
+_NO_WEIGHTS = "it has neither model.safetensors nor pytorch_model.bin"
 _FP8_SCALES, _MXFP4_BLOCKS, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
 
 
@@ -154,12 +158,19 @@ class StoredWeights:
                 with open(index, "rb") as file:  # noqa: PTH123
                     yield from (str(fetch(part)) for part in sorted(set(json.load(file)["weight_map"].values())))
                 return
-        raise OSError("it has neither model.safetensors nor pytorch_model.bin")
+        raise OSError(_NO_WEIGHTS)
 
 
 def are_here(model: Model) -> bool:
     """Whether the model is a folder with weights in it."""
-    return any(Path(model.location, name + index).is_file() for name in _FILES for index in ("", ".index.json"))
+    return any(Path(model.location, name).is_file() for name in _ENTRY_FILES)
+
+
+def check_published(model: Model) -> None:
+    """Raises if a model on the hub has no weights that can be read. It downloads none."""
+    with contextlib.suppress(OSError):  # the hub is away, or refuses; a download will say so
+        if not is_offline_mode() and not any(has_file(model.location, name, model.revision) for name in _ENTRY_FILES):
+            raise InputError(f"spec.model.name: cannot load the weights of {model.location}: {_NO_WEIGHTS}")
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:

@@ -36,7 +36,7 @@ class Path:
     refusal: str | None = None
 
     def __str__(self) -> str:
-        slower = "" if self.caches else ". Its own cache fails the trial, so the embedded engine uses none"
+        slower = "" if self.caches else ". Its own cache has not passed the trial, so the embedded engine uses none"
         return f"{'packed' if self.packs else 'plain'} path, since {self.reason}{slower}"
 
 
@@ -56,13 +56,14 @@ def _try(built: PreTrainedModel) -> Path:
     try:
         config = miniature.cut_down(built.config)
         reference = miniature.random_model(type(built), config)
-        tolerance = _calmed(reference)
+        # Calming a model shrinks its real errors too, so gross ones are looked for first.
+        rough = _tolerance(reference)
+        gross_failure = _packed_failure(reference, 10 * rough) if not rough < _TOLERANCES[1] else None
+        tolerance = _calmed(reference, rough)
     except Exception as error:
-        return Path(False, reason=f"no cut-down copy of it could be run ({_brief(error)})")
+        return Path(False, caches=False, reason=f"no cut-down copy of it could be run ({_brief(error)})")
     failure_of = functools.partial(_failure, tolerance)
-    packed = copy.deepcopy(reference)
-    forward.pack(packed)
-    if not (packed_failure := failure_of(functools.partial(_packed_gap, reference, packed))):
+    if not (packed_failure := gross_failure or _packed_failure(reference, tolerance)):
         return Path(True, reason="a packed trial agrees with its own forward pass")
     if failure := failure_of(functools.partial(_plain_gap, reference)):
         fix = "; set is_decoder in its config.json" if getattr(config, "is_decoder", None) is False else ""
@@ -72,14 +73,21 @@ def _try(built: PreTrainedModel) -> Path:
     return Path(False, not failure_of(functools.partial(_cache_gap, reference)), f"a packed trial {packed_failure}")
 
 
-def _calmed(model: PreTrainedModel) -> float:
+def _packed_failure(reference: PreTrainedModel, tolerance: float) -> str | None:
+    packed = copy.deepcopy(reference)
+    forward.pack(packed)
+    return _failure(tolerance, functools.partial(_packed_gap, reference, packed))
+
+
+def _calmed(model: PreTrainedModel, tolerance: float) -> float:
     """Returns its tolerance, after shrinking weights with which attention is so sharp that rounding grows by layer."""
     for _ in range(3):
-        if (tolerance := _tolerance(model)) < _TOLERANCES[1]:
+        if tolerance < _TOLERANCES[1]:
             return tolerance
         for parameter in model.parameters():
             parameter.mul_(0.5)
-    return _TOLERANCES[1]
+        tolerance = _tolerance(model)
+    return min(_TOLERANCES[1], tolerance)
 
 
 def _tolerance(model: PreTrainedModel) -> float:

@@ -1,6 +1,7 @@
 """Calling a reward in its own convention, which is ours, verl's or TRL's, and reading what it returns."""
 
 import contextlib
+import json
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -66,16 +67,37 @@ def _for_verl(episode: Mapping[str, Any], task: str) -> dict[str, Any]:
 
 
 def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, Any]:
-    """A batch of one: every column, and replies as messages where the prompt is messages."""
-    reply = episode["completion"]
+    """A batch of one: every column, and the turns as messages where the prompt is messages."""
+    turns = _turns(episode)
+    text = episode["response"] if len(turns) > 1 else episode["completion"]
     return {name: [value] for name, value in episode["row"].items() if name not in _NOT_COLUMNS} | {
         "prompts": [episode["prompt"]],
-        "completions": [reply if isinstance(episode["prompt"], str) else [{"role": "assistant", "content": reply}]],
+        "completions": [text if isinstance(episode["prompt"], str) else turns],
         "completion_ids": [episode["completion_ids"]],
         "trainer_state": SimpleNamespace(global_step=episode.get("steps_done", 0), max_steps=episode.get("steps") or 1),
         "log_metric": lambda name, value: logged.update({str(name): value}),
         "log_extra": lambda column, values: logged.update({str(column): next(iter(values), None)}),
     }
+
+
+def _turns(episode: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """All after the prompt. In TRL a call is no part of the content, and its arguments are a dict."""
+    turns = list(enumerate(episode["messages"]))[episode.get("given", len(episode["messages"])) :]
+    if len(turns) < 2 and not any("tool_calls" in message for _, message in turns):
+        return [{"role": "assistant", "content": episode["completion"]}]
+
+    def parsed(call: Mapping[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        with contextlib.suppress(ValueError, TypeError):
+            function = function | {"arguments": json.loads(function["arguments"])}
+        return {**call, "function": function}
+
+    return [
+        message
+        | {"content": episode["beside_calls"].get(str(index), message["content"])}
+        | ({"tool_calls": list(map(parsed, message["tool_calls"]))} if "tool_calls" in message else {})
+        for index, message in turns
+    ]
 
 
 def _understand(result: Any, logged: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import email.utils
 import json
-import math
+import logging
 import os
 import random
 import re
@@ -15,17 +15,21 @@ from typing import Any
 
 import aiohttp
 
-from kuberl.chat import reasoning
 from kuberl.errors import InputError
+from kuberl.reward.judgements import NoScoreError, score_in
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Judge, Reward
 from kuberl.text import excerpt
 
+log = logging.getLogger(__name__)
+
 ATTEMPTS = 6
+# Tries do not count while a judge answers nobody, for up to this long.
+OUTAGE_SECONDS = 600.0
+LONGEST_PAUSE = 15.0
 # A judge that asks for a longer wait is out of quota, and the episode fails.
 LONGEST_WAIT = 300.0
 _MOST_BYTES = 8 << 20
-_NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
 
 
 def check_keys(spec: JobSpec) -> None:
@@ -58,33 +62,44 @@ def question(template: str, episode: Mapping[str, Any]) -> str:
     return re.sub(rf"\{{({'|'.join(fields)})\}}", lambda match: text(episode[fields[match[1]]]), template)
 
 
-def score_in(reply: str) -> float | None:
-    """The number after the last "score", or a reply that is only a number. Any other number may mean anything."""
-    reply = reasoning.split(reply).answer
-    labelled = re.findall(rf"score(?:\s+(?:is|of))?[\s\"'*:=>\[]*({_NUMBER})", reply, re.IGNORECASE)
-    found = labelled[-1:] or re.findall(rf"\A[\s*\[]*({_NUMBER})[\s*\].]*\Z", reply)
-    return float(found[0]) if found and math.isfinite(float(found[0])) else None
-
-
-def retry_after(header: str | None, now: float) -> float | None:
-    """It is a number of seconds, or a date."""
-    with contextlib.suppress(TypeError, ValueError):
-        return max(0.0, float(header))  # type: ignore[arg-type]
-    with contextlib.suppress(TypeError, ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(header or "").timestamp() - now)
+def retry_after(headers: Mapping[str, str], now: float) -> float | None:
+    """Retry-After is a number of seconds, or a date. OpenAI and Azure also send milliseconds."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with contextlib.suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit)
+    with contextlib.suppress(KeyError, ValueError):
+        return max(0.0, email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - now)
     return None
 
 
-class _AskAgainError(Exception):
-    pass
+class _UnavailableError(Exception):
+    def __init__(self, problem: str, wait: float | None = None, *, busy: bool = False) -> None:
+        super().__init__(problem)
+        self.wait = None if wait is None else min(wait, LONGEST_WAIT)
+        self.busy = busy  # a rate limit, which is never the request's fault
 
 
 @dataclass
 class _Throttle:
-    """Limits the requests to one judge."""
+    """Limits the requests to one judge, and pauses them all while it is away."""
 
     turns: asyncio.Semaphore
     closed_until: float = 0.0
+    answers: int = 0
+    away_since: float | None = None
+
+    def note_answer(self) -> None:
+        self.answers += 1
+        self.away_since = None
+
+    def note_failure(self, wait: float | None) -> float:
+        """Returns how long the judge has been away. The pause grows with that."""
+        now = time.monotonic()
+        self.away_since = self.away_since or now
+        away = now - self.away_since
+        pause = random.uniform(0.5, 1) * min(1 + away / 2, LONGEST_PAUSE) if wait is None else max(wait, 0.01)
+        self.closed_until = max(self.closed_until, now + pause)
+        return away
 
 
 class Judges:
@@ -105,42 +120,64 @@ class Judges:
         )
         asked = [{"role": "user", "content": question(judge.prompt, episode)}]
         body = {"model": judge.model, **reward.args, "messages": asked}
+        failures = 0
         async with throttle.turns:
-            for attempt in range(ATTEMPTS):
+            answers = throttle.answers
+            while failures < ATTEMPTS:
                 while (wait := throttle.closed_until - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 try:
-                    return await self._ask(judge, throttle, body, reward.seconds)
-                except (_AskAgainError, aiohttp.ClientError, TimeoutError) as error:
-                    problem = str(error) or f"no answer in {reward.seconds:g} s"
-                if throttle.closed_until <= time.monotonic() and attempt + 1 < ATTEMPTS:
-                    await asyncio.sleep(random.uniform(0.5, 1) * 2**attempt)
+                    result = await self._ask(judge, body, reward.seconds)
+                except NoScoreError as error:
+                    throttle.note_answer()
+                    problem = str(error)
+                    failures += 1
+                except _UnavailableError as error:
+                    problem = str(error)
+                    if throttle.away_since is None:
+                        log.warning("the judge %s is unavailable, and is waited for: %s", judge.model, problem)
+                    away = throttle.note_failure(error.wait)
+                    # If it answers others meanwhile, it may be this request that it cannot take.
+                    failures += away >= OUTAGE_SECONDS or (throttle.answers > answers and not error.busy)
+                else:
+                    throttle.note_answer()
+                    return result
+                answers = throttle.answers
         return {"error": f"failed {ATTEMPTS} times: {problem}"}
 
-    async def _ask(self, judge: Judge, throttle: _Throttle, body: dict[str, Any], seconds: float) -> dict[str, Any]:
+    async def _ask(self, judge: Judge, body: dict[str, Any], seconds: float) -> dict[str, Any]:
         self._session = self._session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), trust_env=True)
         url = judge.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         headers = {"Authorization": f"Bearer {os.environ[judge.api_key_env].strip()}"} if judge.api_key_env else {}
-        async with self._session.post(
-            url, json=body, headers=headers, timeout=aiohttp.ClientTimeout(seconds)
-        ) as response:
-            content = bytearray()
-            async for chunk in response.content.iter_any():
-                if len(content := content + chunk) > _MOST_BYTES:
-                    return {"error": "sent a reply of over 8 MiB"}
-            said = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), 300)}"
-            wait = retry_after(response.headers.get("Retry-After"), time.time())
-        if (response.status in (408, 429) or response.status >= 500) and (wait or 0) <= LONGEST_WAIT:
-            # Pause all requests to this judge, or the others would keep hitting its rate limit.
-            throttle.closed_until = max(throttle.closed_until, time.monotonic() + (wait or 0))
-            raise _AskAgainError(said)
+        content = bytearray()
         try:
-            choice = json.loads(content)["choices"][0]
+            async with self._session.post(
+                url, json=body, headers=headers, timeout=aiohttp.ClientTimeout(seconds)
+            ) as response:
+                async for chunk in response.content.iter_any():
+                    if len(content := content + chunk) > _MOST_BYTES:
+                        return {"error": "sent a reply of over 8 MiB"}
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _UnavailableError(str(error) or f"no answer in {seconds:g} s") from None
+        said = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), 300)}"
+        wait = retry_after({name.lower(): value for name, value in response.headers.items()}, time.time())
+        if (response.status in (408, 429) or response.status >= 500) and (wait or 0) <= LONGEST_WAIT:
+            raise _UnavailableError(said, wait, busy=response.status == 429)
+        try:
+            answer = json.loads(content)
+            # Some gateways report the failure of the model behind them in this way.
+            if response.ok and (answer.get("error") or answer.get("choices", ...) in ([], None)):
+                raise _UnavailableError(said, wait)
+            choice = answer["choices"][0]
+            if choice.get("finish_reason") == "error":
+                raise _UnavailableError(said, wait)
             reply = choice["message"]["content"] or ""
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             return {"error": f"answered {said}"}
         if choice.get("finish_reason") == "length":
-            raise _AskAgainError("its reply was cut off; raise max_tokens in the reward's args")
-        if (score := score_in(str(reply))) is None:
-            raise _AskAgainError(f"no score in {excerpt(reply, 300)}; ask it to end with 'Score: NUMBER'")
+            raise NoScoreError("its reply was cut off; raise max_tokens in the reward's args")
+        try:
+            score = score_in(str(reply), judge.prompt, judge.range)
+        except NoScoreError as error:
+            raise NoScoreError(f"no score in {excerpt(reply, 300)}; {error}") from None
         return {"score": score, "numbers": {}, "details": {"reply": reply}}

@@ -1,6 +1,7 @@
 """An episode's verdict: each of its task's rewards, weighted and summed."""
 
 import json
+import logging
 import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from kuberl.v1.reward_pb2 import Verdict
 
 if TYPE_CHECKING:
     from kuberl.reward.classifier import Classifier
+
+log = logging.getLogger(__name__)
 
 # An error may be transient, as when a reward calls out over a network.
 ATTEMPTS = 2
@@ -49,6 +52,7 @@ class Scorer:
         }
         self._pool = Pool(rewards, workers)
         self._judges = Judges()
+        self._timed_out: set[str] = set()  # the rewards of which that has been logged
         self._classifiers: dict[str, Classifier] = {}  # tasks that name one model share it
         for place, task in () if builtins_only else self._tasks.values():
             for index, reward in enumerate(task.rewards):
@@ -84,14 +88,20 @@ class Scorer:
                 results.append(result := await self._grade(place, task, index, episode, sandbox))
             status = "error" if {"error", "lost"} & result.keys() else "timeout" if result.get("timeout") else "ok"
             metrics.GRADINGS(reward.score_name, status).inc()
+            if status == "timeout" and reward.score_name not in self._timed_out:
+                self._timed_out.add(reward.score_name)
+                log.warning(
+                    "reward %s passed its timeoutSeconds (%g) or its memory limit, and scores 0 each time it does",
+                    reward.score_name,
+                    self._seconds(reward),
+                )
         return combine(task.rewards, results)
 
     async def rejects_label(self, task_name: str, evaluation: bool, episode: Mapping[str, Any]) -> str | None:
         """The name of a built-in grader that would not accept this row's own label, if there is one."""
         place, task = self._tasks[task_name, evaluation]
         for index, reward in enumerate(task.rewards):
-            reply = graders.model_answer(reward.builtin or "", episode["answer"])
-            if reply is not None:
+            for reply in graders.model_answers(reward.builtin or "", episode["answer"]):
                 result = await self._grade(place, task, index, {**episode, "completion": reply})
                 if result.get("score") != 1:
                     return reward.builtin
@@ -141,7 +151,8 @@ def combine(rewards: list[Reward], results: list[dict[str, Any]]) -> Verdict:
             return Verdict(status=Verdict.ERROR, error=encodable(f"reward {name} {result['error']}"))
         if result.get("timeout"):
             verdict.status = Verdict.TIMEOUT
-            result = {"score": 0.0, "numbers": {}, "details": {}}
+            verdict.timeouts += 1
+            result = {"score": 0.0, "numbers": {}, "details": {"timeout": True}}
         if result["score"] is not None:
             applied = True
             verdict.scores[name] = result["score"]

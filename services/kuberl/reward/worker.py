@@ -1,8 +1,10 @@
 """A process that grades one episode at a time. It speaks JSON lines, and may be killed at any moment."""
 
+import ctypes
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +17,8 @@ from kuberl.errors import InputError
 from kuberl.executions import Sandbox
 from kuberl.reward import code, conventions, graders
 from kuberl.usercode import UserFunction
+
+_PR_SET_PDEATHSIG = 1
 
 
 def grade(function: UserFunction, request: Mapping[str, Any], on_wait: Callable[[bool], None]) -> dict[str, Any]:
@@ -44,6 +48,8 @@ def _load(place: str, reward: Mapping[str, Any]) -> UserFunction:
 
 
 def _exit_with(parent: int) -> None:
+    if sys.platform == "linux":  # the kernel can end it even while a regular expression holds the interpreter
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)

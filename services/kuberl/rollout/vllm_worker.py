@@ -1,11 +1,13 @@
 """The part that runs inside each vLLM worker: a weight-transfer back end that reads the replica's staging memory."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from kuberl.models.source import as_published, skeleton
 from kuberl.spec.model import Model
@@ -47,15 +49,33 @@ class StagedWeights(WeightTransferEngine):  # type: ignore[misc]
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: object) -> None:
-        loaded = self.model.load_weights(as_published(self._skeleton, self._layout.views(self._staging)))
-        if loaded is not None and (missing := sorted(self._wanted - loaded)):
-            raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {missing[0]}")
+        tensors = as_published(self._skeleton, self._layout.views(self._staging))
+        loaded = self.model.load_weights(
+            _by_expert(tensors) if self._skeleton.config.model_type == "gpt_oss" else tensors
+        )
+        missing = set() if loaded is None else self._wanted - loaded
+        # A loader that writes to a parameter directly reports success, but during an update that write is lost.
+        for path, layer in self.model.named_modules():
+            if (info := get_layerwise_info(layer)).can_load() and not info.load_numel:
+                missing |= self._wanted & {name for name, _ in layer.named_parameters(path, recurse=False)}
+        if missing:
+            raise RuntimeError(f"vLLM got no weights for {len(missing)} parameters, such as {min(missing)}")
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self) -> None:
         self._staging = torch.empty(0)
+
+
+def _by_expert(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM can update gpt-oss's experts only one at a time."""
+    for name, tensor in tensors:
+        layer, experts, part = name.partition(".mlp.experts.")
+        if experts:
+            yield from ((f"{layer}{experts}{index}.{part}", each) for index, each in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, StagedWeights)

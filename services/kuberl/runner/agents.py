@@ -12,6 +12,7 @@ from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.chat.template import Chat
 from kuberl.episodes import Ending, Message
+from kuberl.runner.router import SuspectError
 from kuberl.runner.sessions import Clock
 from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
 from kuberl.spec.tasks import Task
@@ -51,7 +52,7 @@ class AgentEpisode:
         self._replies = itertools.count(1)
         self.ending: Ending = "stop"
         self.refused = False  # whether it has met a limit
-        self.error: EpisodeError | None = None
+        self.error: EpisodeError | SuspectError | None = None
 
     async def complete(
         self, messages: list[Message], tools: Sequence[ToolSchema], stop: Sequence[str], *, parse: bool
@@ -68,9 +69,9 @@ class AgentEpisode:
                 conversation, continuation = await self._prompt(thread, messages, tools)
                 ending = await state.reply(conversation, continuation, stop, self._task.max_turns)
                 written = await self._written(conversation, stop, parse=parse and bool(tools)) if ending else {}
-        except EpisodeError as error:
+        except (EpisodeError, SuspectError) as error:
             self.error = error
-            raise
+            raise EpisodeError(str(error)) from None
         finally:
             self._calls.discard(task)
         if ending is None:
@@ -137,6 +138,7 @@ class AgentEpisode:
         """The reply as rewards and the journal see it, with its reasoning in the content."""
         if parse:
             parsed, calls = await read_calls(conversation, next(self._replies))
+            self._state.counted.update(tool_calls=len(calls), malformed_calls=sum(bool(call.problem) for call in calls))
             # A malformed call comes back as the text that it is.
             if calls and not any(call.problem for call in calls):
                 return parsed | {"content": parsed["content"].strip()}

@@ -64,6 +64,9 @@ class Generator:
                     return ending
             except PeerError as error:
                 log.debug("%s goes on from token %d: %s", seed, len(tokens.token_ids) - start, error)
+                # A stream that gave tokens makes progress, whatever became of its replica.
+                if error.cut_off and len(tokens.token_ids) - start == sampled:
+                    route.losses.note(error.role, error.replica)
                 errors += not error.lost
                 if errors == ATTEMPTS:
                     raise

@@ -23,9 +23,9 @@ from kuberl.runner.agents import AgentEpisode
 from kuberl.runner.endpoint import Endpoint
 from kuberl.runner.generation import ATTEMPTS, Decoding, Generator
 from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
-from kuberl.runner.router import Route, Router
+from kuberl.runner.router import Losses, Route, Router, SuspectError
 from kuberl.runner.sessions import Session
-from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, tokenising
+from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, ServerOutageError, tokenising
 from kuberl.runner.turns import run_turns
 from kuberl.spec.algorithm import OverlongBuffer
 from kuberl.spec.tasks import Task
@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 
 # Calls in flight to one replica that does not state its own capacity.
 CAPACITY = {"rollout": 256, "reward": 64, "sandbox": 4096}
-# Retries after a lost service are limited, since the episode may be what kills it.
-OUTAGE_RETRIES = 5
+# The pause before each retry after a lost service or server.
+OUTAGE_PAUSES = (0, 1, 5, 20, 60)
 # Retries after an error in users' code.
 ERROR_RETRIES = 1
 
@@ -89,7 +89,7 @@ class GroupRunner:
             if self._spec.algorithm.supervised and not source.evaluation:
                 samples = await tokenising(row.messages, lambda: demonstration(self._chat, row.messages, row.tools))
                 return Episode(request.group, number, samples, row.messages, "stop", None)
-            if (episode := await self._episode(source, request, number, route)).failed:
+            if (episode := await self._episode(source, request, number, route)).failed and not episode.killed:
                 log.warning("failed: %s", episode.error)
             return episode
 
@@ -104,19 +104,25 @@ class GroupRunner:
             seed = f"{group_seed}/{number}/again {outages}" if outages else f"{group_seed}/{number}"
             state = EpisodeState(self._generator, self._decoding(source), route, seed, self._counts)
             try:
-                ending, verdict = await self._attempt(state, source, request, group_seed)
-                episode = Episode(request.group, number, state.sequences(), state.messages, ending, None)
-                return self._shaped(_scored(episode, state, verdict, source.task, row), state, source)
+                ending, verdict = await self._attempt(state, source, request, group_seed, route.losses)
+                episode = _scored(_episode_of(state, request, number, ending), state, verdict, source.task, row)
+                return self._shaped(episode, state, source)
+            except SuspectError as role:
+                episode = _episode_of(state, request, number, "error")
+                return dataclasses.replace(episode, error=f"{row.where}: {role} replicas died", killed=str(role))
             except (PeerError, EpisodeError) as error:
-                if isinstance(error, PeerError) and (error.lost or error.code is grpc.StatusCode.NOT_FOUND):
+                if isinstance(error, PeerError) and error.lost and error.role == "environment":
+                    route.losses.note(error.role, error.replica)
+                if is_outage := _is_outage(error):
                     outages += 1
                 else:
                     errors += 1
-                if outages > OUTAGE_RETRIES or errors > ERROR_RETRIES:
-                    messages = state.messages or row.messages
-                    problem = f"{row.where}: {error}"
-                    return Episode(request.group, number, state.sequences(), messages, "error", None, error=problem)
+                if outages > len(OUTAGE_PAUSES) or errors > ERROR_RETRIES:
+                    episode = _episode_of(state, request, number, "error")
+                    return dataclasses.replace(episode, error=f"{row.where}: {error}")
                 log.info("starts over: %s", error)
+            with state.during("environment"):
+                await asyncio.sleep(OUTAGE_PAUSES[outages - 1] if is_outage else 0)
 
     def _decoding(self, source: LoadedTask) -> Decoding:
         sampling = self._spec.sampling
@@ -138,7 +144,7 @@ class GroupRunner:
         return with_overlong_penalty(episode, state.used, longest, buffer)
 
     async def _attempt(
-        self, state: EpisodeState, source: LoadedTask, request: GroupRequest, seed: str
+        self, state: EpisodeState, source: LoadedTask, request: GroupRequest, seed: str, losses: Losses
     ) -> tuple[Ending, Verdict]:
         task = source.task
         row = request.row
@@ -148,7 +154,7 @@ class GroupRunner:
             # It lasts through the scoring, so that a reward can look at what the tools left there.
             if sandbox and (task.runs_code or task.has_user_code):
                 with state.during("environment"):
-                    link = await held.enter_async_context(self.routers["sandbox"].lease(Route()))
+                    link = await held.enter_async_context(self.routers["sandbox"].lease(Route(losses=losses)))
                     place = await held.enter_async_context(sandbox_folder(link, sandbox.limits))
             if not task.interacts:
                 ending = await run_turns(state, self._chat, source, row, None)
@@ -157,12 +163,13 @@ class GroupRunner:
                 number = xxhash.xxh32_intdigest(seed.encode()) >> 1
                 opening = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
                 with state.during("environment"):
-                    async with Session.open(self.routers["environment"], opening, task.timeout_seconds) as session:
+                    router = self.routers["environment"]
+                    async with Session.open(router, Route(losses=losses), opening, task.timeout_seconds) as session:
                         ending = await self._interact(state, source, row, session)
             if not state.messages:
                 raise EpisodeError(f"it ended ({ending}) before the model had replied once")
             with state.during("reward"):
-                return ending, await self._score(state, source, request, ending, place)
+                return ending, await self._score(state, source, request, ending, place, losses)
 
     async def _interact(self, state: EpisodeState, source: LoadedTask, row: Row, session: Session) -> Ending:
         try:
@@ -188,19 +195,25 @@ class GroupRunner:
         return episode.ending
 
     async def _score(
-        self, state: EpisodeState, source: LoadedTask, asked: GroupRequest, ending: Ending, place: SandboxPlace | None
+        self,
+        state: EpisodeState,
+        source: LoadedTask,
+        asked: GroupRequest,
+        ending: Ending,
+        place: SandboxPlace | None,
+        losses: Losses,
     ) -> Verdict:
         task = source.task
         if not task.rewards:
             return Verdict(
                 status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
             )
-        token_ids = state.last_reply if any(reward.python for reward in task.rewards) else []  # only they use ids
+        token_ids = state.response_ids() if any(reward.python for reward in task.rewards) else []  # only they use ids
         completion = self._chat.text(state.last_reply, state.in_reasoning)
         facts = asked.row.for_rewards(
             task, completion, token_ids, ending, state.messages, state.given, state.in_reasoning
         )
-        facts |= {"steps_done": asked.min_version, "steps": asked.last_step}
+        facts |= {"steps_done": asked.min_version, "steps": asked.last_step, "beside_calls": state.beside_calls}
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )
@@ -209,18 +222,33 @@ class GroupRunner:
         errors = 0
         while True:
             try:
-                async with self.routers["reward"].lease(Route()) as link:
+                async with self.routers["reward"].lease(Route(losses=losses)) as link:
                     verdict: Verdict = await RewardStub(link.channel).Score(
                         request, metadata=link.metadata, timeout=seconds
                     )
                 break
             except PeerError as error:
+                if error.cut_off:
+                    losses.note(error.role, error.replica)
                 errors += not error.lost
                 if errors == ATTEMPTS:
                     return Verdict(status=Verdict.ERROR, error=f"the reward service failed: {error}")
         if verdict.status == Verdict.SANDBOX_LOST:
             raise PeerError(grpc.StatusCode.UNAVAILABLE, verdict.error)
+        state.counted["reward_timeouts"] += verdict.timeouts
         return verdict
+
+
+def _is_outage(error: PeerError | EpisodeError) -> bool:
+    if isinstance(error, PeerError):
+        return error.lost or error.code is grpc.StatusCode.NOT_FOUND  # the lease has ended
+    return isinstance(error, ServerOutageError)
+
+
+def _episode_of(state: EpisodeState, request: GroupRequest, number: int, ending: Ending) -> Episode:
+    messages = state.messages or request.row.messages
+    counts = {"turns": state.turns, **+state.counted}
+    return Episode(request.group, number, state.sequences(), messages, ending, None, counts=counts)
 
 
 def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:

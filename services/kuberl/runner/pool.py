@@ -1,7 +1,6 @@
 """Running groups in worker processes. A worker that dies or freezes is replaced, and its open episodes run again."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import logging
@@ -16,8 +15,8 @@ from kuberl.errors import JobError
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import Changes
 from kuberl.runner import worker
-from kuberl.runner.groups import OUTAGE_RETRIES
 from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
+from kuberl.runner.router import SUSPECT_LOSSES
 from kuberl.samples import SampleBuilder
 from kuberl.spec.model import Model
 from kuberl.telemetry import logs
@@ -28,8 +27,7 @@ log = logging.getLogger(__name__)
 # How long a worker may send no report. Its first may have to wait for a tokenizer's download.
 FROZEN_SECONDS = restarts.FROZEN_SECONDS
 START_SECONDS = 300
-# Groups that have lost this many workers run one at a time.
-_LOSSES_TOGETHER = 3
+START_RETRIES = 5
 
 
 @dataclass
@@ -60,7 +58,6 @@ class WorkerPool:
         self._keepers: list[asyncio.Task[None]] = []
         self._error: Exception | None = None
         self._changes = Changes()
-        self._alone = asyncio.Lock()
 
     async def start(self) -> None:
         if self._count:
@@ -85,13 +82,11 @@ class WorkerPool:
 
     async def run(self, request: GroupRequest) -> list[Episode]:
         group = _OpenGroup(len(request.numbers))
-        for losses in range(1 + OUTAGE_RETRIES):
-            # A group that keeps killing its worker would take the same neighbours with it each time.
-            async with self._alone if losses >= _LOSSES_TOGETHER else contextlib.nullcontext():
-                await self._changes.until(lambda: self._error or len(self._workers) == self._count, None)
-                if not self._error:
-                    missing = [number for number in request.numbers if number not in group.episodes]
-                    await self._send(dataclasses.replace(request, numbers=missing), group)
+        for _ in range(SUSPECT_LOSSES):
+            await self._changes.until(lambda: self._error or len(self._workers) == self._count, None)
+            if not self._error:
+                missing = [number for number in request.numbers if number not in group.episodes]
+                await self._send(dataclasses.replace(request, numbers=missing), group)
             if self._error:
                 raise self._error
             if len(group.episodes) == group.size:
@@ -115,7 +110,7 @@ class WorkerPool:
     async def _keep_running(self, index: int) -> None:
         try:
             failed_starts = 0
-            while failed_starts <= OUTAGE_RETRIES:
+            while failed_starts <= START_RETRIES:
                 failed_starts = 0 if await self._run_process(index) else failed_starts + 1
             raise JobError(f"episode worker {index} was lost {failed_starts} times as it started; it may lack memory")
         except Exception as error:
@@ -164,5 +159,6 @@ class WorkerPool:
 
 
 def _abandoned(request: GroupRequest, number: int) -> Episode:
-    error = f"{request.row.where}: {1 + OUTAGE_RETRIES} workers died while they ran it, perhaps for want of memory"
-    return Episode(request.group, number, [SampleBuilder().build()], request.row.messages, "error", None, error=error)
+    row = request.row
+    episode = Episode(request.group, number, [SampleBuilder().build()], row.messages, "error", None)
+    return dataclasses.replace(episode, error=f"{row.where}: episode workers died", killed="episode worker")

@@ -1,14 +1,36 @@
 """Choosing a replica for each request: the one that served its group before, or else the least loaded."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.v1.coordinator_pb2 import Member
+
+# A group during which this many processes of one role die may be what kills them.
+SUSPECT_LOSSES = 2
+
+
+class SuspectError(Exception):
+    """The group must stop, and be tried alone. The message is the role."""
+
+
+class Losses:
+    """The replicas that died during one group's calls."""
+
+    def __init__(self) -> None:
+        self._replicas: defaultdict[str, set[str]] = defaultdict(set)
+
+    def note(self, role: str, replica: str) -> None:
+        self._replicas[role].add(replica)
+
+    def check(self) -> None:
+        for role, replicas in self._replicas.items():
+            if len(replicas) >= SUSPECT_LOSSES:
+                raise SuspectError(role)
 
 
 @dataclass
@@ -17,6 +39,7 @@ class Route:
 
     min_version: int | None = None
     last_replica: str | None = None
+    losses: Losses = field(default_factory=Losses)
 
 
 @dataclass(eq=False)
@@ -77,20 +100,23 @@ class Router:
 
     @asynccontextmanager
     async def lease(self, route: Route) -> AsyncIterator[Link]:
-        """A replica for one call, whose failure comes out as PeerError."""
+        """A replica for one call, whose failure comes out as PeerError. Raises SuspectError."""
+        route.losses.check()
         granted: asyncio.Future[_Replica] = asyncio.get_running_loop().create_future()
         self._waiting.append((route, granted))
         self._dispatch()
         try:
             replica = await granted
+            route.losses.check()
             with calling():
                 yield replica.link
         except PeerError as error:
             # An episode holds its sandbox around its other leases, and the innermost is the one that failed.
-            if not error.blamed:
+            if not error.replica:
                 replica.healthy = False
                 route.last_replica = None
-                error.blamed = True
+                error.replica = replica.member.id
+                error.role = self._role
             raise
         finally:
             if granted.done() and not granted.cancelled():

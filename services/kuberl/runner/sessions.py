@@ -12,7 +12,7 @@ from kuberl.errors import SupersededError
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.leases import holding
 from kuberl.runner.router import Route, Router
-from kuberl.runner.state import EpisodeError
+from kuberl.runner.state import EpisodeError, ServerOutageError
 from kuberl.v1 import environment_pb2 as pb
 from kuberl.v1.environment_pb2_grpc import EnvironmentStub
 from kuberl.v1.lease_pb2 import Lease
@@ -73,8 +73,10 @@ class Session:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, router: Router, request: pb.OpenSession, seconds: float) -> AsyncIterator["Session"]:
-        async with router.lease(Route()) as link, holding(link, EnvironmentStub(link.channel).Renew) as lease:
+    async def open(
+        cls, router: Router, route: Route, request: pb.OpenSession, seconds: float
+    ) -> AsyncIterator["Session"]:
+        async with router.lease(route) as link, holding(link, EnvironmentStub(link.channel).Renew) as lease:
             session = cls(link, lease.id, seconds)
             request.lease.CopyFrom(lease)
             try:
@@ -112,5 +114,5 @@ class Session:
         with calling():
             outcome: pb.Outcome = await method(request, metadata=self._link.metadata)
         if outcome.error:
-            raise EpisodeError(outcome.error)
+            raise (ServerOutageError if outcome.outage else EpisodeError)(outcome.error)
         return outcome

@@ -41,6 +41,10 @@ class EpisodeError(Exception):
     """Something failed that the model did not cause, so the episode must not be scored."""
 
 
+class ServerOutageError(EpisodeError):
+    """A server outside the job is away, so the episode is tried again later."""
+
+
 async def read_calls(conversation: Conversation, number: int, most: int | None = None) -> tuple[Message, list[Call]]:
     """The episode's reply of this number as a message with `tool_calls`, and those calls."""
     try:
@@ -94,6 +98,8 @@ class EpisodeState:
         self.in_reasoning = False  # whether that began inside reasoning
         self.reward: float | None = None  # from its environment or agent
         self.scores: dict[str, float] = {}
+        self.counted = Counter[str]()  # see episodes.COUNTED
+        self.beside_calls: dict[int, str] = {}  # by a reply's place in `messages`: its text without its calls
 
     def during(self, phase: str) -> contextlib.AbstractContextManager[None]:
         return self._counts.during(self._phases, phase)
@@ -150,6 +156,11 @@ class EpisodeState:
         if outcome.HasField("reward"):
             self.reward = self.scores[name] = (self.reward or 0.0) + outcome.reward
         self.scores |= {f"{name}/{key}": value for key, value in outcome.metrics.items()}
+
+    def response_ids(self) -> list[int]:
+        """All tokens from the first reply on."""
+        built = (each for each in self.sequences() if each.trained_tokens)
+        return [token for each in built for token in each.token_ids[each.loss_mask.argmax() :].tolist()]
 
     def sequences(self) -> list[Sample]:
         """At least one, so that even an episode that failed at once has a row in the journal."""

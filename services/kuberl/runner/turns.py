@@ -8,7 +8,7 @@ from kuberl.chat.conversation import Conversation
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.rows import Row
 from kuberl.data.tasks import LoadedTask
-from kuberl.episodes import Ending, Message
+from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS, Ending
 from kuberl.runner.sessions import Session
 from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
 from kuberl.text import excerpt
@@ -34,6 +34,9 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
             parsed, calls = await read_calls(conversation, state.turns, MAX_CALLS) if task.tools else ({}, [])
             made = {"tool_calls": parsed["tool_calls"]} if calls else {}
             state.messages += [*observations, {"role": "assistant", "content": conversation.reply, **made}]
+            if calls:
+                state.beside_calls[len(state.messages) - 1] = parsed["content"].strip()
+                state.counted["tool_calls"] += len(calls)
             if session is None or not (calls or task.environment):
                 return ending
             if not calls:
@@ -46,9 +49,7 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
                 return "max_turns"
             if calls:
                 async with session.clock.running():
-                    results = await asyncio.gather(
-                        *(_result(call, chat, source, session, state.messages) for call in calls)
-                    )
+                    results = await asyncio.gather(*(_result(call, chat, source, session, state) for call in calls))
                 observations = [
                     {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
                     for call, result in zip(calls, results, strict=True)
@@ -60,10 +61,12 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
     return "length"
 
 
-async def _result(call: Call, chat: Chat, source: LoadedTask, session: Session, messages: list[Message]) -> str:
-    if call.problem:
-        return f"Error: {call.problem}"
-    if call.name not in source.output_limits:
-        return f"Error: there is no tool {excerpt(call.name)}. The tools are: {', '.join(source.output_limits)}."
-    result = await session.call_tool(call, messages)
+async def _result(call: Call, chat: Chat, source: LoadedTask, session: Session, state: EpisodeState) -> str:
+    if call.problem or call.name not in source.output_limits:
+        state.counted["malformed_calls"] += 1
+        unknown = f"there is no tool {excerpt(call.name)}. The tools are: {', '.join(source.output_limits)}."
+        return f"{TOOL_ERROR} {call.problem or unknown}"
+    result = await session.call_tool(call, state.messages)
+    if result.startswith(TOOL_ERROR):
+        state.counted["malformed_calls" if result.startswith(WRONG_ARGUMENTS) else "tool_errors"] += 1
     return await tokenising(result, lambda: chat.shortened(result, source.output_limits[call.name]))

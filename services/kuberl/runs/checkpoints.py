@@ -6,8 +6,11 @@ inside the step's, and the index, which is created last and only once, says whic
 
 import json
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import xxhash
 
 from kuberl.errors import InputError, SupersededError
 from kuberl.runs import files
@@ -24,6 +27,7 @@ class Saved:
     path: Path
     updates: int  # the optimiser's own count, which leaves out skipped steps
     dtype: str  # the precision in which these weights were served
+    checksums: Mapping[str, str] = field(default_factory=dict)  # by file; the first release kept none
 
 
 def for_torch(path: Path) -> Path | str:
@@ -36,9 +40,31 @@ def staging(run: RunFolder, step: int, incarnation: int) -> Path:
     return run.checkpoints / f".step-{step:06d}.{incarnation}"
 
 
-def commit(run: RunFolder, staged: Path, step: int, updates: int, dtype: str) -> None:
+def checksums(paths: Iterable[Path]) -> dict[str, str]:
+    found = {}
+    for path in paths:
+        digest = xxhash.xxh3_64()
+        with path.open("rb") as file:
+            while block := file.read(16 << 20):
+                digest.update(block)
+        found[path.name] = digest.hexdigest()
+    return found
+
+
+def damage(saved: Saved, share: slice = slice(None)) -> str | None:
+    """What is wrong with its content, or with this share of its files. It reads them whole."""
+    found = checksums(saved.path / name for name in sorted(saved.checksums)[share])
+    return next((f"{name} fails its checksum" for name in found if found[name] != saved.checksums[name]), None)
+
+
+def verify(saved: Saved) -> None:
+    if problem := damage(saved):
+        raise InputError(f"{saved.path}: damaged: {problem}; choose an earlier step, or run the job to replay this one")
+
+
+def commit(run: RunFolder, staged: Path, step: int, updates: int, dtype: str, sums: Mapping[str, str]) -> None:
     sizes = {path.name: path.stat().st_size for path in staged.iterdir()}
-    index = {"step": step, "updates": updates, "dtype": dtype, "files": sizes}
+    index = {"step": step, "updates": updates, "dtype": dtype, "files": sizes, "checksums": dict(sums)}
     if files.is_remote(run.path):
         try:
             files.create(_folder(run, step) / _INDEX, json.dumps(index | {"folder": staged.name}).encode())
@@ -54,6 +80,11 @@ def commit(run: RunFolder, staged: Path, step: int, updates: int, dtype: str) ->
 def whole(run: RunFolder) -> list[Saved]:
     """Oldest first."""
     return [saved for path in sorted(run.checkpoints.glob("step-*")) if isinstance(saved := _inspect(path), Saved)]
+
+
+def newest_step(run: RunFolder) -> int:
+    newest_first = map(_inspect, sorted(run.checkpoints.glob("step-*"), reverse=True))
+    return next((saved.step for saved in newest_first if isinstance(saved, Saved)), 0)
 
 
 def choose(run: RunFolder, step: int | None) -> Saved:
@@ -72,7 +103,7 @@ def copy(saved: Saved, run: RunFolder) -> None:
     for path in saved.path.iterdir():
         if path.name != _INDEX:
             files.copy(path, staged / path.name)
-    commit(run, staged, saved.step, saved.updates, saved.dtype)
+    commit(run, staged, saved.step, saved.updates, saved.dtype, saved.checksums)
 
 
 def tidy(run: RunFolder) -> None:
@@ -81,15 +112,24 @@ def tidy(run: RunFolder) -> None:
         log.warning("removing %s: it was never finished", path)
         files.remove_tree(path)
     for path in sorted(run.checkpoints.glob("step-*")):
-        if not isinstance(damage := _inspect(path), str):
-            continue
-        if files.is_remote(path):
-            log.warning("removing %s: %s", path, damage)
-            files.remove_tree(path)
-        else:
-            log.warning("setting %s aside: %s", path, damage)
-            files.remove_tree(aside := path.with_name(f"damaged-{path.name}"))
-            path.rename(aside)
+        if isinstance(problem := _inspect(path), str):
+            _discard(run, path, problem)
+
+
+def discard(run: RunFolder, saved: Saved, problem: str) -> None:
+    _discard(run, _folder(run, saved.step), problem)
+
+
+def _discard(run: RunFolder, path: Path, problem: str) -> None:
+    if not files.is_remote(path) or (path / _INDEX).exists():  # in a store, one with no index was never finished
+        run.add_notice(f"checkpoint {path.name} is damaged, and is not used: {problem}")
+    if files.is_remote(path):
+        log.warning("removing %s: %s", path, problem)
+        files.remove_tree(path)
+    else:
+        log.warning("setting %s aside: %s", path, problem)
+        files.remove_tree(aside := path.with_name(f"damaged-{path.name}"))
+        path.rename(aside)
 
 
 def prune(run: RunFolder, keep: int) -> None:
@@ -109,6 +149,6 @@ def _inspect(path: Path) -> Saved | str:
         for name, size in index["files"].items():
             if (found := (folder / name).stat().st_size) != size:
                 return f"{name} has {found} of its {size} bytes"
-        return Saved(index["step"], folder, index["updates"], index["dtype"])
+        return Saved(index["step"], folder, index["updates"], index["dtype"], index.get("checksums", {}))
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError) as error:
         return str(error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import shutil
 import tempfile
 import warnings
@@ -34,7 +35,9 @@ def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
     built = skeleton(model)
     freeze_towers(built)
     multimodal = is_multimodal(built.config)
-    stored = StoredWeights(model, built) if not saved or needs_first_weights(model, built) else None
+    # The first release saved no buffers.
+    whole = saved and not needs_first_weights(model, built) and stored_buffers(built).keys() <= _names_in(saved)
+    stored = None if whole else StoredWeights(model, built)
     parts = list(_parts(built))
     with _replacing(target) as (folder, hand_over):
         index: dict[str, str] = {}
@@ -93,13 +96,19 @@ def _weights(
         adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
         adapters = _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
     elif saved:
-        kept = [name for name in names if every[name].requires_grad or name in buffers]
+        held = buffers.keys() & _names_in(saved)
+        kept = [name for name in names if every[name].requires_grad or name in held]
         found = _read(saved, {name: torch.empty(every[name].shape, dtype=dtypes[name]) for name in kept})
     scale = model.lora.scale if model.lora else 0
     for name in (name for name in names if name not in found):
         assert stored
         found[name] = lora.merged(built, name, stored.read(name), adapters.get, scale).to(dtypes[name])
     return found
+
+
+def _names_in(saved: Saved) -> set[str]:
+    metadata = pickle.loads(files.read(saved.path / ".metadata"))
+    return {name.removeprefix("model.") for name in metadata.state_dict_metadata}
 
 
 def _read(saved: Saved, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 from kuberl import __version__
 from kuberl.errors import InputError, SupersededError
-from kuberl.runs import files
+from kuberl.runs import files, lines
 from kuberl.spec import continuation, manifest
 from kuberl.spec.job import RLJob
 
@@ -39,6 +40,9 @@ class RunFolder:
         self.neighbours = neighbours or path.parent
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "evaluations.jsonl"
+        self.notices = path / "notices.jsonl"
+        self.failures = path / "failures.parquet"
+        self.code = path / "code"
         self.journal = path / "journal"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
@@ -85,11 +89,26 @@ class RunFolder:
         self.state()
         return manifest.read(self._job)
 
-    def has_completed(self, job: RLJob) -> bool:
+    def has_completed(self, job: RLJob, manifest_folder: Path) -> bool:
+        """Whether the run is complete, and `job` asks for neither more steps nor only another evaluation."""
         if not (self.exists() and self.state().state == "complete" and self.model.is_dir()):
             return False
-        recorded = self.job()
-        return recorded.metadata == job.metadata and continuation.same_work(recorded.spec, job.spec)
+        last = max([self.last_step(), *(line["step"] for line in lines.read(self.metrics))])
+        changes = self.changes(job, manifest_folder)
+        if not all(each.is_allowed for each in changes) or continuation.adds_steps(self.job().spec, job.spec, last):
+            return False
+        return bool(changes) or not self.changes(job, manifest_folder, ("evaluation",))
+
+    def changes(
+        self, job: RLJob, manifest_folder: Path, sections: tuple[str, ...] = continuation.FIXED_SECTIONS
+    ) -> list[continuation.Change]:
+        moved = (self.state().manifest_folder, str(manifest_folder))
+        return continuation.changes(self.job().spec, job.spec, moved, sections)
+
+    def add_notice(self, text: str) -> None:
+        """Records something that a reader of the run's curves should know."""
+        notice = {"step": self.last_step(), "time": time.time(), "text": text}
+        files.replace(self.notices, lines.encode([*lines.read(self.notices), notice]))
 
     def has_base(self) -> bool:
         return (self.base / "config.json").exists()
@@ -106,17 +125,14 @@ class RunFolder:
             if self.path.is_file() or any(path.name not in (".lock", "lost+found") for path in self.path.glob("*")):
                 raise InputError(f"{self.path}: holds something other than a run; choose another folder")
             return
-        state = self.state()
-        last = self.last_step()
-        if not last:
+        self.state()
+        if not (last := self.last_step()):
             return
-        moved = (state.manifest_folder, str(manifest_folder))
-        if changes := continuation.forbidden_changes(self.job().spec, job.spec, moved):
-            raise InputError(
-                "\n  ".join(
-                    [f"{self.path} holds a run with other settings; undo these changes, or start a new run:", *changes]
-                )
+        if forbidden := [str(each) for each in self.changes(job, manifest_folder) if not each.is_allowed]:
+            advice = (
+                "undo these changes, or start a new run. It can go on from this one, by model.from with restore: all"
             )
+            raise InputError("\n  ".join([f"{self.path} holds a run with other settings; {advice}", *forbidden]))
         if (steps := job.spec.training.steps) and steps < last:
             raise InputError(f"spec.training.steps: {steps}, but {self.path} has already reached step {last}")
 
@@ -129,15 +145,19 @@ class RunFolder:
                     raise InputError(
                         f"task {task}: its rows have changed since {self.path} began; restore them, or start a new run"
                     )
+            if changes := self.changes(job, manifest_folder):
+                self.add_notice(f"settings changed: {'; '.join(map(str, changes))}")
         elif self._job.exists() and self.job() != job:
             self.evaluations.unlink(missing_ok=True)
             self.tokenizer.unlink(missing_ok=True)
+            self.notices.unlink(missing_ok=True)
             files.remove_tree(self.base)
         try:
             self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
         except PermissionError as error:
             raise InputError(f"{self.path}: user {os.getuid()} cannot write the run here: {error.strerror}") from None
         files.replace(self._job, manifest.dump(job).encode())
+        self.failures.unlink(missing_ok=True)
 
     def claim(self, role: str) -> int:
         """An incarnation number higher than any that this role has had."""

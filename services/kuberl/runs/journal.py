@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,14 @@ _EPISODE_SCHEMA = pa.schema(
         "error": pa.string(),
         "advantage": pa.float64(),
         "messages": pa.large_string(),
+        "counts": pa.map_(pa.string(), pa.int64()),
     }
 )
 _SETTINGS = b"kuberl.settings"
 # The groups of steps that were pruned. Parquet readers pass over names that begin with an underscore.
 _PRUNED = "_pruned.parquet"
 _LIMITS = "_micro-batches.json"
+_SCHEDULE = "_schedule.json"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,23 @@ class Batch:
 
 def write(run: RunFolder, batch: Batch) -> None:
     """Raises FileExistsError if the step is taken: history cannot fork."""
+    files.create(_path(run, batch.step), _encode(_table_of(batch)))
+
+
+def write_failures(run: RunFolder, step: int, episodes: Sequence[Episode]) -> None:
+    """The episodes that ended the job before `step`. They settle nothing, so they are kept beside the journal."""
+    files.replace(run.failures, _encode(_table_of(Batch(step, episodes, {"step": step}))))
+
+
+def read_failures(run: RunFolder) -> Batch | None:
+    try:
+        found = _batch_of(_table(run.failures), 0)
+    except FileNotFoundError:
+        return None
+    return Batch(found.settings["step"], found.episodes, {})
+
+
+def _table_of(batch: Batch) -> pa.Table:
     rows = [
         {
             "episode_id": episode.id,
@@ -64,6 +83,7 @@ def write(run: RunFolder, batch: Batch) -> None:
             "error": episode.error,
             "advantage": episode.advantage,
             "messages": json.dumps(episode.messages, ensure_ascii=False),
+            "counts": list(episode.counts.items()),
         }
         for episode in batch.episodes
         for _ in episode.sequences
@@ -78,7 +98,7 @@ def write(run: RunFolder, batch: Batch) -> None:
         table = table.append_column(name, _to_arrow([row.get(name) for row in cells], empty))
     if any(sample.media for sample in samples):
         table = table.append_column("media", pa.array([sample.media for sample in samples], pa.list_(pa.string())))
-    files.create(_path(run, batch.step), _encode(table))
+    return table
 
 
 def _to_arrow(cells: Sequence[NDArray[Any] | None], empty: NDArray[Any]) -> pa.Array:
@@ -99,7 +119,10 @@ def _to_numpy(values: pa.Array) -> NDArray[Any]:
 
 
 def read(run: RunFolder, step: int) -> Batch:
-    table = _table(_path(run, step))
+    return _batch_of(_table(_path(run, step)), step)
+
+
+def _batch_of(table: pa.Table, step: int) -> Batch:
     names = [name for name in table.column_names if name not in (*_EPISODE_SCHEMA.names, "media")]
     rows = table.drop_columns(names).to_pylist()
     for row, *cells in zip(rows, *(table[name] for name in names), strict=True):
@@ -122,6 +145,7 @@ def read(run: RunFolder, step: int) -> Batch:
                 error=row["error"],
                 advantage=row["advantage"],
                 filtered=row["outcome"] == "filtered",
+                counts=dict(row.get("counts") or ()),
             )
         )
     return Batch(step, episodes, json.loads(table.schema.metadata[_SETTINGS]))
@@ -141,9 +165,35 @@ def limit_micro_batches(run: RunFolder, limits: dict[int, int]) -> None:
     files.replace(run.journal / _LIMITS, json.dumps(limits).encode())
 
 
+def schedule_steps(run: RunFolder, groups: int, groups_per_step: int, steps: int) -> int:
+    """The length of the learning-rate schedule as it was first planned for this much data, or else `steps`.
+
+    Dropped groups shorten a run that goes by epochs, so planning again after a restart would give another length.
+    """
+    plan = {"groups": groups, "groups_per_step": groups_per_step}
+    recorded = json.loads(files.read_from(run.journal / _SCHEDULE, 0) or "{}")
+    if plan.items() <= recorded.items():
+        return int(recorded["steps"])
+    files.replace(run.journal / _SCHEDULE, json.dumps(plan | {"steps": steps}).encode())
+    return steps
+
+
+def check_whole(run: RunFolder, reached: Mapping[str, int]) -> None:
+    """Raises if a step's file is missing. `reached` has the last step of each other record of the run."""
+    steps = run.journalled_steps()
+    first = steps[0] if steps and (run.journal / _PRUNED).exists() else 1
+    for witness, last in ({"the journal": max(steps, default=0)} | dict(reached)).items():
+        if missing := sorted(set(range(first, last + 1)) - set(steps)):
+            raise InputError(
+                f"{_path(run, missing[0])}: is missing, though {witness} has step {last}; restore it, or start a "
+                "new run from a checkpoint of this one with model.from"
+            )
+
+
 def copy(source: RunFolder, target: RunFolder, through: int) -> None:
-    if (source.journal / _PRUNED).exists():
-        files.copy(source.journal / _PRUNED, target.journal / _PRUNED)
+    for name in (_PRUNED, _SCHEDULE):
+        if (source.journal / name).exists():
+            files.copy(source.journal / name, target.journal / name)
     if limits := {step: most for step, most in micro_batch_limits(source).items() if step <= through}:
         limit_micro_batches(target, limits)
     for step in (step for step in source.journalled_steps() if step <= through):

@@ -45,6 +45,7 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
     if not spec.model.origin or run.has_base():
         return
     source, saved = _find(spec, run)
+    checkpoints.verify(saved)
     log.info("taking step %d of %s", saved.step, source.path)
     if branches := history and spec.model.origin.restore == "all":
         checkpoints.copy(saved, run)

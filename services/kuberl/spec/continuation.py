@@ -1,45 +1,65 @@
 """Which changes to its manifest a run can be continued with."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kuberl.spec.job import JobSpec
 from kuberl.text import excerpt
 
 # What shapes the episodes and the gradient. All other sections may change freely.
 FIXED_SECTIONS = ("model", "tasks", "algorithm", "sampling", "training")
-FREE_IN_TRAINING = ("steps", "epochs", "learningRate", "maxTokensPerMicroBatch", "gradientCheckpointing")
-PLANNED = {"training": {"max_tokens_per_micro_batch", "gradient_checkpointing"}, "trainer": {"offload"}}
+# The settings in those sections that may change all the same. The planned ones do not change the result.
+_PLANNED = ("maxTokensPerMicroBatch", "gradientCheckpointing")
+FREE_IN_TRAINING = ("steps", "epochs", "learningRate", "maxFailedFraction", *_PLANNED)
+_FREE = re.compile(
+    rf"training\.({'|'.join(FREE_IN_TRAINING)})"
+    r"|tasks\.\d+\.(rewards\.\d+\.)?timeoutSeconds"
+    r"|tasks\.\d+\.(rewards\.\d+\.judge\.(apiKeyEnv|concurrency)|tools\.\d+\.headersEnv\..*)"
+)
 
 
-def same_work(before: JobSpec, after: JobSpec) -> bool:
-    """Whether they differ at most in the planned settings, which older runs recorded even where nobody set them."""
-    return before.model_dump(exclude=PLANNED) == after.model_dump(exclude=PLANNED)
+class Change(NamedTuple):
+    path: str
+    was: Any
+    now: Any
+
+    @property
+    def is_allowed(self) -> bool:
+        return bool(_FREE.fullmatch(self.path))
+
+    def __str__(self) -> str:
+        return f"spec.{self.path}: {excerpt(self.was, 200)} -> {excerpt(self.now, 200)}"
 
 
-def forbidden_changes(before: JobSpec, after: JobSpec, moved: tuple[str, str]) -> list[str]:
+def changes(
+    before: JobSpec, after: JobSpec, moved: tuple[str, str], sections: tuple[str, ...] = FIXED_SECTIONS
+) -> list[Change]:
     """`moved` is the manifest's folder then and now: a path that moved along with it has not changed."""
-    old, new = dict(_fixed(before)), dict(_fixed(after))
-    changes = []
-    for path in old | new:
-        was, now = old.get(path), new.get(path)
-        if was != now and _relative(was, moved[0]) != _relative(now, moved[1]):
-            changes.append(f"spec.{path}: {excerpt(was, 200)} -> {excerpt(now, 200)}")
-    return changes
+    old, new = (dict(_leaves("", {name: spec.model_dump()[name] for name in sections})) for spec in (before, after))
+    found = (
+        Change(path, old.get(path), new.get(path))
+        for path in old | new
+        if path.removeprefix("training.") not in _PLANNED
+    )
+    return [
+        each
+        for each in found
+        if each.was != each.now and _relative(each.was, moved[0]) != _relative(each.now, moved[1])
+    ]
 
 
-def _fixed(spec: JobSpec) -> Iterator[tuple[str, Any]]:
-    settings = spec.model_dump()
-    for key in FREE_IN_TRAINING:
-        del settings["training"][key]
-    for section in FIXED_SECTIONS:
-        yield from _leaves(section, settings[section])
+def adds_steps(before: JobSpec, after: JobSpec, last: int) -> bool:
+    """Whether a run that was complete at step `last` has more to train."""
+    old, new = before.training, after.training
+    more_data = new.epochs is None or last == old.steps or new.epochs > (old.epochs or 0)
+    return more_data and (new.steps is None or new.steps > last)
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{path}.{key}", child)
+            yield from _leaves(f"{path}.{key}" if path else str(key), child)
     else:
         yield path, value
 

@@ -44,11 +44,13 @@ for _tag, _pattern in _SCALARS.items():
 def parse(source: str) -> tuple[Any, dict[Location, int]]:
     """One YAML document, and the line of each key and item in it. Raises yaml.YAMLError."""
     loader = _Loader(source)
-    depth = 0
+    depth = values = 0
     for event in yaml.parse(source, _Loader):  # first, since composing recurses
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > limits.NESTING:
             raise _too_deep(event.start_mark)
+        if (values := values + isinstance(event, yaml.NodeEvent)) > limits.MANIFEST_VALUES:
+            raise _too_many(event.start_mark)
     nodes = [node for node in yaml.compose_all(source, _Loader) if not node.tag.endswith(":null")]
     if len(nodes) > 1:
         raise yaml.MarkedYAMLError(
@@ -99,6 +101,11 @@ def dump(value: Any) -> str:
 
 def _too_deep(mark: Any) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=f"too deeply nested: the limit is {limits.NESTING} levels", problem_mark=mark)
+
+
+def _too_many(mark: Any) -> yaml.YAMLError:
+    problem = f"over the limit of {limits.MANIFEST_VALUES:,} keys and values; put long lists in other files"
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def _index(node: yaml.Node, location: Location, lines: dict[Location, int], room: int) -> int:

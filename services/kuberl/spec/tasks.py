@@ -92,11 +92,15 @@ class Judge(Section):
     """The reward role's environment variable that holds the key."""
     concurrency: int = Field(16, ge=1)
     """Requests in flight from each reward replica."""
+    range: list[float] | None = Field(None, min_length=2, max_length=2)
+    """`[lowest, highest]`. A score outside it is no score, and `8/10` or `80%` is put on this scale."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
         if "{completion}" not in self.prompt and "{conversation}" not in self.prompt:
             raise FieldError(("prompt",), "the judge would not see the reply; add {completion} or {conversation}")
+        if self.range and not self.range[0] < self.range[1]:
+            raise FieldError(("range",), "write the lowest score, and then a higher one")
         return self
 
 
@@ -188,12 +192,20 @@ class Tool(Section):
     """Arguments that are fixed, and that the model does not see."""
     max_output_tokens: int = Field(1024, ge=16)
     """Longer output loses its middle, with a notice."""
+    headers_env: dict[str, Text] = Field(default_factory=dict)
+    """For an `mcp` URL: each HTTP header, and the environment role's variable that holds its whole value."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
         if self.builtin:
             self.refuse("args", f"with builtin {self.builtin}")
+        if not self.is_remote:
+            self.refuse("headers_env", "except with the URL of an MCP server")
         return self
+
+    @property
+    def is_remote(self) -> bool:
+        return (self.mcp or "").startswith(("http://", "https://"))
 
 
 class Environment(Section):

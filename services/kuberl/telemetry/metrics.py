@@ -17,6 +17,7 @@ OF_LAST_STEP = {
     "learning_rate": Metric("gauge", "kuberl_learning_rate", "The last step's learning rate."),
     "logprob_gap": Metric("gauge", "kuberl_logprob_gap_nats", "Mean gap between trainer and sampler, per token."),
     "fresh_logprob_gap": Metric("gauge", "kuberl_fresh_logprob_gap_nats", "The same, over tokens of staleness 0."),
+    "turns_mean": Metric("gauge", "kuberl_turns_mean", "Replies in an episode of the last step, on average."),
     "step_seconds": Metric("gauge", "kuberl_step_duration_seconds", "How long the last step took."),
 }
 REWARD = Metric("gauge", "kuberl_reward_mean", "Mean reward in the last step that had the task.", "task")
@@ -29,6 +30,13 @@ GROUPS = Metric(
     "Groups of finished steps: trained, no_advantage, filtered or failed.",
     "task",
     "outcome",
+)
+EPISODE_EVENTS = Metric(
+    "counter",
+    "kuberl_episode_events_total",
+    "In finished steps: tool_calls, tool_errors, malformed_calls or reward_timeouts.",
+    "task",
+    "kind",
 )
 TOKENS = Metric("counter", "kuberl_tokens_total", "Tokens of finished steps: prompt or sampled.", "kind")
 LENGTH = Metric(

@@ -80,6 +80,12 @@ class Gang:
         await self.call(lambda: dist.all_reduce(found, dist.ReduceOp.MIN, self._control))
         return int(found)
 
+    async def gather(self, item: T) -> list[T]:
+        """Each rank gets the items of all."""
+        received: list[Any] = [None] * self.rank.size
+        await self.call(lambda: dist.all_gather_object(received, item, self._control))
+        return received
+
     async def scatter(self, items: list[T] | None) -> T:
         """Each rank gets its own of rank 0's items."""
         received: list[Any] = [None]

@@ -7,6 +7,7 @@ import logging
 import math
 import time
 import uuid
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -80,14 +81,20 @@ class Trainer:
                     return
 
     async def _restore(self) -> None:
-        newest = None
-        if self._gang.leads:
-            await self._gang.call(checkpoints.tidy, self._run)
-            newest = next(reversed(await self._gang.call(checkpoints.whole, self._run)), None)
-        if saved := await self._gang.scatter([newest] * self._gang.rank.size if self._gang.leads else None):
-            await self._gang.call(self._learner.load, saved.path, saved.updates)
-            self._state.version = self._state.saved = saved.step
-            log.info("going on from %s", saved.path)
+        gang = self._gang
+        if gang.leads:
+            await gang.call(checkpoints.tidy, self._run)
+        whole, *_ = await gang.gather(await gang.call(checkpoints.whole, self._run) if gang.leads else [])
+        share = slice(gang.rank.index, None, gang.rank.size)
+        for saved in reversed(whole):
+            problems = await gang.gather(await gang.call(checkpoints.damage, saved, share))
+            if not (problem := next(filter(None, problems), None)):
+                await gang.call(self._learner.load, saved.path, saved.updates)
+                self._state.version = self._state.saved = saved.step
+                log.info("going on from %s", saved.path)
+                return
+            if gang.leads:
+                await gang.call(checkpoints.discard, self._run, saved, problem)
 
     async def _next_commands(self) -> list[Command]:
         state = self._state
@@ -160,14 +167,20 @@ class Trainer:
         try:
             await self._gang.call(self._learner.save, staged)
         except (Exception, CheckpointException) as error:
-            # Check for a full disk before the partial checkpoint is removed.
-            full = await self._gang.call(space.full_disk, error, self._run.path)
+            # Look at the disk before the partial checkpoint is removed.
+            full = await self._gang.call(space.refused_write, error, self._run.path)
             await self._gang.call(files.remove_tree, staged)
             raise full or RuntimeError(f"saving step {step} failed: {error}") from error
+        # Each rank reads back the file that it wrote, which its host may still have in memory.
+        own = [f"__{self._gang.rank.index}_*", *[".metadata"] * self._gang.leads]
+        found = await self._gang.call(checkpoints.checksums, (path for name in own for path in staged.glob(name)))
+        sums = dict(ChainMap(*await self._gang.gather(found)))
         if self._gang.leads:
             await self._gang.call(self._run.check_newest, "trainer", self._gang.incarnation)
             updates = int(self._learner.optimiser.updates)
-            await self._gang.call(checkpoints.commit, self._run, staged, step, updates, self._learner.layout.dtype)
+            await self._gang.call(
+                checkpoints.commit, self._run, staged, step, updates, self._learner.layout.dtype, sums
+            )
             if self._spec.checkpoint.keep:
                 await self._gang.call(checkpoints.prune, self._run, self._spec.checkpoint.keep)
             log.info("saved step %d", step)
@@ -176,6 +189,7 @@ class Trainer:
     async def _export(self) -> None:
         await self._gang.call(self._run.check_newest, "trainer", self._gang.incarnation)
         saved = await self._gang.call(checkpoints.choose, self._run, None)
+        await self._gang.call(checkpoints.verify, saved)
         await self._gang.call(export, self._spec.model, saved, self._run.model, saved.dtype)
         self._state.exported = True
 

@@ -151,6 +151,8 @@ class Builder:
     def _wrap_blocks(self, network: Network) -> None:
         """Inside FSDP's hooks, so that neither the compiler nor the recomputation meets a collective."""
         for block in blocks(network.model):
+            if experts := [each for each in block.modules() if isinstance(each, nn.ModuleList)]:
+                block.forward = functools.partial(_with_every_gradient, block.forward, experts)
             if self._compiles_blocks:
                 block.forward = functools.partial(compiler.compiled(_run_block), block.forward)
             # Around the compiled code, since transformers' layers have side effects that it refuses to recompute.
@@ -210,6 +212,17 @@ def local(tensor: Any) -> Tensor:
 def first_row(parameter: Tensor) -> int:
     """FSDP gives each rank a run of whole rows, as torch.chunk would."""
     return dist.get_rank() * math.ceil(len(parameter) / dist.get_world_size())
+
+
+def _with_every_gradient(forward: Callable[..., Any], lists: list[nn.ModuleList], *args: Any, **kwargs: Any) -> Any:
+    """Gives a gradient of 0 to experts that no token chose. FSDP needs every rank to have the same gradients."""
+    output = forward(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        return output
+    nothing = sum(each.flatten()[:0].sum() for modules in lists for each in modules.parameters() if each.requires_grad)
+    if isinstance(output, Tensor):
+        return output + nothing
+    return type(output)([output[0] + nothing, *output[1:]])
 
 
 def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

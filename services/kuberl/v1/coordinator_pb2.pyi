@@ -655,6 +655,7 @@ class JobStatus(_message.Message):
     REWARD_MEAN_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     WANTED_ROLLOUTS_FIELD_NUMBER: _builtins.int
+    ROWS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     activity: _builtins.str
     """In words, for people: "training", "evaluating step 20", "waiting for rollout"."""
     step: _builtins.int
@@ -664,6 +665,8 @@ class JobStatus(_message.Message):
     """How the last version reached the replicas."""
     wanted_rollouts: _builtins.int
     """With rollout.autoscale: the number of replicas that it asks for, until there are that many. Else 0."""
+    rows_left_out: _builtins.int
+    """Rows that this coordinator has left out, since they kill the process that runs them."""
     def __init__(
         self,
         *,
@@ -673,10 +676,11 @@ class JobStatus(_message.Message):
         reward_mean: _builtins.float | None = ...,
         transport: _builtins.str = ...,
         wanted_rollouts: _builtins.int = ...,
+        rows_left_out: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "reward_mean", b"reward_mean"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "activity", b"activity", "reward_mean", b"reward_mean", "step", b"step", "steps", b"steps", "transport", b"transport", "wanted_rollouts", b"wanted_rollouts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "activity", b"activity", "reward_mean", b"reward_mean", "rows_left_out", b"rows_left_out", "step", b"step", "steps", b"steps", "transport", b"transport", "wanted_rollouts", b"wanted_rollouts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015

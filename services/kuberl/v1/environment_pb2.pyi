@@ -242,11 +242,14 @@ class Outcome(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    OUTAGE_FIELD_NUMBER: _builtins.int
     observation: _builtins.str
     reward: _builtins.float
     done: _builtins.bool
     error: _builtins.str
     """The user's code raised, or returned something that it should not."""
+    outage: _builtins.bool
+    """The error is that of a server outside the job, which may soon be back."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -257,10 +260,11 @@ class Outcome(_message.Message):
         done: _builtins.bool = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         error: _builtins.str = ...,
+        outage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "observation", b"observation", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "done", b"done", "error", b"error", "metrics", b"metrics", "observation", b"observation", "reward", b"reward"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "done", b"done", "error", b"error", "metrics", b"metrics", "observation", b"observation", "outage", b"outage", "reward", b"reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__observation: _TypeAlias = _typing.Literal["observation"]  # noqa: Y015
     _WhichOneofArgType__observation: _TypeAlias = _typing.Literal["_observation", b"_observation"]  # noqa: Y015

@@ -107,11 +107,14 @@ class Verdict(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     DETAILS_JSON_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TIMEOUTS_FIELD_NUMBER: _builtins.int
     status: Global___Verdict.Status.ValueType
     reward: _builtins.float
     details_json: _builtins.str
     """A JSON object of what the functions returned besides numbers."""
     error: _builtins.str
+    timeouts: _builtins.int
+    """How many gradings passed their time or memory limit."""
     @_builtins.property
     def scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -122,10 +125,11 @@ class Verdict(_message.Message):
         scores: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         details_json: _builtins.str = ...,
         error: _builtins.str = ...,
+        timeouts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details_json", b"details_json", "error", b"error", "reward", b"reward", "scores", b"scores", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details_json", b"details_json", "error", b"error", "reward", b"reward", "scores", b"scores", "status", b"status", "timeouts", b"timeouts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
