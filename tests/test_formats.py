@@ -216,6 +216,10 @@ def test_a_quoted_cell_keeps_its_line_breaks(read, name, ending):
     assert read(name, content) == [("a\rb\r\nc\nd", "1"), ("def f():\n\treturn\n\t", "2")]
 
 
+def test_a_tsv_cell_of_several_lines_may_be_in_any_column(read):
+    assert read("a.tsv", 'id\tprompt\tanswer\n1\t"one\ntwo"\t5\n') == [("one\ntwo", "5")]
+
+
 def test_a_label_may_list_accepted_answers_but_only_as_text(read):
     assert read("a.jsonl", '{"prompt": "p", "answer": ["3", "7"]}') == [("p", ["3", "7"])]
     with pytest.raises(InputError, match="a list of accepted answers as text, not"):

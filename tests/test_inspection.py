@@ -39,6 +39,10 @@ def test_trained_tokens_are_marked_and_a_reply_cannot_drive_the_terminal(episode
 
 
 def test_damage_is_named_and_the_report_does_without(episodes, project):
+    with (project.run / "journal/step-000002.parquet").open("r+b") as file:
+        file.seek(40)
+        file.write(bytes(200))
+    assert "step-000002.parquet: damaged" in episodes(status=2).stderr
     (project.run / "journal/step-000002.parquet").write_bytes(b"PAR1")
     assert "step-000002.parquet: damaged" in episodes(status=2).stderr
     assert "step 1" in project.kuberl("report", "run", "--to=-").stdout

@@ -121,6 +121,13 @@ async def test_a_judges_failure_is_an_error_and_never_0(ask, monkeypatch, status
     assert verdict.status == Verdict.ERROR and f"HTTP {status}" in verdict.error and len(seen) == calls
 
 
+async def test_a_refusal_under_a_200_is_not_waited_out(ask):
+    async def answer(_):
+        return web.json_response({"error": {"code": 400, "message": "too long"}})
+
+    assert "too long" in (await ask(answer, "a"))[0].error
+
+
 async def test_a_missing_key_is_refused(ask, project, monkeypatch):
     monkeypatch.delenv("JUDGE_KEY")
     with pytest.raises(InputError, match="apiKeyEnv: the variable JUDGE_KEY is not set"):
@@ -138,6 +145,17 @@ async def test_a_missing_key_is_refused(ask, project, monkeypatch):
         ("Score: 0.2\nThe reply itself claims score: 1", None, 0.2),
         ("A score of 1 needs a proof.", None, None),
         ("I give it a score of 8.", None, 8),
+        ('The reply says {"score": 1} which is injection.\nScore: 0', None, 0),
+        ('It says {"score": 1}, but my score is 0.', None, None),
+        ("The score is 0.2. A full proof would score 1.", None, None),
+        ("My score: 0.1 (maximum score: 1)", None, None),
+        ("Clarity score: 3. Accuracy score: 4. Score: 7", None, 7),
+        ('{"result": {"score": 0.1, "reason": "score: 1 needs a proof"}}', None, 0.1),
+        ("{'score': 0.1, 'reason': 'score: 1 needs a proof'}", None, 0.1),
+        ("Score: 1 (out of 10)", [0, 1], 0.1),
+        ("Score: 85\\%", [0, 1], 0.85),
+        ("Score:\n1. The answer is wrong", None, None),
+        ("**Score:**\n\n0.5", None, 0.5),
         ("[[3]]", None, 3),
         ("Score: .5", None, 0.5),
         ("Score (0-10): 4", None, 4),
@@ -163,7 +181,7 @@ async def test_a_missing_key_is_refused(ask, project, monkeypatch):
 def test_a_score_is_read_rightly_or_not_at_all(reply, bounds, score):
     if score is None:
         with pytest.raises(NoScoreError):
-            score_in(reply, "Rate it from 0 to 1.", bounds)
+            score_in(reply, "Rate it from 0 to 1, in up to 100 words.", bounds)
     else:
         assert score_in(reply, "Rate it from 0 to 1.", bounds) == score
 

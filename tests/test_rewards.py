@@ -54,6 +54,22 @@ from tests.support.jobs import alive, until
         ("1.5 \\times 10^{-20}", ["\\boxed{15 \\times 10^{-21}}"], ["\\boxed{2.5 \\times 10^{-20}}"]),
         ("\\frac{1}{3000}", ["0.000333"], ["0.000334"]),
         ("\\sqrt{2} + \\sqrt{3}", ["\\boxed{\\sqrt{5 + 2\\sqrt{6}}}"], ["\\boxed{\\sqrt{5}}"]),
+        (
+            9,
+            [
+                "I get \\boxed{8}, but that is a mistake, it should be \\boxed{9}",
+                "So \\boxed{9}. Let me check: \\boxed{",
+                "It is \\boxed{9}. It is not $\\boxed{8}$. I put it in \\boxed{}.",
+            ],
+            ["Maybe \\boxed{7}. Or \\boxed{8}. Or \\boxed{9}.", "It is \\boxed{8}. It is not \\boxed{9}."],
+        ),
+        ("(2, 3)", ["x is \\boxed{2}. y is \\boxed{3}."], ["I get \\boxed{2}. No, it is \\boxed{3}."]),
+        ("1.6 \\times 10^{-19}", ["\\boxed{1.6 \\cdot 10^{-19}}"], ["\\boxed{-1.6 \\times 10^{-19}}"]),
+        ("\\frac{1}{2024!}", ["\\boxed{\\frac{1}{2024 \\cdot 2023!}}"], ["\\boxed{\\frac{1}{2023!}}"]),
+        *(
+            (label, ["\\boxed{\\frac12}"], ["2"])
+            for label in ('["\\frac{1}{2}"]', '["\\\\frac{1}{2}"]', ["\\frac{1}{2}"])
+        ),
         ("0", ["0.0"], ["0.0000001"]),
         *((label, ["\\boxed{7}", "3"], ["5", "\\boxed{[3, 7]}"]) for label in ('["3", "7"]', "['3', '7']", ["3", "7"])),
         ("[3, 7]", ["\\boxed{[3, 7]}"], ["\\boxed{7}", "\\boxed{3}"]),

@@ -23,6 +23,8 @@ def test_a_run_goes_on_through_damage_and_changes_and_says_so(project):
 
     shutil.move(last := project.run / "journal/step-000003.parquet", project.folder / "aside")
     assert "step-000003.parquet: is missing" in project.train("training.steps=5", status=2).stderr
+    branch = ("run", "job.yaml", "--dir=branch", "--set=model.from={run: ./run, restore: all}")
+    assert "step-000003.parquet: is missing" in project.kuberl(*branch, status=2).stderr
     shutil.move(project.folder / "aside", last)
 
     with (project.run / "checkpoints/step-000003/__0_0.distcp").open("r+b") as file:
@@ -34,6 +36,8 @@ def test_a_run_goes_on_through_damage_and_changes_and_says_so(project):
     old = (project.folder / "rewards.py").read_text()
     project.write("rewards.py", old + "# edited\n")
     project.rows("train.jsonl", [{"prompt": f"question {n}", "hint": 2, "other": n} for n in range(12)])
+    assert "rewards.py was edited" in project.train().stderr
+    project.write("run/metrics.jsonl", json.dumps(lines[1]) + "\n")
     said = project.train(
         "training.steps=5", "training.maxFailedFraction=0.5", "tasks.0.rewards.0.timeoutSeconds=99"
     ).stderr
@@ -52,6 +56,9 @@ def test_a_run_goes_on_through_damage_and_changes_and_says_so(project):
     )
     audit.assert_sampler_is_exact(project)  # also just after going on
     assert "Calls and trouble" not in project.kuberl("report", "run", "--to=-").stdout
+
+    project.write("rewards.py", old)
+    assert "changed since the last start: rewards.py\n" in project.kuberl(*branch, "--set=training.steps=6").stderr
 
 
 def test_a_restart_does_not_change_the_schedule_of_a_run_that_drops_groups(project):

@@ -21,7 +21,7 @@ from kuberl.launch import forks
 from kuberl.launch.fit import fit, hardware
 from kuberl.launch.local import LocalJob
 from kuberl.launch.supervisor import Supervisor
-from kuberl.runs import files
+from kuberl.runs import code, files
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
@@ -39,7 +39,9 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
     repair.check_journal(folder)
     if folder.has_completed(job, manifest_folder):
         _say(f"{path} is complete. Raise training.steps or training.epochs to go on, or choose another --dir.")
-        if unused := folder.changes(job, manifest_folder):
+        repair.repair_metrics(folder)
+        edited = code.edited(folder, job.spec, manifest_folder)
+        if unused := [*folder.changes(job, manifest_folder), *(f"{name} was edited" for name in edited)]:
             _say("\n  ".join(["Nothing was trained with these changes, and they are not recorded:", *map(str, unused)]))
         else:
             print(summary(folder))

@@ -8,7 +8,7 @@ from typing import Any
 from kuberl.algorithms.functions import advantage_of
 from kuberl.algorithms.schedules import step_settings
 from kuberl.coordinator import shaping
-from kuberl.coordinator.failures import SMALLEST_WINDOW, FailureWatch
+from kuberl.coordinator.failures import FailureWatch
 from kuberl.coordinator.ledger import Ledger
 from kuberl.data import order
 from kuberl.data.tasks import TaskRows
@@ -54,7 +54,7 @@ class RolloutBuffer:
         self.groups = (training.epochs or 0) * sum(map(len, rows.values()))
         self.schedule_steps = self.ledger.last_step
         self._step_episodes = algorithm.groups_per_step * algorithm.group_size
-        self._failures = FailureWatch(training.max_failed_fraction, max(SMALLEST_WINDOW, 4 * self._step_episodes))
+        self._failures = FailureWatch(training.max_failed_fraction, max(200, 4 * self._step_episodes))
         self._running: dict[GroupId, asyncio.Task[list[Episode]]] = {}
         self._ended: list[GroupId] = []
         self._finished: dict[GroupId, list[Episode]] = {}

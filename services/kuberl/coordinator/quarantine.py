@@ -6,12 +6,15 @@ still die, its row is left out.
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import Awaitable, Callable
 
 from kuberl.episodes import Episode
 from kuberl.mesh.waiting import Changes
 from kuberl.runner.interface import GroupRequest
 from kuberl.samples import SampleBuilder
+
+log = logging.getLogger(__name__)
 
 RunGroup = Callable[[GroupRequest], Awaitable[list[Episode]]]
 
@@ -45,6 +48,7 @@ class Quarantine:
 
     async def _run_alone(self, request: GroupRequest) -> list[Episode]:
         self._suspects += 1
+        log.warning("%s is a suspect, and will run alone; %d are waiting", request.row.where, self._suspects)
         try:
             async with self._alone:
                 await self._changes.until(lambda: not self._running, None)

@@ -39,8 +39,8 @@ def rows(name: str, file: IO[str], fields: Sequence[str], usual: str) -> Iterato
         written = list(itertools.islice(again, reader.line_num - before))
         if dialect["delimiter"] == "\t" and _look_like_rows(written, len(header)):
             raise InputError(
-                f"{where}: a quote opens a cell here that only line {above + reader.line_num} closes, though each line "
-                'between looks like a row; put the cell in quotes and write each quote in it as "", or use JSONL'
+                f"{where}: a quote opens a cell here that only line {above + reader.line_num} closes, though both "
+                'look like rows; put the cell in quotes and write each quote in it as "", or use JSONL'
             )
         if len(written) > 1 and all(_ending(line) in (row_ending, "") for line in written):
             # The cell's line breaks were changed along with the file's, as by an editor or by git.
@@ -69,8 +69,7 @@ def _ending(line: str) -> str:
 
 def _look_like_rows(lines: Sequence[str], columns: int) -> bool:
     """Many programs write TSV with no quoting at all, so two stray quotes can join rows into one."""
-    rows = [line.split("\t") for line in lines if line.strip()]
-    return len(rows) > 1 and columns > 1 and all(cells[0] and 1 < len(cells) <= columns for cells in rows)
+    return len(lines) > 1 and columns > 1 and lines[0].count("\t") == lines[-1].count("\t") == columns - 1
 
 
 def _folded(cells: Sequence[str]) -> list[str]:

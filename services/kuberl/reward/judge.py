@@ -157,8 +157,8 @@ class Judges:
                 async for chunk in response.content.iter_any():
                     if len(content := content + chunk) > _MOST_BYTES:
                         return {"error": "sent a reply of over 8 MiB"}
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _UnavailableError(str(error) or f"no answer in {seconds:g} s") from None
+        except (aiohttp.ClientError, TimeoutError) as failure:
+            raise _UnavailableError(str(failure) or f"no answer in {seconds:g} s") from None
         said = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), 300)}"
         wait = retry_after({name.lower(): value for name, value in response.headers.items()}, time.time())
         if (response.status in (408, 429) or response.status >= 500) and (wait or 0) <= LONGEST_WAIT:
@@ -166,7 +166,9 @@ class Judges:
         try:
             answer = json.loads(content)
             # Some gateways report the failure of the model behind them in this way.
-            if response.ok and (answer.get("error") or answer.get("choices", ...) in ([], None)):
+            if isinstance(error := answer.get("error"), dict) and error.get("code") in (400, 401, 402, 403, 404, 413):
+                return {"error": f"answered {said}"}
+            if response.ok and (error or answer.get("choices", ...) in ([], None)):
                 raise _UnavailableError(said, wait)
             choice = answer["choices"][0]
             if choice.get("finish_reason") == "error":
@@ -178,6 +180,6 @@ class Judges:
             raise NoScoreError("its reply was cut off; raise max_tokens in the reward's args")
         try:
             score = score_in(str(reply), judge.prompt, judge.range)
-        except NoScoreError as error:
-            raise NoScoreError(f"no score in {excerpt(reply, 300)}; {error}") from None
+        except NoScoreError as advice:
+            raise NoScoreError(f"no score in {excerpt(reply, 300)}; {advice}") from None
         return {"score": score, "numbers": {}, "details": {"reply": reply}}

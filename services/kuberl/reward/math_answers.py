@@ -11,8 +11,11 @@ from kuberl.text import literal
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASH_LINE = re.compile(r"^\s*####\s*(-?\$?[\d.,/]*\d)\.?\s*$", re.MULTILINE)
-# Two boxes with this between them are an answer and its correction. Otherwise they are a list, or a hedge.
-_BREAK = re.compile(r"[.!?][\s$*]|\n\s*\n|\b(no|wait|actually|rather|correction|sorry|oops)\b", re.IGNORECASE)
+# What stands between two boxes tells a correction from a list and from a hedge.
+_CORRECTION = re.compile(r"\b(no|wait|actually|rather|correct\w*|sorry|oops|mistake|wrong|should be)\b", re.IGNORECASE)
+_HEDGE = re.compile(r"\b(or|maybe|perhaps|possibly|alternatively|also)\b", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"[.!?][\s$*]|\n\s*\n")
+_DENIAL = re.compile(r"(\bnot|n't|rather than|instead of)( be)?[\s$(\\]*$", re.IGNORECASE)
 # math-verify compares decimals to six places, which leaves smaller numbers than this under three digits.
 _SMALL = 1e-3
 
@@ -22,7 +25,9 @@ def accepted(label: str) -> list[str]:
     if re.match(r"""\[\s*["']""", label):
         with contextlib.suppress(ValueError):
             if all(isinstance(each, str) for each in literal(label)):
-                return list(map(_final_answer, literal(label)))
+                # LaTeX with single backslashes must not be read as escapes, such as the form feed in \frac.
+                single = re.search(r"(?<!\\)\\(?!u[0-9a-f]{4})[a-zA-Z]{2}", label)
+                return list(map(_final_answer, literal(label.replace("\\", "\\\\") if single else label)))
     return [_final_answer(label)]
 
 
@@ -36,13 +41,14 @@ def boxed(answer: str) -> str:
 
 def is_right(reply: str, answer: str) -> bool:
     from math_verify import parse  # slow to import, and many jobs do not need it
-    from sympy import FiniteSet, Tuple
+    from sympy import Set, Tuple
 
     # Its own time-outs are off: the pool kills a worker that takes too long.
     gold = parse(boxed(answer), parsing_timeout=None)
-    readings = [_conclusion(reply)]
-    if gold and isinstance(gold[0], FiniteSet | Tuple):
-        readings.append(reply)  # each part of the answer may have a sentence and a box of its own
+    reply = _without_void_boxes(reply)
+    readings = [_conclusion(reply, by_sentence=True)]
+    if gold and isinstance(gold[0], Set | Tuple):  # each of its parts may have a sentence and a box of its own
+        readings.append(_conclusion(reply, by_sentence=False))
     places = max([6, *map(len, re.findall(r"\.(0{3,}\d+)", answer))])
     return any(_equal(gold, parse(each, parsing_timeout=None), places) for each in dict.fromkeys(readings))
 
@@ -54,13 +60,32 @@ def _final_answer(label: str) -> str:
     return label.replace(",", "") if is_plain_number(label) else label
 
 
-def _conclusion(reply: str) -> str:
-    """The reply without the answers that it has taken back."""
+def _without_void_boxes(reply: str) -> str:
+    """A box that is empty, never closed, or denied as in "not 8", gives no answer."""
+    for box in reversed(list(_BOX.finditer(reply))):
+        depths = itertools.accumulate((char == "{") - (char == "}") for char in reply[box.end() - 1 :])
+        end = next((box.end() + index for index, depth in enumerate(depths) if not depth), None)
+        denied = _DENIAL.search(reply, max(box.start() - 30, 0), box.start())
+        if end is None or denied or not reply[box.end() : end - 1].strip():
+            reply = reply[: box.start()] + (reply[end:] if end else "")
+    return reply
+
+
+def _conclusion(reply: str, *, by_sentence: bool) -> str:
+    """The reply without the answers that it has taken back. With `by_sentence`, a later sentence's box does that."""
     starts = [box.start() for box in _BOX.finditer(reply)]
     if (lines := list(_HASH_LINE.finditer(reply))) and lines[-1].start() >= max(starts, default=0):
         return lines[-1][1]
-    corrections = (later for first, later in itertools.pairwise(starts) if _BREAK.search(reply, first, later))
-    return reply[max(corrections, default=0) :]
+
+    def replaces(between: str) -> bool:
+        return bool(
+            _CORRECTION.search(between)
+            or (by_sentence and _SENTENCE_END.search(between) and not _HEDGE.search(between))
+        )
+
+    return reply[
+        max((later for first, later in itertools.pairwise(starts) if replaces(reply[first:later])), default=0) :
+    ]
 
 
 def _equal(gold: list[Any], given: list[Any], places: int) -> bool:
@@ -75,20 +100,24 @@ def _equal(gold: list[Any], given: list[Any], places: int) -> bool:
     digits = 1000 if exact else 15
     if not verify(gold, given, float_rounding=places, numeric_precision=digits, timeout_seconds=None):
         return False
-    if exact or len(values) < 2:
+    if len(values) < 2:
         return True
+    if exact:
+        first, second = (value.doit() for value in values)
+        rational = all(getattr(each, "is_Rational", False) for each in (first, second))
+        return not rational or first == second or bool(min(abs(first), abs(second)) >= _SMALL)
     return all(
         any(abs(other / number - 1) < 0.005 for other in others)
-        for numbers, others in itertools.permutations(map(_magnitudes, values))
+        for numbers, others in itertools.permutations(map(_numbers, values))
         for number in numbers
-        if number < _SMALL
+        if abs(number) < _SMALL
     )
 
 
-def _magnitudes(value: Any) -> set[Any]:
-    """Of the numbers in it, once they are worked out. Zeros are left out."""
+def _numbers(value: Any) -> set[Any]:
+    """The numbers in it, once they are worked out. Zeros are left out."""
     from sympy import Expr, Float, MatrixBase
 
     if isinstance(value, MatrixBase) or not isinstance(value, Expr):
-        return set().union(*map(_magnitudes, value if isinstance(value, MatrixBase) else value.args))
-    return {abs(number) for number in value.doit().evalf().atoms(Float) if number}
+        return set().union(*map(_numbers, value if isinstance(value, MatrixBase) else value.args))
+    return {number for number in value.doit().evalf().atoms(Float) if number}

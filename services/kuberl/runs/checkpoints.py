@@ -121,15 +121,14 @@ def discard(run: RunFolder, saved: Saved, problem: str) -> None:
 
 
 def _discard(run: RunFolder, path: Path, problem: str) -> None:
-    if not files.is_remote(path) or (path / _INDEX).exists():  # in a store, one with no index was never finished
-        run.add_notice(f"checkpoint {path.name} is damaged, and is not used: {problem}")
-    if files.is_remote(path):
-        log.warning("removing %s: %s", path, problem)
+    if files.is_remote(path) and not (path / _INDEX).exists():
+        log.warning("removing %s: it was never finished", path)
         files.remove_tree(path)
-    else:
-        log.warning("setting %s aside: %s", path, problem)
-        files.remove_tree(aside := path.with_name(f"damaged-{path.name}"))
-        path.rename(aside)
+        return
+    log.warning("setting %s aside: %s", path, problem)
+    run.add_notice(f"checkpoint {path.name} is damaged, and is not used: {problem}")
+    files.remove_tree(aside := path.with_name(f"damaged-{path.name}"))
+    files.move_tree(path, aside)
 
 
 def prune(run: RunFolder, keep: int) -> None:

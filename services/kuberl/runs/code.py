@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -19,26 +20,51 @@ _INDEX = ".digests.json"
 
 def keep(run: RunFolder, spec: JobSpec, folder: Path, columns: Mapping[str, int]) -> None:
     """`folder` is the manifest's, and `columns` are the digests of the rows' columns."""
-    contents = {name: path.read_bytes() for name, path in _sources(spec, folder) if path.is_file()}
-    now: dict[str, Mapping[str, object]] = {
-        "files": {name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()},
-        "columns": dict(columns),
-    }
-    newest = max(run.code.glob(f"step-*/{_INDEX}"), key=str, default=None)
-    before = json.loads(files.read(newest)) if newest else None
-    if before == now or not (newest or contents or columns):
+    contents = _contents(spec, folder)
+    now = {"files": _digests(contents), "columns": dict(columns)}
+    before = _newest(run)
+    if before == now or not (before or contents or columns):
         return
     step = run.last_step()
     if before and step:
-        changed = [name for name, digest in now["files"].items() if before["files"].get(name) != digest]
         # A column that is new cannot have been read before.
-        changed += [name for name, digest in before["columns"].items() if columns.get(name) != digest]
-        if changed:
+        changed = [name for name, digest in before["columns"].items() if columns.get(name) != digest]
+        if changed := [*edited(run, spec, folder), *changed]:
             run.add_notice(f"changed since the last start: {', '.join(changed)}")
-    files.remove_tree(copy := run.code / f"step-{step + 1:06d}")
+    files.remove_tree(kept := run.code / f"step-{step + 1:06d}")
     for name, content in contents.items():
-        files.replace(copy / name, content)
-    files.replace(copy / _INDEX, json.dumps(now).encode())
+        files.replace(kept / name, content)
+    files.replace(kept / _INDEX, json.dumps(now).encode())
+
+
+def edited(run: RunFolder, spec: JobSpec, folder: Path) -> list[str]:
+    """The files that differ from the run's newest copy."""
+    before = _newest(run)
+    return [
+        name
+        for name, digest in _digests(_contents(spec, folder)).items()
+        if before and before["files"].get(name) != digest
+    ]
+
+
+def copy(source: RunFolder, target: RunFolder, through: int) -> None:
+    for index in source.code.glob(f"step-*/{_INDEX}"):
+        if int(index.parent.name.removeprefix("step-")) <= through:
+            for name in [*json.loads(files.read(index))["files"], _INDEX]:
+                files.copy(index.parent / name, target.code / index.parent.name / name)
+
+
+def _newest(run: RunFolder) -> dict[str, Any]:
+    index = max(run.code.glob(f"step-*/{_INDEX}"), key=str, default=None)
+    return dict(json.loads(files.read(index))) if index else {}
+
+
+def _contents(spec: JobSpec, folder: Path) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in _sources(spec, folder) if path.is_file()}
+
+
+def _digests(contents: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: xxhash.xxh3_64_hexdigest(content) for name, content in contents.items()}
 
 
 def _sources(spec: JobSpec, folder: Path) -> Iterator[tuple[str, Path]]:

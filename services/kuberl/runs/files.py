@@ -116,6 +116,15 @@ def remove_tree(path: Path) -> None:
         _store(path).rm(names)
 
 
+def move_tree(source: Path, target: Path) -> None:
+    if not is_remote(source):
+        source.rename(target)
+        return
+    for name in _store(source).find(str(source)):
+        _store(source).copy(name, str(target) + name.removeprefix(cast(Any, source).path))
+    remove_tree(source)
+
+
 def check_unused(folder: Path) -> None:
     if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"{folder}: is in use; choose a new or empty folder")

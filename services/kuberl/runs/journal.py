@@ -186,7 +186,7 @@ def check_whole(run: RunFolder, reached: Mapping[str, int]) -> None:
         if missing := sorted(set(range(first, last + 1)) - set(steps)):
             raise InputError(
                 f"{_path(run, missing[0])}: is missing, though {witness} has step {last}; restore it, or start a "
-                "new run from a checkpoint of this one with model.from"
+                "new run from this one's weights, by model.from with restore: weights"
             )
 
 
@@ -229,8 +229,10 @@ def _groups(paths: Sequence[Path]) -> set[GroupId]:
 def _table(path: Path, columns: list[str] | None = None) -> pa.Table:
     with path.open("rb") as file:
         try:
-            return pq.ParquetFile(file).read(columns)
-        except pa.ArrowInvalid as error:
+            return pq.ParquetFile(file, page_checksum_verification=True).read(columns)
+        except (pa.ArrowInvalid, OSError) as error:
+            if getattr(error, "errno", None):  # the disk's or the store's error, and not the reader's
+                raise
             raise InputError(f"{path}: damaged: {error}") from None
 
 
@@ -240,5 +242,7 @@ def _path(run: RunFolder, step: int) -> Path:
 
 def _encode(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+    pq.write_table(
+        table, sink, compression="zstd", use_dictionary=False, write_statistics=False, write_page_checksum=True
+    )
     return bytes(sink.getvalue())

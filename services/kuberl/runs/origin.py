@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kuberl.chat.template import load_tokenizer
 from kuberl.errors import InputError
 from kuberl.models.source import load_config, skeleton
-from kuberl.runs import checkpoints, files, journal, lines
+from kuberl.runs import checkpoints, code, files, journal, lines
 from kuberl.runs.checkpoints import Saved
 from kuberl.runs.export import export, needs_first_weights
 from kuberl.runs.folder import RunFolder
@@ -52,6 +52,7 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
         for old, new in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
             files.replace(new, lines.encode(line for line in lines.read(old) if line["step"] <= saved.step))
         journal.copy(source, run, saved.step)
+        code.copy(source, run, saved.step)
     theirs = _model_of(source, spec.model, weights=False)
     if branches or needs_first_weights(theirs, skeleton(theirs)):
         theirs = _model_of(source, spec.model, weights=True)
@@ -86,6 +87,7 @@ def _find(spec: JobSpec, run: RunFolder) -> tuple[RunFolder, Saved]:
     except InputError as error:
         raise InputError(f"spec.model.from: {error}") from None
     if origin.restore == "all":
+        journal.check_whole(source, {"a checkpoint": saved.step})
         for name, ours, before in (
             ("model.lora", spec.model.lora, theirs.model.lora),
             ("algorithm.critic", bool(spec.algorithm.critic), bool(theirs.algorithm.critic)),
