@@ -110,7 +110,7 @@ def test_an_episode_that_loses_worker_after_worker_fails_and_the_job_goes_on(pro
         training={"epochs": 1, "maxFailedFraction": 0.5},
         coordinator={"workers": 1},
     )
-    project.patch = "from kuberl.runner import pool; pool.SUSPECT_LOSSES = 1; pool.FROZEN_SECONDS = 3"
+    project.patch = "from kuberl.runner import pool; pool.SUSPECT_LOSSES = 1"
     project.start()
     begun = project.folder / "begun"
     project.wait_for(lambda: begun.exists() and len(begun.read_text().split()) == 8)

@@ -1,6 +1,7 @@
 """Running groups in worker processes. A worker that dies or freezes is replaced, and its open episodes run again."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -9,11 +10,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import psutil
+
 from kuberl import forkserver, restarts
 from kuberl.episodes import Episode
 from kuberl.errors import JobError
 from kuberl.mesh.node import Node
-from kuberl.mesh.waiting import Changes
+from kuberl.mesh.waiting import Changes, first_of
 from kuberl.runner import worker
 from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
 from kuberl.runner.router import SUSPECT_LOSSES
@@ -42,7 +45,7 @@ class _Worker:
     channel: worker.Channel
     groups: dict[int, _OpenGroup] = field(default_factory=dict)
     report: worker.Report = field(default_factory=worker.Report)
-    has_started: bool = False
+    reports: int = 0
 
 
 class WorkerPool:
@@ -129,7 +132,7 @@ class WorkerPool:
                 await asyncio.to_thread(process.start)
             log.info("worker %d is process %d", index, process.pid)
             try:
-                await self._take_reports(current)
+                await first_of(self._take_reports(current), _watch_for_idleness(current, process.pid))
             except (EOFError, OSError) as error:
                 how = "has frozen" if isinstance(error, TimeoutError) else "has died"
                 log.warning("worker %d %s; the open episodes of %d groups run again", index, how, len(current.groups))
@@ -141,13 +144,13 @@ class WorkerPool:
             for group in current.groups.values():
                 group.returned.set()
         await asyncio.to_thread(process.join)  # its port is free only now
-        return current.has_started
+        return current.reports > 0
 
     async def _take_reports(self, current: _Worker) -> None:
         while True:
-            async with asyncio.timeout(FROZEN_SECONDS if current.has_started else START_SECONDS):
+            async with asyncio.timeout(FROZEN_SECONDS if current.reports else START_SECONDS):
                 current.report = await current.channel.receive()
-            current.has_started = True
+            current.reports += 1
             if current.report.error:
                 raise current.report.error
             for key, episode in current.report.episodes:
@@ -156,6 +159,19 @@ class WorkerPool:
                     if len(group.episodes) == group.size:
                         group.returned.set()
             self._listener(sum((each.report.phases for each in self._workers.values()), Counter[str]()))
+
+
+async def _watch_for_idleness(current: _Worker, pid: int | None) -> None:
+    """Raises once a worker has sent nothing and used no CPU for a while, which shows a freeze sooner."""
+    before = None
+    idle = 0
+    while not restarts.is_frozen(0, idle):
+        await asyncio.sleep(1)
+        with contextlib.suppress(psutil.Error):
+            now = (current.reports, psutil.Process(pid).cpu_times()[:2])
+            idle = idle + 1 if current.reports and now == before else 0
+            before = now
+    raise TimeoutError
 
 
 def _abandoned(request: GroupRequest, number: int) -> Episode:
