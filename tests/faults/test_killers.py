@@ -65,6 +65,7 @@ def test_only_the_row_that_kills_a_process_is_left_out(project, role):
 def test_code_that_holds_the_interpreter_ends_with_the_launcher(project):
     project.write("code.py", CODE)
     project.manifest(tasks=[project.task(environment={"python": "code.py:Stuck"}, rewards=[])])
+    project.patch = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # the suite may run under nohup
     launcher = project.start()
     project.wait_for((project.folder / "stuck").exists)
     pids = project.pids()

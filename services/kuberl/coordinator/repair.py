@@ -11,9 +11,13 @@ _UNTIMED = {"train_seconds": 0, "sync_seconds": 0, "sync_bytes": 0, "step_second
 
 def check_journal(run: RunFolder) -> None:
     """Going on without a step's file would draw its rows again, and train them twice."""
-    if run.exists() and (run.has_base() or not run.job().spec.model.origin):  # a branch copies its journal first
-        recorded = max((line["step"] for line in lines.read(run.metrics)), default=0)
-        journal.check_whole(run, {run.metrics.name: recorded, "a checkpoint": checkpoints.newest_step(run)})
+    if not run.exists():
+        return
+    recorded = max((line["step"] for line in lines.read(run.metrics)), default=0)
+    saved = checkpoints.newest_step(run)
+    # A branch copies the journal after these, and its base last.
+    if not ((recorded or saved) and run.job().spec.model.origin and not run.has_base()):
+        journal.check_whole(run, {run.metrics.name: recorded, "a checkpoint": saved})
 
 
 def repair_metrics(run: RunFolder) -> None:

@@ -76,16 +76,13 @@ def _conclusion(reply: str, *, by_sentence: bool) -> str:
     starts = [box.start() for box in _BOX.finditer(reply)]
     if (lines := list(_HASH_LINE.finditer(reply))) and lines[-1].start() >= max(starts, default=0):
         return lines[-1][1]
-
-    def replaces(between: str) -> bool:
-        return bool(
-            _CORRECTION.search(between)
-            or (by_sentence and _SENTENCE_END.search(between) and not _HEDGE.search(between))
-        )
-
-    return reply[
-        max((later for first, later in itertools.pairwise(starts) if replaces(reply[first:later])), default=0) :
-    ]
+    start = 0
+    for first, later in itertools.pairwise(starts):
+        between = reply[first:later]
+        new_sentence = _SENTENCE_END.search(between) and not _HEDGE.search(between)
+        if _CORRECTION.search(between) or (by_sentence and new_sentence):
+            start = later
+    return reply[start:]
 
 
 def _equal(gold: list[Any], given: list[Any], places: int) -> bool:
