@@ -1,7 +1,9 @@
 """One job with tools and an agent, whose code runs in the sandbox's `restricted` pod. It is watched as it runs."""
 
+import contextlib
 import json
 import os
+import time
 
 import pytest
 
@@ -89,13 +91,17 @@ def test_the_sandbox_has_nothing_of_the_jobs(space):
 def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
     with monitoring.prometheus(project.folder) as query:
         space.wait(step=1)
-        until(lambda: len(query(f'process_cpu_seconds_total{{namespace="{space.name}", rljob="test"}}')) == 8)
+        # A rate needs a scrape after step 1, which makes the series, and before the steps that raise them.
+        scraped = f'timestamp(process_cpu_seconds_total{{namespace="{space.name}", rljob="test"}}) > {time.time()}'
+        until(lambda: len(query(scraped)) == 8)
         hold_at(space, 3)
         space.wait(step=3)
         until(lambda: query(f'kuberl_step{{namespace="{space.name}"}} == 3'))
         queries = list(monitoring.panel_queries(space.name))
         assert len(queries) > 30
-        until(lambda: all(map(query, queries)), 30)
+        with contextlib.suppress(AssertionError):
+            until(lambda: all(map(query, queries)), 30)
+        assert [each for each in queries if not query(each)] == []
 
 
 def test_the_pod_monitors_name_labels_and_ports_that_exist(space):
