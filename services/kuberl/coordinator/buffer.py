@@ -51,7 +51,7 @@ class RolloutBuffer:
         self.ledger = Ledger[GroupId](
             algorithm.groups_per_step, algorithm.max_staleness, journalled + 1, steps if tasks else 0
         )
-        self.groups = (training.epochs or 0) * sum(map(len, rows.values()))
+        self.groups = order.remaining(rows, training.epochs or 0, set())
         self.schedule_steps = self.ledger.last_step
         self._step_episodes = algorithm.groups_per_step * algorithm.group_size
         self._failures = FailureWatch(training.max_failed_fraction, max(200, 4 * self._step_episodes))

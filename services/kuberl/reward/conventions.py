@@ -1,12 +1,12 @@
 """Calling a reward in its own convention, which is ours, verl's or TRL's, and reading what it returns."""
 
 import contextlib
-import json
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from kuberl import usercode
+from kuberl.chat.calls import with_parsed_arguments
 from kuberl.text import excerpt, literal
 from kuberl.usercode import UserFunction
 
@@ -85,17 +85,10 @@ def _turns(episode: Mapping[str, Any]) -> list[dict[str, Any]]:
     turns = list(enumerate(episode["messages"]))[episode.get("given", len(episode["messages"])) :]
     if len(turns) < 2 and not any("tool_calls" in message for _, message in turns):
         return [{"role": "assistant", "content": episode["completion"]}]
-
-    def parsed(call: Mapping[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        with contextlib.suppress(ValueError, TypeError):
-            function = function | {"arguments": json.loads(function["arguments"])}
-        return {**call, "function": function}
-
     return [
         message
         | {"content": episode["beside_calls"].get(str(index), message["content"])}
-        | ({"tool_calls": list(map(parsed, message["tool_calls"]))} if "tool_calls" in message else {})
+        | ({"tool_calls": list(map(with_parsed_arguments, message["tool_calls"]))} if "tool_calls" in message else {})
         for index, message in turns
     ]
 

@@ -160,7 +160,7 @@ class Judges:
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise _UnavailableError(str(failure) or f"no answer in {seconds:g} s") from None
         said = f"HTTP {response.status}: {excerpt(content.decode(errors='replace'), 300)}"
-        wait = retry_after({name.lower(): value for name, value in response.headers.items()}, time.time())
+        wait = retry_after(response.headers, time.time())
         if (response.status in (408, 429) or response.status >= 500) and (wait or 0) <= LONGEST_WAIT:
             raise _UnavailableError(said, wait, busy=response.status == 429)
         try:

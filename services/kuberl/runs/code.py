@@ -21,7 +21,8 @@ _INDEX = ".digests.json"
 def keep(run: RunFolder, spec: JobSpec, folder: Path, columns: Mapping[str, int]) -> None:
     """`folder` is the manifest's, and `columns` are the digests of the rows' columns."""
     contents = _contents(spec, folder)
-    now = {"files": _digests(contents), "columns": dict(columns)}
+    digests = _digests(contents)
+    now = {"files": digests, "columns": dict(columns)}
     before = _newest(run)
     if before == now or not (before or contents or columns):
         return
@@ -29,7 +30,7 @@ def keep(run: RunFolder, spec: JobSpec, folder: Path, columns: Mapping[str, int]
     if before and step:
         # A column that is new cannot have been read before.
         changed = [name for name, digest in before["columns"].items() if columns.get(name) != digest]
-        if changed := [*edited(run, spec, folder), *changed]:
+        if changed := [*_edited(before, digests), *changed]:
             run.add_notice(f"changed since the last start: {', '.join(changed)}")
     files.remove_tree(kept := run.code / f"step-{step + 1:06d}")
     for name, content in contents.items():
@@ -40,11 +41,11 @@ def keep(run: RunFolder, spec: JobSpec, folder: Path, columns: Mapping[str, int]
 def edited(run: RunFolder, spec: JobSpec, folder: Path) -> list[str]:
     """The files that differ from the run's newest copy."""
     before = _newest(run)
-    return [
-        name
-        for name, digest in _digests(_contents(spec, folder)).items()
-        if before and before["files"].get(name) != digest
-    ]
+    return _edited(before, _digests(_contents(spec, folder))) if before else []
+
+
+def _edited(before: Mapping[str, Any], digests: Mapping[str, str]) -> list[str]:
+    return [name for name, digest in digests.items() if before["files"].get(name) != digest]
 
 
 def copy(source: RunFolder, target: RunFolder, through: int) -> None:

@@ -35,8 +35,8 @@ def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
     built = skeleton(model)
     freeze_towers(built)
     multimodal = is_multimodal(built.config)
-    # The first release saved no buffers.
-    whole = saved and not needs_first_weights(model, built) and stored_buffers(built).keys() <= _names_in(saved)
+    held = _names_in(saved) if saved else set()  # the first release saved no buffers
+    whole = saved and not needs_first_weights(model, built) and stored_buffers(built).keys() <= held
     stored = None if whole else StoredWeights(model, built)
     parts = list(_parts(built))
     with _replacing(target) as (folder, hand_over):
@@ -44,7 +44,7 @@ def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
         size = 0
         for number, names in enumerate(parts, 1):
             file = f"model-{number:05d}-of-{len(parts):05d}.safetensors" if len(parts) > 1 else "model.safetensors"
-            found = _weights(model, built, stored, saved, names, getattr(torch, dtype))
+            found = _weights(model, built, stored, saved, held, names, getattr(torch, dtype))
             tensors = {}
             if stored and multimodal:
                 # Publishers do not all use the names that transformers would.
@@ -84,6 +84,7 @@ def _weights(
     built: PreTrainedModel,
     stored: StoredWeights | None,
     saved: Saved | None,
+    held: set[str],
     names: list[str],
     dtype: torch.dtype,
 ) -> dict[str, Tensor]:
@@ -96,8 +97,7 @@ def _weights(
         adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
         adapters = _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
     elif saved:
-        held = buffers.keys() & _names_in(saved)
-        kept = [name for name in names if every[name].requires_grad or name in held]
+        kept = [name for name in names if every[name].requires_grad or (name in buffers and name in held)]
         found = _read(saved, {name: torch.empty(every[name].shape, dtype=dtypes[name]) for name in kept})
     scale = model.lora.scale if model.lora else 0
     for name in (name for name in names if name not in found):
