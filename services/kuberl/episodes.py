@@ -40,6 +40,7 @@ class Episode:
     filtered: bool = False
     counts: Mapping[str, int] = field(default_factory=dict)  # `turns`, and any of COUNTED
     killed: str | None = None  # the kind of process that kept dying while it ran, if that is why it failed
+    images: Mapping[str, bytes] = field(default_factory=dict)  # the files of its samples' media, until it is journalled
 
     @property
     def id(self) -> str:

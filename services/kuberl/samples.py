@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -15,11 +15,18 @@ Columns = Mapping[str, NDArray[Any]]
 
 # Every sample has these. `logprobs` and `versions` are the sampler's, and mean something only under the mask.
 STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
+# A sample with images has this one too. It is true at the first token that each of them fills.
+MEDIA_STARTS = "media_starts"
 # The journal and packing have columns of their own with these names.
 _RESERVED = frozenset(
     {"token_ids", "media", "episode_id", "group_id", "task", "row", "epoch", "outcome", "ending", "reward", "scores"}
     | {"details", "error", "advantage", "messages", "advantages", "weights", "places", "sequences", "counts"}
 )
+
+
+class PlacedImage(NamedTuple):
+    hash: str
+    start: int  # the index of the first token that it fills
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,10 @@ class Sample:
     def trained(self, name: str) -> NDArray[Any]:
         """A column's entries for the tokens that bear loss."""
         return self.columns[name][self.loss_mask]
+
+    def placed_media(self) -> list[PlacedImage]:
+        starts = np.flatnonzero(self.columns.get(MEDIA_STARTS, ())).tolist()
+        return [PlacedImage(*pair) for pair in zip(self.media, starts, strict=True)]
 
     def with_columns(self, **columns: NDArray[Any]) -> "Sample":
         return dataclasses.replace(self, columns={**self.columns, **columns})
@@ -74,9 +85,12 @@ class SampleBuilder:
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
+        self.images: list[PlacedImage] = []
         self._parts: list[Columns] = []
 
-    def add_given(self, token_ids: Sequence[int]) -> None:
+    def add_given(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> None:
+        """The images' starts count from the first of these tokens."""
+        self.images += [PlacedImage(name, len(self.token_ids) + start) for name, start in images]
         self._add(token_ids, sampled=False, logprobs=np.zeros(len(token_ids)), version=-1)
 
     def add_sampled(self, token_ids: Sequence[int], logprobs: ArrayLike, version: int, **more: NDArray[Any]) -> None:
@@ -97,10 +111,14 @@ class SampleBuilder:
         """Drops what was added after the first `length` tokens, and then any given tokens at the end."""
         while self._parts and (len(self.token_ids) > length or not self._parts[-1]["loss_mask"].any()):
             del self.token_ids[len(self.token_ids) - len(self._parts.pop()["loss_mask"]) :]
+        self.images = [image for image in self.images if image.start < len(self.token_ids)]
 
     def build(self) -> Sample:
         empty = {name: np.empty(0, dtype) for name, dtype in STANDARD_COLUMNS.items()}
-        return Sample(np.array(self.token_ids, np.int32), join_columns([empty, *self._parts]))
+        columns = join_columns([empty, *self._parts])
+        if self.images:
+            columns[MEDIA_STARTS] = np.isin(np.arange(len(self.token_ids)), [image.start for image in self.images])
+        return Sample(np.array(self.token_ids, np.int32), columns, tuple(image.hash for image in self.images))
 
 
 def encode_column(column: NDArray[Any]) -> pb.Column:

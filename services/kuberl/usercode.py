@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from kuberl.errors import InputError
 from kuberl.text import suggest
@@ -19,6 +19,16 @@ from kuberl.text import suggest
 
 class NoSandboxError(InputError):
     """A manifest does not show that its code wants a sandbox. Commands that load the code add one for it."""
+
+
+class Deferred(NamedTuple):
+    """An argument that is made only for a function that takes it."""
+
+    make: Callable[[], Any]
+
+
+def made(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.make() if isinstance(value, Deferred) else value for name, value in arguments.items()}
 
 
 class UserFunction:
@@ -55,7 +65,7 @@ class UserFunction:
         return {**chosen, **self._args}
 
     def __call__(self, offered: Mapping[str, Any], *, pass_all: bool = False) -> Any:
-        result = self.function(**self.arguments(offered, pass_all=pass_all))
+        result = self.function(**made(self.arguments(offered, pass_all=pass_all)))
         return wait_for(result) if inspect.isawaitable(result) else result
 
 

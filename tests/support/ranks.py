@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from kuberl.algorithms.schedules import step_settings
+from kuberl.images import hash_of
 from kuberl.memory.needs import TrainerSettings
 from kuberl.samples import Sample
 from kuberl.trainer import head
@@ -32,9 +33,13 @@ class Row:
     advantage: float
     episode: str
     reward: float = 0.0
+    images: tuple = ()  # each one's file and start
 
     def sample(self):
-        return Sample(self.token_ids, {"loss_mask": self.loss_mask, "logprobs": self.logprobs, "fresh": self.loss_mask})
+        columns = {"loss_mask": self.loss_mask, "logprobs": self.logprobs, "fresh": self.loss_mask}
+        if self.images:
+            columns["media_starts"] = np.isin(np.arange(len(self.token_ids)), [start for _, start in self.images])
+        return Sample(self.token_ids, columns, tuple(hash_of(file) for file, _ in self.images))
 
 
 def episodes(rows):
@@ -93,6 +98,7 @@ def settings_of(spec):
 
 
 def step(learner, spec, batch, size=40):
+    size = size if learner.path.packs else 1
     shares = divide(episodes(batch), dist.get_world_size(), size, settings_of(spec), own_loss=bool(spec.algorithm.loss))
     return learner.step(shares[dist.get_rank()], settings_of(spec))
 
@@ -122,10 +128,12 @@ def gradients(device, cases, **planned):
 
     Optimiser.step = recording
     for name, (spec, batch, size, steps) in cases.items():
-        learner, updates = Learner(spec, device, dataclasses.replace(TrainerSettings.unplanned(spec), **planned)), []
+        files, read, updates = {hash_of(file): file for row in batch for file, _ in row.images}, [], []
+        settings = dataclasses.replace(TrainerSettings.unplanned(spec), **planned)
+        learner = Learner(spec, device, settings, lambda name, files=files, read=read: read.append(name) or files[name])
         first = whole(learner.optimiser.parameters)
         metrics = [step(learner, spec, batch, size) for _ in range(steps)]
-        found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": shards(learner)}
+        found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": shards(learner), "read": read}
     return found
 
 

@@ -131,6 +131,17 @@ spec:
                     type: string
                     pattern: ^(auto|hermes|llama3|qwen3-coder|glm|mistral|gpt-oss|gemma|deepseek|.+:[A-Za-z_][A-Za-z0-9_]*)$
                     default: auto
+                  processorArgs:
+                    description: Keyword arguments for a vision-language model's processor,
+                      such as `do_image_splitting` or `max_pixels`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                  trainVision:
+                    description: Whether the vision tower and its projector learn
+                      too. With `lora` they get adapters.
+                    type: boolean
+                    default: false
                   trustRemoteCode:
                     description: Whether to run Python code that comes with the model.
                     type: boolean
@@ -240,6 +251,11 @@ spec:
                           type: string
                           minLength: 1
                           default: messages
+                        imageField:
+                          description: 'The column with a row''s image or images.
+                            Dots reach inside. Unset: `image`, else `images`. `""`:
+                            none.'
+                          type: string
                         limit:
                           description: Read only this many rows.
                           type: integer
@@ -312,7 +328,8 @@ spec:
                                 minLength: 1
                               prompt:
                                 description: What it is asked, with `{completion}`
-                                  or `{conversation}`, and any of `{prompt}` and `{answer}`.
+                                  or `{conversation}`, and any of `{prompt}`, `{answer}`
+                                  and `{images}`.
                                 type: string
                                 minLength: 1
                               apiKeyEnv:
@@ -562,6 +579,11 @@ spec:
                               type: string
                               minLength: 1
                               default: messages
+                            imageField:
+                              description: 'The column with a row''s image or images.
+                                Dots reach inside. Unset: `image`, else `images`.
+                                `""`: none.'
+                              type: string
                             limit:
                               description: Read only this many rows.
                               type: integer
@@ -636,8 +658,8 @@ spec:
                                     minLength: 1
                                   prompt:
                                     description: What it is asked, with `{completion}`
-                                      or `{conversation}`, and any of `{prompt}` and
-                                      `{answer}`.
+                                      or `{conversation}`, and any of `{prompt}`,
+                                      `{answer}` and `{images}`.
                                     type: string
                                     minLength: 1
                                   apiKeyEnv:

@@ -9,7 +9,7 @@ from kuberl.chat.dialect import PROBE_CALL, PROBE_RESULT, squeezed
 from kuberl.chat.template import END, Chat, TemplateError
 from kuberl.episodes import Message
 from kuberl.errors import InputError
-from kuberl.samples import SampleBuilder
+from kuberl.samples import PlacedImage, SampleBuilder
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Continuation:
     """What it takes to show the model further messages."""
 
     token_ids: list[int]  # the glue, or a whole new prompt
+    images: list[PlacedImage]  # among those
     extends: bool
     cost: int  # the tokens that the messages add
     messages: list[Message]
@@ -32,7 +33,7 @@ class Conversation:
         self._messages = list(messages)
         self._text = chat.render(self._messages, tools)  # up to the reply that is being sampled
         self.samples = [SampleBuilder()]
-        self.tokens.add_given(chat.tokenise(self._text + prefill))
+        chat.add_given(self.tokens, self._text + prefill)
         self._reply_start = len(self.tokens.token_ids)
 
     @property
@@ -80,10 +81,15 @@ class Conversation:
         messages = [*self._messages, reply, *added]
         glue_ids, fits = chat.glue(glue or "", self._stop)
         if text is not None and fits:
-            return Continuation(glue_ids, True, len(glue_ids), messages, text)
+            return Continuation(glue_ids, chat.images_in(glue or "", glue_ids), True, len(glue_ids), messages, text)
         text = chat.render(messages, self._tools)
-        cost = sum(len(chat.encode(message["content"])) for message in observations) if glue is None else len(glue_ids)
-        return Continuation(chat.tokenise(text), False, cost, messages, text)
+        cost = (
+            sum(len(chat.tokenise(chat.guarded(each)["content"])) for each in observations)
+            if glue is None
+            else len(glue_ids)
+        )
+        token_ids = chat.tokenise(text)
+        return Continuation(token_ids, chat.images_in(text, token_ids), False, cost, messages, text)
 
     def _after_text(self, reply: Message, added: Sequence[Message]) -> tuple[str | None, str | None]:
         """The glue, if it can be found, and the whole text, if the template has kept all that came before."""
@@ -114,7 +120,7 @@ class Conversation:
     def go_on(self, continuation: Continuation) -> None:
         if not continuation.extends:
             self.samples.append(SampleBuilder())
-        self.tokens.add_given(continuation.token_ids)
+        self.tokens.add_given(continuation.token_ids, continuation.images)
         self._messages = continuation.messages
         self._text = continuation.text
         self._prefill = ""

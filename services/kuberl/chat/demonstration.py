@@ -24,10 +24,10 @@ def demonstration(chat: Chat, messages: Sequence[Message], tools: Sequence[ToolS
         if not reply:
             raise TemplateError(f"it leaves out message {index}, or has no token that ends a reply")
         if samples and opening.startswith(seen):
-            samples[-1].add_given(chat.tokenise(opening[len(seen) :]))
+            chat.add_given(samples[-1], opening[len(seen) :])
         else:
             samples.append(SampleBuilder())
-            samples[-1].add_given(chat.tokenise(opening))
+            chat.add_given(samples[-1], opening)
         samples[-1].add_sampled(reply, [0.0] * len(reply), -1)
         seen = opening + closed
     return [each.build() for each in samples]

@@ -9,27 +9,28 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer, GenerationConfig
 
-from kuberl.chat import calls, reasoning
+from kuberl import content
+from kuberl.chat import calls, image_marks, reasoning
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.dialect import Dialect, Tokens
+from kuberl.chat.image_marks import EDGE
+from kuberl.chat.image_marks import TemplateError as TemplateError
 from kuberl.chat.parsers import PARSERS
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
-from kuberl.models.source import hub_options, load_config
+from kuberl.models.processor import Processor, TextOnlyError, published_settings
+from kuberl.models.source import hub_options, load_config, takes_images
+from kuberl.samples import PlacedImage, SampleBuilder
 from kuberl.spec.model import Model
 
 # A noncharacter, so no real text holds it. Put inside a control token's text, it keeps that from becoming the token.
 _BREAK = "\ufdd0"
 # Another, which marks where a reply ends in the template's output.
 END = "\ufdd1"
-_OURS = re.compile(f"[{_BREAK}{END}]")
+_OURS = re.compile(f"[{_BREAK}{END}{EDGE}]")
 # With these, gpt-oss, GLM and Gemma stop to wait for a tool. Not every checkpoint lists them as stops.
 _AFTER_CALLS = ("<|call|>", "<|observation|>", "<|tool_response>")
 _THINK_TAGS = (reasoning.OPEN, reasoning.CLOSE)
-
-
-class TemplateError(Exception):
-    """The chat template refused these messages."""
 
 
 def pretrained_tokenizer(model: Model) -> Any:
@@ -48,6 +49,8 @@ def load_tokenizer(model: Model) -> Any:
             tokenizer.chat_template = template if "{" in template else Path(template).read_text("utf-8-sig")
         except OSError as error:
             raise InputError(f"spec.model.chatTemplate: {template}: {error.strerror}") from None
+    if not tokenizer.chat_template and takes_images(load_config(model)):
+        tokenizer.chat_template = published_settings(model).get("chat_template")
     if not tokenizer.chat_template:
         raise InputError(f"spec.model.name: {model.location} has no chat template; set model.chatTemplate")
     return tokenizer
@@ -61,12 +64,17 @@ class Chat:
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args
         added = self._tokenizer.added_tokens_decoder
-        self._control_ids = {token.content: index for index, token in added.items() if token.special}
+        slot = getattr(config, "image_token_id", None) if takes_images(config) else None
+        self._control_ids = {token.content: index for index, token in added.items() if token.special or index == slot}
         self._control = _any_of(self._control_ids)
         self._control_but_think = _any_of(self._control_ids.keys() - _THINK_TAGS)
         # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
         self._tokenised = functools.lru_cache(16)(self._encode)
         self._text = functools.lru_cache(16)(functools.partial(self._decode, skip_special_tokens=True))
+        # Some templates of vision-language models take a message's content only as a list of parts.
+        self._wants_parts = False
+        if takes_images(config):
+            self._wants_parts = "PROBE" not in self._probe([{"role": "user", "content": "PROBE"}], (), True)
         self._check_template()
         # Such as <tool_response>: one token, though not marked as special. A prompt may use these, but a tool may not.
         tags = [token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)]
@@ -82,6 +90,21 @@ class Chat:
         self.marks = reasoning.marks_in(source, " ".join(tags), example)
         tokens = Tokens(self._control, self._control_or_tag, self._stop)
         self.dialect = Dialect(self._probe, model.tool_parser, self.marks, tokens)
+
+    @property
+    def processor(self) -> Processor:
+        if isinstance(self._processor, str):
+            raise TextOnlyError(self._processor)
+        return self._processor
+
+    @property
+    def why_text_only(self) -> str | None:
+        """None if the model takes images."""
+        return self._processor if isinstance(self._processor, str) else None
+
+    @property
+    def template_shows_images(self) -> bool:
+        return self.processor.token in self._probe([{"role": "user", "content": [{"type": "image"}]}], (), True)
 
     def vocabulary(self) -> str | None:
         """As a tokenizer.json, if it can be one."""
@@ -109,12 +132,19 @@ class Chat:
         # Templates want a call's arguments as an object. OpenAI's form has them as JSON text.
         if made := message.get("tool_calls"):
             message = message | {"tool_calls": [calls.with_parsed_arguments(call) for call in made]}
-        return dict(guard(message))
+        if not message.get("images"):
+            return dict(guard(message))
+        parts = (guard(part) if isinstance(part, str) else image_marks.mark(part) for part in content.parts_of(message))
+        rest = {key: value for key, value in message.items() if key != "images"}
+        return {**guard(rest), "content": "".join(parts)}
 
     def render(self, guarded: Sequence[Message], tools: Sequence[ToolSchema] = (), *, opening: bool = True) -> str:
         """With `opening`, up to where the next reply begins."""
         messages, tools = self.dialect.adapted(guarded, [self.guarded(tool) for tool in tools])
-        return self._render(messages, opening=opening, tools=tools)
+        render = functools.partial(self._render, opening=opening, tools=tools)
+        if any(EDGE in message["content"] for message in messages):
+            return image_marks.rendered(render, messages, self.processor)
+        return render(messages)
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether the template has begun the reply's reasoning."""
@@ -123,7 +153,16 @@ class Chat:
         return prompt.endswith(self._reply_opening) and reasoning.is_open(self.tagged(self._reply_opening))
 
     def tokenise(self, rendered: str) -> list[int]:
+        rendered = image_marks.expanded(rendered, self.processor) if EDGE in rendered else rendered
         return [token for piece in rendered.split(_BREAK) if piece for token in self._tokenised(piece)]
+
+    def images_in(self, rendered: str, token_ids: Sequence[int]) -> list[PlacedImage]:
+        """`token_ids` are those of that text. Raises TemplateError."""
+        return image_marks.placed(rendered, token_ids, self.processor) if EDGE in rendered else []
+
+    def add_given(self, tokens: SampleBuilder, rendered: str) -> None:
+        token_ids = self.tokenise(rendered)
+        tokens.add_given(token_ids, self.images_in(rendered, token_ids))
 
     def glue(self, rendered: str, stop: int | None) -> tuple[list[int], bool]:
         """What follows a reply that was sampled up to `stop`, and whether it can follow those very tokens."""
@@ -193,6 +232,8 @@ class Chat:
         return str(self._tokenizer.decode(list(token_ids), **options))
 
     def _render(self, messages: Sequence[Message], *, opening: bool, tools: Sequence[ToolSchema] = ()) -> str:
+        if self._wants_parts:
+            messages = list(map(_with_text_part, messages))
         try:
             options = {"tools": list(tools) or None, "add_generation_prompt": opening, **self._args}
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
@@ -217,6 +258,13 @@ class Chat:
                 raise InputError(f"spec.model.templateArgs.{name}: the chat template does not use it; remove it")
 
     @functools.cached_property
+    def _processor(self) -> Processor | str:
+        try:
+            return Processor(self.model)
+        except TextOnlyError as error:
+            return str(error)
+
+    @functools.cached_property
     def _reply_opening(self) -> str:
         """What the template writes between a question and the reply."""
         return self._probe([{"role": "user", "content": "PROBE"}], (), True).rpartition("PROBE")[2]
@@ -228,6 +276,11 @@ class Chat:
         _, found, rest = self._probe(turns, (), False).rpartition("PROBE")
         closing = self._control.match(rest.lstrip())
         return closing[0] if found and closing else ""
+
+
+def _with_text_part(message: Message) -> Message:
+    text = message["content"]
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

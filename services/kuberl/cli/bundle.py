@@ -5,7 +5,7 @@ import gzip
 import io
 import os
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +49,13 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
         found += files
     settings["code"]["include"] = []
     return Bundle(JobSpec.model_validate(settings), {inside(path, folder): path for path in sorted(found)}, remote)
+
+
+def images_beside(bundle: Bundle, sources: Iterable[bytes | str], folder: Path) -> dict[str, Path]:
+    """The image files that rows name, and that pods would not find on a mount or at a URI."""
+    paths = {Path(os.path.normpath(each)) for each in sources if isinstance(each, str) and "://" not in each}
+    unmounted = (path for path in paths if not any(path.is_relative_to(mount.path) for mount in bundle.spec.mounts))
+    return {} if bundle.spec.code.config_map else {inside(path, folder): path for path in sorted(unmounted)}
 
 
 def pack(files: Mapping[str, Path]) -> bytes:

@@ -12,10 +12,12 @@ def export_run(run: RunFolder, step: int | None, target: Path) -> None:
     saved = checkpoints.choose(run, step)
     files.check_unused(target)
     checkpoints.verify(saved)
+    from kuberl.models.source import skeleton
     from kuberl.runs import origin
-    from kuberl.runs.export import export
+    from kuberl.runs.export import export, needs_first_weights
 
-    model = origin.first_weights(job.spec.model, run, weights=job.spec.model.lora is not None)
+    model = origin.first_weights(job.spec.model, run, weights=False)
+    model = origin.first_weights(job.spec.model, run, weights=needs_first_weights(model, skeleton(model)))
     try:
         export(model, saved, target.resolve(), saved.dtype)
     except OSError as error:

@@ -74,8 +74,10 @@ async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]], encode:
         folders = await stack.enter_async_context(local_sandbox(spec.sandbox_in_use)) if spec.sandbox_in_use else None
 
         async def verdict_on(row: Row, text: str) -> Verdict:
+            episode = row.for_rewards(task, text, encode(text), "stop")
             async with folders() if folders else contextlib.nullcontext() as folder:
-                return await scorer.score(task.name, False, row.for_rewards(task, text, encode(text), "stop"), folder)
+                episode["files"] = {name: image.data for name, image in row.read_images().items()}
+                return await scorer.score(task.name, False, episode, folder)
 
         for start in range(0, len(completions), _AT_ONCE):
             batch = completions[start : start + _AT_ONCE]

@@ -60,7 +60,7 @@ class Evaluator:
                 group = await self._run_group(source, GroupId(source.task.name, 0, row), settings.samples, step)
                 if any((s.trained("versions") != step).any() for episode in group for s in episode.sequences):
                     raise JobError(f"the evaluation of step {step} was served by other weights")
-                episodes.extend(dataclasses.replace(episode, sequences=(), messages=()) for episode in group)
+                episodes.extend(dataclasses.replace(episode, sequences=(), messages=(), images={}) for episode in group)
                 failures.add(group)
                 if any(episode.failed for episode in group):
                     failures.check(expected=total)

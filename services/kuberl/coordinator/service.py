@@ -103,7 +103,9 @@ class CoordinatorService(CoordinatorServicer):
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelFiles:
         folder = Path(self._spec.model.location)
-        paths = (path for pattern in ("config.json", "generation_config.json", "*.py") for path in folder.glob(pattern))
+        patterns = ["config.json", "generation_config.json", "*.py"]
+        patterns += ["*processor_config.json", "tokenizer*", "chat_template.*"] if self._lengths.images else []
+        paths = (path for pattern in patterns for path in folder.glob(pattern))
         return pb.ModelFiles(files=await asyncio.to_thread(lambda: {path.name: path.read_bytes() for path in paths}))
 
     async def GetLengths(self, request: pb.LengthsRequest, context: Context) -> pb.SequenceLengths:

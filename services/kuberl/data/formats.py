@@ -5,7 +5,7 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +20,7 @@ KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": ",", ".ts
 KINDS |= {".parquet": "parquet", ".pq": "parquet"}
 NAMES = "JSONL, JSON, CSV, TSV or parquet"
 _ARROW_CODECS = {".zst": "zstd", ".lz4": "lz4"}
+_BATCH_BYTES = 8 << 20
 
 
 class Record(NamedTuple):
@@ -27,6 +28,8 @@ class Record(NamedTuple):
     value: Any
     share: float | None = None  # how much of its source has been read, if that is known
     tabular: bool = False  # from CSV or TSV
+    folder: str = ""  # where the paths in it start
+    attached: Mapping[str, bytes] = {}  # its media's files, by the text that stands for each in `value`
 
 
 def kind_of(name: str) -> str | None:
@@ -78,7 +81,7 @@ def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:
     try:
         source = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         index = 0
-        for batch in source.iter_batches(256):
+        for batch in source.iter_batches(_batch_rows(source.metadata)):
             # Through text, or a float32 label of 0.1 would become 0.10000000149.
             whole = batch.to_struct_array()
             for kind in (pa.string(), pa.float64()):
@@ -88,6 +91,12 @@ def _parquet(name: str, file: IO[bytes]) -> Iterator[Record]:
                 index += 1
     except (pa.ArrowException, KeyError) as error:
         raise InputError(f"{name}: not a readable parquet file: {error}") from None
+
+
+def _batch_rows(metadata: Any) -> int:
+    """Fewer where rows are large, as with images."""
+    size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    return int(min(max(_BATCH_BYTES * metadata.num_rows // max(size, 1), 1), 256))
 
 
 def _widened(fields: Any, kind: pa.DataType) -> pa.DataType | None:

@@ -24,12 +24,16 @@ from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.formats import Record
 from kuberl.data.rows import Row, understand
 from kuberl.errors import InputError
+from kuberl.images import ImageError
 from kuberl.spec.model import Model
 from kuberl.spec.tasks import Task
 
 CHUNK_ROWS = 250
 # Workers take some seconds to start, in which this process gets through about this many chunks.
 CHUNKS_ALONE = 60
+# An image takes about as long as this many rows of text.
+IMAGE_ROWS = 20
+_CHUNK_BYTES = 4 << 20
 _MOST_WORKERS = 16
 
 Chunk = list[tuple[int, Record]]
@@ -42,6 +46,7 @@ class Inspected(NamedTuple):
     identity: bytes  # what may not change while a run goes on
     share: float | None
     column_hashes: Mapping[str, int] = {}  # if the task has code that may read any column
+    images: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,11 @@ class Inspector:
     tools: Sequence[ToolSchema]
     limit: int | None
     reason: str
+    why_text_only: str | None
 
     def inspect(self, chat: Chat, index: int, record: Record) -> Inspected:
         task = self.task
-        row = understand(self.task, index, record, whole=self.whole)
+        row = understand(self.task, index, record, whole=self.whole, why_text_only=self.why_text_only)
         where = row.where if self.whole else f"{row.where}: field {task.data.prompt_field!r}"
         try:
             if self.whole:
@@ -64,10 +70,13 @@ class Inspector:
                 length = len(chat.prompt_ids(row.messages, task.prefill, self.tools))
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
+        except ImageError as error:
+            raise InputError(f"{where}: its image {error}") from None
         if self.limit is None or length <= self.limit:
             columns = row.record if task.has_user_code or task.runs_code else {}
             hashes = {name: xxhash.xxh3_64_intdigest(ascii(value).encode(), index) for name, value in columns.items()}
-            return Inspected(index, length, pickle.dumps(row), self._identity(row, record), record.share, hashes)
+            identity = self._identity(row, record)
+            return Inspected(index, length, pickle.dumps(row), identity, record.share, hashes, len(row.image_sources))
         if task.data.overlong == "skip":
             return Inspected(index, length, None, b"", record.share)
         raise InputError(
@@ -79,15 +88,20 @@ class Inspector:
         """The kind of line break in a table's cell does not count. Runs of the first release recorded it so."""
         if record.tabular and any("\r" in cell for cell in record.value.values()):
             cells = {name: re.sub("\r\n?", "\n", cell) for name, cell in record.value.items()}
-            row = understand(self.task, row.index, record._replace(value=cells), whole=self.whole)
+            row = understand(
+                self.task, row.index, record._replace(value=cells), whole=self.whole, why_text_only=self.why_text_only
+            )
         return json.dumps([row.index, row.messages, row.answer], sort_keys=True).encode()
 
     def inspect_all(self, chat: Chat, records: Iterable[Record], cores: int) -> Iterator[Inspected]:
         """In order."""
         numbered = enumerate(records)
-        for index, record in itertools.islice(numbered, CHUNK_ROWS * CHUNKS_ALONE if cores > 1 else None):
-            yield self.inspect(chat, index, record)
-        chunks = iter(lambda: list(itertools.islice(numbered, CHUNK_ROWS)), [])
+        work = 0
+        for index, record in numbered:
+            yield (found := self.inspect(chat, index, record))
+            if (work := work + 1 + IMAGE_ROWS * found.images) >= CHUNK_ROWS * CHUNKS_ALONE and cores > 1:
+                break
+        chunks = iter(lambda: list(_chunk(numbered)), [])
         if not (first := next(chunks, None)):
             return
         count = min(cores, _MOST_WORKERS)
@@ -99,6 +113,16 @@ class Inspector:
                     yield from waiting.popleft().result()
             for rest in waiting:
                 yield from rest.result()
+
+
+def _chunk(numbered: Iterator[tuple[int, Record]]) -> Iterator[tuple[int, Record]]:
+    """Fewer rows if they hold images, since many chunks wait at once."""
+    size = 0
+    for index, record in itertools.islice(numbered, CHUNK_ROWS):
+        yield index, record
+        texts = (value for value in record.value.values() if isinstance(value, str))
+        if (size := size + sum(map(len, record.attached.values())) + sum(map(len, texts))) > _CHUNK_BYTES:
+            return
 
 
 def _follow_parent() -> None:

@@ -6,22 +6,26 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from kuberl import limits
-from kuberl.data import sources
+from kuberl import content, images, limits
+from kuberl.data import image_files, sources
 from kuberl.data.formats import Record
 from kuberl.data.json_text import Written
+from kuberl.data.row_images import RowImages, is_media, not_trained
 from kuberl.episodes import Message
 from kuberl.errors import InputError
+from kuberl.images import Image, ImageError
 from kuberl.spec.tasks import Task
 from kuberl.text import excerpt, literal, suggest
 
 _ANSWER_FIELDS = ("answer", "reward_model.ground_truth")
+_IMAGE_FIELDS = ("image", "images")
+_UNTRAINED_FIELDS = ("video", "videos", "audio", "audios")
 _ABSENT = object()
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(\s*["'](role|content)["']\s*:|(?=.*["']role["']\s*:)(?=.*["']content["']\s*:).*\]\s*$)""", re.DOTALL
@@ -36,6 +40,21 @@ class Row:
     prompt: str | list[Message]
     messages: list[Message]
     answer: Any
+    image_sources: Mapping[str, image_files.Source] = dataclasses.field(default_factory=dict)  # by hash
+
+    def read_images(self) -> dict[str, Image]:
+        """By hash. Raises ImageError, with a whole message."""
+        found = {}
+        for image in (each for message in self.messages for each in content.images_in(content.parts_of(message))):
+            source = self.image_sources[image.hash]
+            try:
+                image.data = image_files.read(source)
+                if images.hash_of(image.data) != image.hash:
+                    raise ImageError("has changed since the job started")
+            except ImageError as error:
+                raise ImageError(f"{excerpt(source)} {error}") from None
+            found[image.hash] = image
+        return found
 
     @property
     def tools(self) -> list[dict[str, Any]]:
@@ -92,23 +111,70 @@ def read_records(task: Task, place: str, evaluation: bool, run_seed: int, *, who
     labels = [data.answer_field] if data.answer_field else _ANSWER_FIELDS
     fields = [data.prompt_field, *([data.messages_field] if whole else []), *labels]
     for record in itertools.islice(sources.records(data, f"{place}.data", seed, fields), data.limit):
-        yield record._replace(value=_plain_record(record.where, record.value, labels))
+        attached: dict[str, bytes] = {}
+        yield record._replace(value=_plain_record(record.where, record.value, labels, attached), attached=attached)
 
 
-def understand(task: Task, index: int, record: Record, *, whole: bool) -> Row:
-    return (_conversation if whole else _question)(task, index, record.where, record.value)
+def understand(task: Task, index: int, record: Record, *, whole: bool, why_text_only: str | None = None) -> Row:
+    found = RowImages(record, why_text_only)
+    row = (_conversation if whole else _question)(task, index, record.where, record.value, found)
+    _add_images(task, row, found, takes_images=not why_text_only)
+    return dataclasses.replace(row, image_sources=found.sources) if found.sources else row
 
 
-def _plain_record(where: str, record: Any, labels: Sequence[str]) -> dict[str, Any]:
+def _add_images(task: Task, row: Row, found: RowImages, *, takes_images: bool) -> None:
+    record = row.record
+    field = task.data.image_field
+    # The task's system prompt may speak of the marker.
+    messages = row.messages[1:] if row.messages[0]["content"] == task.system_prompt else row.messages
+
+    def is_marked(marker: str) -> bool:
+        return any(marker in message["content"] for message in messages)
+
+    names = {str(key).strip().casefold(): key for key in record} if field != "" else {}
+    for name in filter(names.get, _UNTRAINED_FIELDS):
+        kind = name.removesuffix("s")
+        if (value := record[names[name]]) and (is_media(value) or is_marked(f"<{kind}>")):
+            raise not_trained(f"{row.where}: field {names[name]!r}", kind)
+    if field:
+        return found.add(messages, _required(record, field, row.where, "imageField"), f"{row.where}: field {field!r}")
+    usual = [names[name] for name in _IMAGE_FIELDS if name in names]
+    wanted = found.has_empty_parts or (is_marked(content.MARKER) and not found.sources)
+    meant = [
+        key
+        for key in usual
+        if found.is_meant(record[key]) or (record[key] and wanted and (takes_images or key == "images"))
+    ]
+    for key in meant or (usual if wanted and takes_images else ()):
+        return found.add(messages, record[key], f"{row.where}: field {key!r}")
+    others = [key for key in names.values() if is_media(record[key])] if wanted and takes_images else []
+    if others or found.has_empty_parts:
+        fix = f"set data.imageField to {others[0]!r}" if others else "set data.imageField"
+        raise InputError(f"{row.where}: the messages have a place for an image, but there is no field 'image'; {fix}")
+    return None
+
+
+def _plain_record(where: str, record: Any, labels: Sequence[str], attached: dict[str, bytes]) -> dict[str, Any]:
+    """Files of media go into `attached`."""
+
+    def plain_or_attached(value: Any) -> Any:
+        if (data := image_files.media_bytes(value)) is None:
+            return _plain(value)
+        attached[name := image_files.ATTACHED + images.hash_of(data)] = data
+        return name
+
+    encode = json.JSONEncoder(default=plain_or_attached, ensure_ascii=False).encode
     if not isinstance(record, dict):
         raise InputError(f"{where}: a row should be an object with named fields, not {excerpt(record)}")
     # Rows cross processes as JSON. Convert now, so that every reader sees dates and the like in the same form.
     try:
-        text = _ENCODER.encode(record)
+        text = encode(record)
         if len(text.encode()) > limits.ROW_BYTES:
-            largest = max(record, key=lambda key: len(_ENCODER.encode(record[key])))
+            largest = max(record, key=lambda key: len(encode(record[key])))
             raise InputError(f"{where}: field {largest!r}: the row is over the limit of {limits.ROW_BYTES >> 20} MiB")
         plain: dict[str, Any] = json.loads(text)
+    except ImageError as error:
+        raise InputError(f"{where}: field {_failing_field(record, encode)!r}: the image {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: the row is not plain data: {error}") from None
     if text.count("[") + text.count("{") > limits.NESTING and _is_deeper(plain, limits.NESTING):
@@ -119,6 +185,15 @@ def _plain_record(where: str, record: Any, labels: Sequence[str]) -> dict[str, A
     return plain
 
 
+def _failing_field(record: dict[str, Any], encode: Callable[[Any], str]) -> str | None:
+    for key, value in record.items():
+        try:
+            encode(value)
+        except ImageError:
+            return key
+    return None
+
+
 def _is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
@@ -126,31 +201,28 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return not levels or any(_is_deeper(child, levels - 1) for child in children)
 
 
-def _question(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
+def _question(task: Task, index: int, where: str, record: dict[str, Any], found: RowImages) -> Row:
     field = task.data.prompt_field
-    prompt = _prompt(_required(record, field, where, "promptField"), f"{where}: field {field!r}")
+    prompt = _prompt(_required(record, field, where, "promptField"), f"{where}: field {field!r}", found)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    for column in ("images", "videos"):  # verl's
-        if record.get(column) and any(f"<{column[:-1]}>" in message["content"] for message in messages):
-            raise InputError(f"{where}: field {column!r}: only text is trained, so the model would never see these")
     if messages[-1]["role"] == "assistant":
         fix = "remove it, or open the reply with the task's prefill"
         raise InputError(f"{where}: field {field!r}: ends with the assistant's turn; {fix}")
     return Row(index, where, record, prompt, _with_system_prompt(task, messages), _answer(task, record, where))
 
 
-def _conversation(task: Task, index: int, where: str, record: dict[str, Any]) -> Row:
+def _conversation(task: Task, index: int, where: str, record: dict[str, Any], found: RowImages) -> Row:
     field = task.data.messages_field
     if (
         field == "messages"
         and _find(record, field) in (_ABSENT, None, "")
         and _find(record, task.data.prompt_field) is not _ABSENT
     ):
-        row = _question(task, index, where, record)
+        row = _question(task, index, where, record, found)
         field = answer_field(task, record)
         label = _required(record, field, where, "answerField")
         if isinstance(label, list) or _MESSAGES_AS_TEXT.match(str(label)):  # TRL's prompt and completion
-            turns = _prompt(label, f"{where}: field {field!r}")
+            turns = _prompt(label, f"{where}: field {field!r}", found)
             if isinstance(turns, str) or turns[0]["role"] != "assistant":
                 raise InputError(f"{where}: field {field!r}: should begin with the assistant's turn")
             return dataclasses.replace(row, messages=[*row.messages, *turns])
@@ -158,7 +230,9 @@ def _conversation(task: Task, index: int, where: str, record: dict[str, Any]) ->
             raise InputError(f"{where}: field {field!r}: sft needs text or a number, not {excerpt(label)}")
         return dataclasses.replace(row, messages=[*row.messages, {"role": "assistant", "content": str(label)}])
     messages = _prompt(
-        _required(record, field, where, "messagesField, or promptField and answerField"), f"{where}: field {field!r}"
+        _required(record, field, where, "messagesField, or promptField and answerField"),
+        f"{where}: field {field!r}",
+        found,
     )
     roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
     if isinstance(messages, str) or "assistant" not in roles or roles[0] == "assistant":
@@ -183,9 +257,6 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-_ENCODER = json.JSONEncoder(default=_plain, ensure_ascii=False)
-
-
 def _find(record: Any, field: str) -> Any:
     """In any case, if just one name fits. Dots reach inside, into JSON text too."""
     if isinstance(record, str) and record.startswith("{"):
@@ -208,21 +279,27 @@ def _required(record: dict[str, Any], field: str, where: str, setting: str) -> A
     return value
 
 
-def _prompt(value: Any, where: str) -> str | list[Message]:
+def _prompt(value: Any, where: str, found: RowImages) -> str | list[Message]:
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
             value = literal(value)
         except ValueError as error:
             raise InputError(f"{where}: looks like chat messages as JSON text, but is broken: {error}") from None
     if isinstance(value, str) and value.strip():
-        return str(_content(value, where))
+        return _within_limit(value, where)
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(part, dict) and "type" in part and "role" not in part for part in value)
+    ):
+        value = [{"role": "user", "content": value}]
     if not isinstance(value, list) or not value:
         raise InputError(f"{where}: should be text or a list of chat messages, not {excerpt(value)}")
     for index, message in enumerate(value):
         if isinstance(message, dict) and message.get("tool_calls") and message.get("content") is None:
             message["content"] = ""
-        if isinstance(message, dict) and "content" in message:
-            message["content"] = _content(message["content"], f"{where}: message {index}")
+        if isinstance(message, dict) and isinstance(message.get("content"), str | list):
+            _read_content(message, f"{where}: message {index}", found)
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise InputError(f"{where}: message {index} needs a role and a content, both text, not {excerpt(message)}")
         if (role := message["role"]) in ("human", "gpt") or not role.islower():  # a template would show it as it is
@@ -238,12 +315,22 @@ def _has_function(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("function"), dict)
 
 
-def _content(content: Any, where: str) -> Any:
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text") or "") for part in content)
-    if isinstance(content, str) and len(content) > limits.MESSAGE_CHARACTERS:
+def _read_content(message: Message, where: str, found: RowImages) -> None:
+    """Leaves the message with text for its content."""
+    beside = message.pop("images") if message.get("images") else None  # as Ollama has them
+    if isinstance(message["content"], list):
+        message |= content.joined(found.parts(message["content"], where))
+    if beside and "role" in message:
+        found.add([message], beside, where)
+    if message.get("images") and message.get("role") == "assistant":
+        raise InputError(f"{where}: the assistant's turn holds an image, and a model writes only text")
+    _within_limit(message["content"], where)
+
+
+def _within_limit(text: str, where: str) -> str:
+    if len(text) > limits.MESSAGE_CHARACTERS:
         raise InputError(f"{where}: is over the limit of {limits.MESSAGE_CHARACTERS:,} characters for a message")
-    return content
+    return text
 
 
 def _answer(task: Task, record: dict[str, Any], where: str) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import inspect
+import posixpath
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,9 +37,10 @@ def _files(path: str, place: str, fields: Sequence[str], encoding: str | None) -
     try:
         filesystem, root = fsspec.core.url_to_fs(path)
         for index, name in enumerate(names := _names(filesystem, root, place)):
+            folder = posixpath.dirname(filesystem.unstrip_protocol(name)).removeprefix("file://")
             with filesystem.open(name, "rb") as raw:
                 for record in formats.read(name, raw, filesystem.size(name), fields, encoding):
-                    yield record._replace(share=record.share and (index + record.share) / len(names))
+                    yield record._replace(share=record.share and (index + record.share) / len(names), folder=folder)
     except InputError:
         raise
     except Exception as error:  # each file system and each codec has its own
@@ -74,8 +76,17 @@ def _hub(data: Data, place: str) -> Iterator[Record]:
     except Exception as error:
         check_reachable(error, str(data.hub))
         raise InputError(f"{place}.hub: cannot load {data.hub} (check subset and split too): {error}") from None
+    _keep_files(rows.info.features)
     for index, row in enumerate(rows):
         yield Record(f"{data.hub}, row {index}", row, index / len(rows))
+
+
+def _keep_files(feature: Any) -> None:
+    """Or the library would decode each image, and we would have to encode it again."""
+    if type(feature).__name__ in ("Image", "Audio", "Video"):
+        feature.decode = False
+    for inner in feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)]):
+        _keep_files(inner)
 
 
 def _function(data: Data, place: str, seed: int) -> Iterator[Record]:
@@ -86,12 +97,13 @@ def _function(data: Data, place: str, seed: int) -> Iterator[Record]:
     function.check((), place)
     random.seed(seed)
     index = 0
+    folder = posixpath.dirname(data.python.rpartition(":")[0])
     try:
         rows = function({})
         if not inspect.isasyncgen(rows) and (isinstance(rows, str | dict) or not hasattr(rows, "__iter__")):
             raise InputError(f"{place}.python: {data.python} should yield rows, but returned {excerpt(rows)}")
         for row in _drain(rows) if inspect.isasyncgen(rows) else rows:
-            yield Record(f"{data.python}, row {index}", row)
+            yield Record(f"{data.python}, row {index}", row, folder=folder)
             index += 1
     except InputError:
         raise

@@ -1,8 +1,10 @@
 """A task's rows, read and checked against the model's limits."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
@@ -13,6 +15,7 @@ from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.formats import Record
 from kuberl.data.inspector import Inspector
+from kuberl.data.row_images import is_media
 from kuberl.data.rows import read_records
 from kuberl.data.store import RowStore
 from kuberl.errors import InputError
@@ -21,6 +24,8 @@ from kuberl.memory.shape import Lengths
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.spec.tasks import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class LoadedTask:
 class TaskRows(LoadedTask):
     rows: RowStore
     skipped: int
+    with_images: int  # how many rows
     lengths: Counter[int]  # how many rows have each number of tokens
     columns: set[str]
     digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
@@ -98,7 +104,14 @@ def sequence_lengths(spec: JobSpec, tasks: Sequence[TaskRows], chat: Chat) -> Le
             most = context or prompt + task.max_turns * response
         expected = max(expected, min(prompt + response, context or most))
         longest = max(longest, min(most, context or most))
-    return Lengths(expected, longest)
+    return Lengths(expected, longest, may_have_images(tasks, chat))
+
+
+def may_have_images(tasks: Sequence[TaskRows], chat: Chat) -> bool:
+    def could_give_some(task: Task) -> bool:
+        return bool(task.environment or task.agent or any(not tool.builtin for tool in task.tools))
+
+    return any(each.with_images or could_give_some(each.task) for each in tasks) and not chat.why_text_only
 
 
 def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:
@@ -112,18 +125,21 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
     whole = spec.algorithm.supervised and not evaluation
     limit, reason = _row_limit(chat, task) if whole else _prompt_limit(spec, chat, task, place)
     rows = RowStore()
-    skipped = 0
+    skipped = with_images = 0
     lengths = Counter[int]()
     digest = xxhash.xxh3_64()
     columns = set[str]()
+    first = dict[str, Any]()
     hashes = Counter[str]()
     records = read_records(task, place, evaluation, spec.training.seed, whole=whole)
 
     def noting_columns(record: Record) -> Record:
+        if not columns:
+            first.update(record.value)
         columns.update(record.value)
         return record
 
-    inspector = Inspector(task, place, whole, tools, limit, reason)
+    inspector = Inspector(task, place, whole, tools, limit, reason, chat.why_text_only)
     most = task.data.limit
     with progress.shown(f"Checking {task.name}") as advance:
         for found in inspector.inspect_all(chat, map(noting_columns, records), cores()):
@@ -132,6 +148,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
             else:
                 rows.add(found.number, found.pickled)
                 lengths[found.tokens] += 1
+                with_images += bool(found.images)
                 digest.update(found.identity)
                 hashes.update(found.column_hashes)
             advance(found.number + 1, max(found.number / most, found.share or 0) if most else found.share)
@@ -139,7 +156,12 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    return TaskRows(task, place, evaluation, tools, limits, rows, skipped, lengths, columns, digest.hexdigest(), hashes)
+    if not (with_images or chat.why_text_only) and task.data.image_field is None:
+        for name in (name for name, value in first.items() if is_media(value)):
+            log.warning('%s.data: the model is not shown the column %r; set imageField to it, or to ""', place, name)
+    return TaskRows(
+        task, place, evaluation, tools, limits, rows, skipped, with_images, lengths, columns, digest.hexdigest(), hashes
+    )
 
 
 def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:

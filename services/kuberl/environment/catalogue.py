@@ -30,13 +30,13 @@ class TaskCode:
     tools: dict[str, FunctionTool | McpServer] = field(default_factory=dict)
     # In OpenAI's form, each with its limit on output beside it.
     schemas: list[dict[str, Any]] = field(default_factory=list)
-    new_environment: Callable[[], Instance] | None = None
+    new_environment: Callable[[bool], Instance] | None = None  # given whether the model takes images
     agent: usercode.UserFunction | None = None
 
 
 async def load(spec: JobSpec, folder: Path) -> dict[str, TaskCode]:
     """By a task's place in the manifest. `folder` is the manifest's."""
-    offered = [name for name in OFFERED if name != "sandbox" or spec.sandbox_in_use]
+    offered = [name for name in (*OFFERED, "images") if name != "sandbox" or spec.sandbox_in_use]
     return {
         place: await _load_task(task, place, offered, folder) for place, task, _ in spec.all_tasks() if task.interacts
     }
@@ -62,9 +62,9 @@ async def _load_task(task: Task, place: str, offered: list[str], folder: Path) -
     return code
 
 
-async def _environment(settings: Environment, place: str, offered: list[str]) -> Callable[[], Instance]:
+async def _environment(settings: Environment, place: str, offered: list[str]) -> Callable[[bool], Instance]:
     if settings.openenv:
         fields = await openenv.action_fields(settings, place)
-        return lambda: openenv.OpenEnvSession(settings, fields)
+        return lambda takes_images: openenv.OpenEnvSession(settings, fields, takes_images)
     kind = classes.load(settings, place, offered)
-    return lambda: classes.ClassEnvironment(kind)
+    return lambda _: classes.ClassEnvironment(kind)

@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kuberl import limits, usercode
+from kuberl import usercode
 from kuberl.environment import threads
+from kuberl.environment.observations import observation, pieces_of
 from kuberl.environment.tools import OFFERED
 from kuberl.errors import InputError
 from kuberl.spec.tasks import Environment
-from kuberl.text import encodable, excerpt, without_middle
+from kuberl.text import excerpt
 from kuberl.usercode import UserFunction
 from kuberl.v1.environment_pb2 import Outcome
 
@@ -44,7 +45,7 @@ def load(settings: Environment, place: str, offered: Collection[str]) -> UserFun
 def _own_name(function: UserFunction, method: str) -> list[str]:
     if _MAIN[method] is None or _MAIN[method] in function.declared:
         return []
-    return [name for name in function.declared[:1] if name not in OFFERED]
+    return [name for name in function.declared[:1] if name not in (*OFFERED, "images")]
 
 
 class ClassEnvironment:
@@ -56,28 +57,28 @@ class ClassEnvironment:
 
     async def reset(self, offered: Mapping[str, Any], seed: int) -> Outcome:
         self._instance = await threads.call(self._kind.function, self._kind.arguments(offered), self._thread)
-        observation = await self._call("reset", offered)
-        if observation is None or isinstance(observation, str):
-            return Outcome(observation=observation and clean(observation))
-        return Outcome(error=f"reset returned {excerpt(observation)}; return text, or None")
+        if (seen := await self._call("reset", offered)) is None:
+            return Outcome()
+        if pieces := [seen] if isinstance(seen, str) else pieces_of(seen):
+            return await observation(pieces)
+        return Outcome(error=f"reset returned {excerpt(seen)}; return text, an image, a list of these, or None")
 
     async def step(self, offered: Mapping[str, Any]) -> Outcome:
         result = await self._call("step", offered)
         if isinstance(result, tuple | list) and len(result) in (3, 4):
-            observation, reward, done, metrics = (*result, None)[:4]
-            sound = isinstance(observation, str) or (observation is None and done)
+            seen, reward, done, metrics = (*result, None)[:4]
+            pieces = [seen or ""] if isinstance(seen, str) or (seen is None and done) else pieces_of(seen)
             if (
-                sound
+                pieces
                 and usercode.number(reward) is not None
                 and usercode.number(done) in (0, 1)
                 and isinstance(metrics or {}, Mapping)
             ):
-                return Outcome(
-                    observation=clean(observation or ""),
-                    reward=usercode.number(reward),
-                    done=bool(done),
-                    metrics=usercode.numbers_in(metrics or {}),
-                )
+                # The model is not shown the last observation.
+                outcome = await observation([] if done else pieces)
+                figures = usercode.numbers_in(metrics or {})
+                outcome.MergeFrom(Outcome(reward=usercode.number(reward), done=bool(done), metrics=figures))
+                return outcome
         return Outcome(error=f"step returned {excerpt(result)}; return (observation: str, reward: float, done: bool)")
 
     async def close(self, offered: Mapping[str, Any]) -> None:
@@ -91,8 +92,3 @@ class ClassEnvironment:
         function = UserFunction(getattr(self._instance, name), {})
         renamed = {own: offered[str(_MAIN[name])] for own in _own_name(function, name)}
         return await threads.call(function.function, function.arguments({**offered, **renamed}), self._thread)
-
-
-def clean(text: str) -> str:
-    """Text that a message can hold. What is cut here is far beyond any model's context."""
-    return encodable(without_middle(text, limits.MESSAGE_CHARACTERS))

@@ -46,7 +46,7 @@ class EnvironmentService(EnvironmentServicer):
             return waits.seconds() + self.stalls.seconds() - stalled
 
         session = self.sessions.add(
-            request.lease, lambda: Session(self._task_code[request.task], request.row_json, sandbox, delay)
+            request.lease, lambda: Session(self._task_code[request.task], request, sandbox, delay)
         )
         return await session.reset(request.seed)
 

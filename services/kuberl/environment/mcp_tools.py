@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -11,6 +12,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from kuberl import images
+from kuberl.environment.observations import Piece
 from kuberl.environment.tools import schema
 from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS
 from kuberl.errors import InputError
@@ -110,8 +113,9 @@ class McpServer:
 class McpConnection:
     """The SDK's client must be closed by the task that opened it, so one task holds it."""
 
-    def __init__(self, server: McpServer) -> None:
+    def __init__(self, server: McpServer, takes_images: bool) -> None:
         self._server = server
+        self._takes_images = takes_images
         self._closing = asyncio.Event()
         self._refusals: list[int] = []
         self._client: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -126,15 +130,26 @@ class McpConnection:
             if not self._client.done():
                 self._client.set_result(error)
 
-    async def call(self, name: str, arguments_json: str) -> str:
-        """Raises ConnectionError if the server cannot be reached, which is not the model's doing."""
+    async def call(self, name: str, arguments_json: str) -> list[Piece]:
+        """Raises ImageError, or ConnectionError if the server cannot be reached, which is not the model's doing."""
+        if isinstance(result := await self._call(name, arguments_json), str):
+            return [result]
+        if self._takes_images and not result.is_error and any(map(_image_in, result.content)):
+            runs = itertools.groupby(result.content, lambda part: bool(_image_in(part)))
+            return [piece for are_images, parts in runs for piece in _pieces(list(parts), are_images)]
+        text = "\n".join(map(_text_of, result.content))
+        text = text or (json.dumps(result.structured_content) if result.structured_content is not None else "")
+        return [self._server.failed(name, text.removeprefix("Error ")) if result.is_error else text]
+
+    async def _call(self, name: str, arguments_json: str) -> Any:
+        """The server's result, or the text of an error."""
         from mcp import MCPError, types
 
         if isinstance(client := await asyncio.shield(self._client), Exception):
             raise self._unreachable(client, self._refusals)
         earlier = len(self._refusals)
         try:
-            result = await client.call_tool(name, self._server.arguments(name, arguments_json))
+            return await client.call_tool(name, self._server.arguments(name, arguments_json))
         except MCPError as error:
             refusals = self._refusals[earlier:]
             if 413 in refusals or (error.code == types.INVALID_PARAMS and set(refusals) <= {400, 422}):
@@ -147,9 +162,6 @@ class McpConnection:
             return self._server.failed(name, str(error))
         except Exception as error:
             raise self._unreachable(error, self._refusals[earlier:]) from None
-        text = "\n".join(map(_text_of, result.content))
-        text = text or (json.dumps(result.structured_content) if result.structured_content is not None else "")
-        return self._server.failed(name, text.removeprefix("Error ")) if result.is_error else text
 
     def _unreachable(self, error: Exception, refusals: list[int]) -> ConnectionError:
         settings = self._server.settings
@@ -170,6 +182,19 @@ def _without(parameters: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any
         "properties": properties,
         "required": [n for n in parameters.get("required", []) if n not in fixed],
     }
+
+
+def _image_in(part: Any) -> str | None:
+    """As a data URL."""
+    holder = part.resource if part.type == "resource" else part
+    data = getattr(holder, "data", None) or getattr(holder, "blob", None)
+    return f"data:image/any;base64,{data}" if data and str(holder.mime_type).startswith("image/") else None
+
+
+def _pieces(parts: list[Any], are_images: bool) -> list[Piece]:
+    if are_images:
+        return [images.from_encoded(str(_image_in(part))) for part in parts]
+    return ["\n".join(map(_text_of, parts))]
 
 
 def _text_of(part: Any) -> str:

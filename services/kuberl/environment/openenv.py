@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
-from kuberl import usercode
-from kuberl.environment.classes import clean
+from kuberl import images, usercode
+from kuberl.environment.observations import clean, observation
 from kuberl.errors import InputError
 from kuberl.spec.tasks import Environment
 from kuberl.v1.environment_pb2 import Outcome
@@ -45,8 +45,9 @@ def action_for(reply: str, fields: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 class OpenEnvSession:
-    def __init__(self, settings: Environment, fields: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Environment, fields: Mapping[str, Any], takes_images: bool) -> None:
         self._settings = settings
+        self._takes_images = takes_images
         self._fields = fields
         self._http = aiohttp.ClientSession()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
@@ -65,15 +66,14 @@ class OpenEnvSession:
                 break
             await self._socket.close()
             await asyncio.sleep(random.uniform(0.1, 1))
-        outcome = self._outcome(answer)
-        return Outcome(observation=outcome.observation or None, error=outcome.error)
+        return await self._outcome(answer)
 
     async def step(self, offered: Mapping[str, Any]) -> Outcome:
         wrong = "no JSON object was found"
         if (action := action_for(offered["reply"], self._fields)) is not None:
             answer = await self._ask("step", action)
             if answer["type"] != "error" or answer["data"].get("code") != "VALIDATION_ERROR":
-                return self._outcome(answer)
+                return await self._outcome(answer)
             wrong = "; ".join(
                 f"{error.get('loc')}: {error.get('msg')}" for error in answer["data"].get("errors", [])[:5]
             )
@@ -101,14 +101,16 @@ class OpenEnvSession:
         self._next = asyncio.create_task(self._socket.receive())
         return dict(message.json())
 
-    def _outcome(self, answer: Mapping[str, Any]) -> Outcome:
+    async def _outcome(self, answer: Mapping[str, Any]) -> Outcome:
         data = answer["data"]
         if answer["type"] == "error":
             return Outcome(error=clean(f"{self._settings.openenv}: {data.get('code')}: {data.get('message')}"))
         fields = {key: value for key, value in data["observation"].items() if key != "metadata"}
+        encoded = [key for key, value in fields.items() if isinstance(value, str) and images.is_encoded(value)]
+        files = [images.from_encoded(fields.pop(key)) for key in encoded if self._takes_images]
         only = next(iter(fields.values())) if len(fields) == 1 else None
         text = only if isinstance(only, str) else json.dumps(fields, ensure_ascii=False) if fields else ""
         metrics = usercode.numbers_in(data.get("metadata", {}))
-        return Outcome(
-            observation=clean(text), reward=data.get("reward") or 0, done=bool(data.get("done")), metrics=metrics
-        )
+        outcome = await observation([*files, text])
+        outcome.MergeFrom(Outcome(reward=data.get("reward") or 0, done=bool(data.get("done")), metrics=metrics))
+        return outcome

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
+from kuberl.usercode import Deferred, made
+
 log = logging.getLogger(__name__)
 
 _STALL_SECONDS = 0.5
@@ -71,6 +73,8 @@ async def call(function: Callable[..., Any], arguments: dict[str, Any], thread: 
         except (Exception, SystemExit) as error:
             raise UserError from error
 
+    if any(isinstance(value, Deferred) for value in arguments.values()):
+        arguments = await asyncio.to_thread(made, arguments)
     if inspect.iscoroutinefunction(function):
         result = start()
     else:

@@ -1,17 +1,19 @@
 """Tools that are Python functions: users', and the two built-in ones."""
 
 import inspect
-import json
 import logging
+import re
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import docstring_parser
+import PIL.Image
 import pydantic
 
 from kuberl import usercode
 from kuberl.environment import threads
+from kuberl.environment.observations import Piece, as_text, pieces_of
 from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS
 from kuberl.errors import InputError
 from kuberl.executions import Sandbox
@@ -53,7 +55,10 @@ class FunctionTool:
             self._function = usercode.UserFunction(python if settings.builtin == "python" else shell, {})
         self.name = settings.name or settings.builtin or str(settings.python).rpartition(":")[2]
         self._logged: set[type] = set()  # each kind of error is logged once
-        asked = [name for name in self._function.declared if name not in (*OFFERED, *settings.args)]
+        # Without the annotation it is a parameter like any other, which the model fills in.
+        self._takes_images = _has_pillow_images(self._function.function)
+        ours = (*OFFERED, *settings.args, *["images"] * self._takes_images)
+        asked = [name for name in self._function.declared if name not in ours]
         self._function.check([*offered, *asked], place)
         words = docstring_parser.parse(inspect.getdoc(self._function.function) or "")
         described = {each.arg_name: each.description for each in words.params}
@@ -74,21 +79,35 @@ class FunctionTool:
                 f"{place}.python: its parameters need types that JSON can hold: {str(error).splitlines()[0]}"
             ) from None
 
-    async def call(self, arguments_json: str, offered: Mapping[str, Any]) -> str:
+    async def call(self, arguments_json: str, offered: Mapping[str, Any]) -> list[Piece]:
+        """Raises ImageError."""
         try:
             given = self._arguments.model_validate_json(arguments_json)
         except pydantic.ValidationError as invalid:
             problems = [f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:5]]
-            return f"{WRONG_ARGUMENTS} for {self.name}: {'; '.join(problems)}"
+            return [f"{WRONG_ARGUMENTS} for {self.name}: {'; '.join(problems)}"]
+        offered = {name: value for name, value in offered.items() if name != "images" or self._takes_images}
         chosen = {str(type(given).model_fields[key].alias): getattr(given, key) for key in given.model_fields_set}
         try:
-            return _as_text(await threads.call(self._function.function, self._function.arguments(offered) | chosen))
+            result = await threads.call(self._function.function, self._function.arguments(offered) | chosen)
         except threads.UserError as error:
             cause = error.__cause__ or error
             if type(cause) not in self._logged:
                 self._logged.add(type(cause))
                 log.warning("the tool %s raised, and the model is shown that:\n%s", self.name, usercode.describe(cause))
-            return f"{TOOL_ERROR} {type(cause).__name__}: {cause}"
+            return [f"{TOOL_ERROR} {type(cause).__name__}: {cause}"]
+        return pieces_of(result) or [as_text(result)]
+
+
+def _has_pillow_images(function: Any) -> bool:
+    """Whether it has a parameter `images: list[Image]`."""
+    parameter = inspect.signature(function).parameters.get("images")
+    written = parameter and parameter.annotation
+    if isinstance(written, str):  # the name may be imported only for type checkers
+        return bool(re.search(r"\bImage\.Image\b", written)) or (
+            "[Image]" in written and getattr(inspect.getmodule(function), "Image", None) in (None, PIL.Image.Image)
+        )
+    return "PIL.Image" in str(written)
 
 
 def _model_of(function: Any, names: list[str], described: Mapping[str, str | None]) -> type[pydantic.BaseModel]:
@@ -115,17 +134,3 @@ def _untitled(whole: dict[str, Any]) -> dict[str, Any]:
     properties = {name: {k: v for k, v in each.items() if k != "title"} for name, each in whole["properties"].items()}
     rest: dict[str, Any] = {key: whole[key] for key in ("required", "$defs") if key in whole}
     return {"type": "object", "properties": properties, **rest}
-
-
-def _as_text(result: Any) -> str:
-    if isinstance(result, pydantic.BaseModel):
-        return result.model_dump_json()
-    if isinstance(result, dict | list):
-        try:
-            return json.dumps(result, ensure_ascii=False, default=str)
-        except (TypeError, ValueError):
-            pass
-    try:
-        return str(result)
-    except Exception as error:  # as for a number with too many digits
-        return f"Error: the result cannot be shown: {error}"

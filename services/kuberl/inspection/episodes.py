@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from kuberl.samples import Sample
 from kuberl.text import printable, suggest
 
 Shown = dict[str, Any]
+
+_RUN = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,9 @@ class Reader:
             before = self._decode(token_ids[max(start - 1, 0) : start])
             joined = self._decode(token_ids[max(start - 1, 0) : end])
             text = joined[len(before) :] if joined.startswith(before) else self._decode(token_ids[start:end])
-            yield {"text": text, "tokens": end - start, "sampled": sampled, "trained": sampled and trained}
+            span = {"text": text, "tokens": end - start, "sampled": sampled, "trained": sampled and trained}
+            media = [image.hash for image in sequence.placed_media() if start <= image.start < end]
+            yield span | ({"media": media} if media else {})
             start = end
 
     def _decode(self, token_ids: list[int]) -> str:
@@ -114,9 +119,16 @@ def text(shown: Shown, *, colour: bool) -> str:
     notes += [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in shown["details"].items()]
     lines += [printable(each).replace("\n", "\n  ") for each in ("  ".join(notes), shown["error"]) if each]
     for spans in shown["sequences"]:
-        body = "".join(painted(32, f"⟦{_inert(s['text'])}⟧") if s["trained"] else _inert(s["text"]) for s in spans)
-        lines += ["│ " + body.replace("\n", "\n│ "), ""]
+        body = "".join(painted(32, f"⟦{_inert(s['text'])}⟧") if s["trained"] else _inert(brief(s)) for s in spans)
+        images = [f"media/{name}" for span in spans for name in span.get("media", ())]
+        lines += ["│ " + body.replace("\n", "\n│ "), *images, ""]
     return "\n".join(lines)
+
+
+def brief(span: Shown) -> str:
+    """Its text, with each run of an image's token written once, and counted."""
+    words: str = span["text"]
+    return _RUN.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", words) if "media" in span else words  # noqa: RUF001
 
 
 def _inert(words: str) -> str:

@@ -1,6 +1,7 @@
 // Every piece of text goes in as a text node, so nothing that a model wrote can become markup.
 const byId = (id) => document.getElementById(id);
 const episodes = JSON.parse(byId("episodes").textContent);
+const images = JSON.parse(byId("images").textContent);
 const figure = (value) => (value === null ? "none" : String(Number(value.toPrecision(3))));
 
 function element(tag, className, ...children) {
@@ -10,12 +11,19 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function picture(hash) {
+  const title = `media/${hash}`;
+  return images[hash] ? Object.assign(element("img", ""), { src: images[hash], alt: title, title }) : element("div", "hint", title);
+}
+
+const nodesOf = (span) => [...(span.media ?? []).map(picture), element(span.sampled ? "mark" : "span", "", span.text)];
+
 function card(episode, skip) {
   const advantage = episode.advantage === null ? "" : `, advantage ${figure(episode.advantage)}`;
   const scores = Object.entries(episode.scores).map(([name, value]) => `${name} ${figure(value)}`);
   const facts = [episode.outcome, `ending ${episode.ending}`, `${episode.sampled_tokens} tokens`, ...scores];
   const texts = episode.sequences.map((spans, index) =>
-    element("pre", "", ...spans.slice(index ? 0 : skip).map((span) => element(span.sampled ? "mark" : "span", "", span.text))),
+    element("pre", "", ...spans.slice(index ? 0 : skip).flatMap(nodesOf)),
   );
   return element(
     "article",
@@ -34,9 +42,9 @@ const rewardsOf = (id) => membersOf(id).map((episode) => episode.reward).filter(
 function showGroup() {
   const members = membersOf(byId("groups").value).sort((a, b) => (b.reward ?? -1e300) - (a.reward ?? -1e300));
   const openings = members.map((episode) => episode.sequences[0][0]);
-  const shared = openings.every((span) => span && !span.sampled && span.text === openings[0].text);
+  const shared = openings.every((span) => span && !span.sampled && span.text === openings[0].text && `${span.media}` === `${openings[0].media}`);
   byId("prompt").hidden = !shared;
-  byId("prompt").textContent = shared ? openings[0].text : "";
+  byId("prompt").replaceChildren(...(shared ? nodesOf(openings[0]) : []));
   byId("group").replaceChildren(...members.map((episode) => card(episode, shared ? 1 : 0)));
 }
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import hashlib
+import io
 import itertools
 import json
 import time
@@ -13,10 +14,11 @@ from typing import Any, TypeVar
 
 import jinja2
 
+from kuberl import images
 from kuberl.errors import InputError
 from kuberl.inspection import bottleneck, charts, status
-from kuberl.inspection.episodes import Reader, Shown
-from kuberl.runs import journal, lines
+from kuberl.inspection.episodes import Reader, Shown, brief
+from kuberl.runs import journal, lines, media
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
 from kuberl.text import without_middle
@@ -28,6 +30,8 @@ STEPS = 10
 GROUPS = 8
 EPISODES = 16
 CHARACTERS = 12_000
+IMAGES = 400
+IMAGE_SIZE = (384, 384)
 
 
 def page(run: RunFolder) -> str:
@@ -36,6 +40,7 @@ def page(run: RunFolder) -> str:
     # The bar shows the whole run, so the header does too.
     slowest = bottleneck.find(steps, run.job().spec)
     summary |= {"time_shares": bottleneck.shares(steps), "bottleneck": slowest and dataclasses.asdict(slowest)}
+    episodes = list(_sample(run))
     assets = files(__package__)
     script = assets.joinpath("report.js").read_text("utf-8")
     template = jinja2.Environment(autoescape=True).from_string(assets.joinpath("report.html").read_text("utf-8"))
@@ -44,7 +49,8 @@ def page(run: RunFolder) -> str:
         rows=list(status.rows(summary, time.time())),
         figures=[figure for figure in curves(steps, lines.read(run.evaluations)) if figure],
         shares=list(zip(bottleneck.shares(steps).items(), charts.COLOURS, strict=False)),
-        episodes=list(_sample(run)),
+        episodes=episodes,
+        images=_previews(run, episodes),
         limits={"steps": STEPS, "groups": GROUPS, "episodes": EPISODES},
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -111,6 +117,19 @@ def _sample(run: RunFolder) -> Iterator[Shown]:
             yield shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
 
 
+def _previews(run: RunFolder, episodes: Sequence[Shown]) -> dict[str, str]:
+    """Small copies as data URLs, by hash. The newest steps' come first."""
+    spans = (span for episode in reversed(episodes) for spans in episode["sequences"] for span in spans)
+    found = {}
+    for name in itertools.islice(dict.fromkeys(name for span in spans for name in span.get("media", ())), IMAGES):
+        with contextlib.suppress(InputError, images.ImageError):  # pruned meanwhile, or damaged
+            image = images.pixels(media.read(run, name))
+            image.thumbnail(IMAGE_SIZE)
+            image.save(file := io.BytesIO(), "JPEG", quality=80)
+            found[name] = images.data_url(file.getvalue())
+    return found
+
+
 def _batches(run: RunFolder) -> Iterator[journal.Batch]:
     for step in _spread(run.journalled_steps(), STEPS):
         with contextlib.suppress(FileNotFoundError, InputError):  # pruned meanwhile, or damaged
@@ -126,6 +145,8 @@ def _spread(items: Sequence[T], count: int) -> Sequence[T]:
 
 def _shortened(sequences: list[list[dict[str, Any]]]) -> list[list[dict[str, Any]]]:
     spans = [span for spans in sequences for span in spans]
+    for span in spans:
+        span["text"] = brief(span)
     if sum(len(span["text"]) for span in spans) > CHARACTERS:
         for span in spans:
             span["text"] = without_middle(span["text"], max(CHARACTERS // len(spans), 200))

@@ -15,14 +15,14 @@ from kuberl.algorithms import functions
 from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.rows import Row, answer_field
-from kuberl.data.tasks import TaskRows, load_tasks, sequence_lengths
+from kuberl.data.tasks import TaskRows, load_tasks, may_have_images, sequence_lengths
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
 from kuberl.host import reward_workers
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem
 from kuberl.memory.shape import ModelShape
-from kuberl.models import loading, lora, stored
+from kuberl.models import image_trial, loading, lora, stored
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
@@ -69,6 +69,10 @@ def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train")
             asyncio.run(_check_rewards(spec, tasks))
     except NoSandboxError:
         return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode)
+    if any(each.with_images for each in tasks) or model.processor_args or model.train_vision:
+        if model.train_vision and not may_have_images(tasks, chat):
+            raise InputError("spec.model.trainVision: has no effect, since the job has no images; remove it")
+        image_trial.check_before_loading(built, chat.processor)
     return Checked(spec, tasks, chat, built)
 
 
@@ -76,7 +80,8 @@ def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:
     for each in tasks:
         skipped = f", {each.skipped} longer ones skipped" if each.skipped else ""
         kind = "evaluation" if each.evaluation else "task"
-        yield f"{kind} {each.task.name}: {len(each.rows):,} rows, prompts of up to {max(each.lengths)} tokens{skipped}"
+        rows = f"{len(each.rows):,} rows" + (f", {each.with_images:,} with images" if each.with_images else "")
+        yield f"{kind} {each.task.name}: {rows}, prompts of up to {max(each.lengths)} tokens{skipped}"
         for tool in (schema["function"] for schema in each.tools):
             yield printable(f"  tool {tool['name']}({', '.join(tool['parameters'].get('properties', ()))})")
 

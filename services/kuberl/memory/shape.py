@@ -22,6 +22,7 @@ class Lengths:
 
     expected: int  # the longest prompt with a whole response
     longest: int
+    images: bool = False  # whether a sequence may hold one
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,19 @@ class Packed:
             outputs.append(self._attend(layer, call, q, k, v).transpose(1, 2))
         return torch.cat(outputs, 1).transpose(1, 2)
 
+    def around(self, index: int) -> tuple[range, range, int]:
+        """For a token: the prompt that its reply follows, its own prompt or reply, and the end of all that see it."""
+        start = 0
+        for group in self._groups:
+            ends = list(itertools.accumulate((group.prompt, *group.replies), initial=start))
+            prompt, *replies = itertools.starmap(range, itertools.pairwise(ends))
+            if index in prompt:
+                return range(0), prompt, ends[-1]
+            for reply in (reply for reply in replies if index in reply):
+                return prompt, reply, reply.stop
+            start = ends[-1]
+        raise IndexError(index)
+
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
         """Linear attention: first the prompts, and then each reply from the state in which its prompt ended."""
         parts = self._parts

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from kuberl.models import linear_attention
 from kuberl.models.attention import IMPLEMENTATION, Attend
-from kuberl.models.source import decoder
+from kuberl.models.source import decoder, is_multimodal
 
 
 def pack(model: PreTrainedModel) -> None:
     """From now on it runs only through `hidden_states`."""
-    model.config._attn_implementation = IMPLEMENTATION
+    config = model.config.get_text_config() if is_multimodal(model.config) else model.config
+    config._attn_implementation = IMPLEMENTATION
     linear_attention.install(model)
 
 

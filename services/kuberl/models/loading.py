@@ -46,7 +46,6 @@ def on_meta_device(model: Model, dtype: torch.dtype) -> PreTrainedModel:
     with init_empty_weights(include_buffers=False):
         built = _prepared(model, dtype, path)
     built.tie_weights()
-    source.freeze_towers(built)
     return built
 
 

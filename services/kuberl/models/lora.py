@@ -10,14 +10,15 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kuberl.errors import InputError
-from kuberl.models.source import decoder
+from kuberl.models.source import decoder, tower_modules
 from kuberl.spec.model import Lora
 from kuberl.text import suggest
 
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
-    """Those that may be adapted: all of the language model's, but its head."""
+    """Those that may be adapted: all of the language model's but its head, and those of a tower that learns."""
     inside = set(decoder(model).modules()) - {model.get_output_embeddings()}
+    inside |= {each for each in tower_modules(model) if all(part.requires_grad for part in each.parameters())}
     # A state-space layer's kernel reads this weight itself, and would pass over an adapter.
     inside -= {getattr(each, "out_proj", None) for each in inside if hasattr(each, "A_log") and hasattr(each, "D")}
     # Layers that share a weight would have an adapter each, and only one could be merged into it.

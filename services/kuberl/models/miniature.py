@@ -117,5 +117,8 @@ def random_model(kind: type[PreTrainedModel], config: PreTrainedConfig, *, tower
                 parameter.copy_(noise * max(parameter.shape[-2:]) ** -0.5)
             else:  # scales and decay rates stay near their usual values
                 parameter.add_(noise / 10 * (parameter.abs().mean() or 1))
+    # A model may take its device from its first parameter, which is often a tower's.
+    for parameter in left_out:
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty(0)))
     built.eval()
     return built

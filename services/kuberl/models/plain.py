@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kuberl.models.attention import Packed, PrefixGroup
+from kuberl.models.splice import Placed, Splice
+
 # What models call their cache, as an argument and in their output.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -41,8 +44,10 @@ def logits(model: PreTrainedModel, token_ids: Tensor, sources: Tensor) -> Tensor
 class Decoding:
     """One sequence as it is generated. Without `caches`, every token is computed from the start."""
 
-    def __init__(self, model: PreTrainedModel, *, caches: bool) -> None:
+    def __init__(self, model: PreTrainedModel, images: Sequence[Placed] = (), *, caches: bool) -> None:
+        """`images` are in the first tokens that it is given."""
         self._model = model
+        self._images = images
         self._caches = caches
         self._token_ids: list[int] = []
         self._cache: dict[str, Any] = {}
@@ -56,13 +61,14 @@ class Decoding:
             self._cache = {}
         start = before if self._cache else 0
         device = next(model.get_input_embeddings().parameters()).device
-        inputs = torch.tensor([self._token_ids[start:]], device=device)
-        optional = {
-            "logits_to_keep": 1,
-            "position_ids": start + torch.arange(inputs.shape[1], device=device)[None],
-        }
+        inputs = torch.tensor(self._token_ids[start:], device=device)
+        packed = Packed([PrefixGroup(len(inputs))], device)
+        splice = Splice(packed, inputs, () if start else self._images)
+        first = start and start + sum(image.shift for image, _ in self._images)
+        optional = {"logits_to_keep": 1, "position_ids": first + packed.positions[None]}
         given = {name: value for name, value in optional.items() if _takes(model, name) and self._caches}
-        output = model(input_ids=inputs, use_cache=self._caches, **self._cache, **given)
+        with splice.shown_to(model):
+            output = model(input_ids=splice.token_ids[None], use_cache=self._caches, **self._cache, **given)
         if self._caches:
             self._cache = next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})
         scores: Tensor = output.logits[0, -1].float()

@@ -60,8 +60,12 @@ def build(model: Model, dtype: torch.dtype) -> PreTrainedModel:
     quantisation.remove(config)
     if config.is_encoder_decoder:
         raise refusal(model, "it has an encoder and a decoder, and only causal language models are trained")
-    sees_images = is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    kind: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+    for name, given in (("processorArgs", model.processor_args), ("trainVision", model.train_vision)):
+        if given and not takes_images(config):
+            raise InputError(
+                f"spec.model.{name}: has no effect, since {model.location} is a text-only model; remove it"
+            )
+    kind: Any = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
     try:
         built: PreTrainedModel = kind.from_config(
             config, dtype=dtype, attn_implementation="eager", trust_remote_code=model.trust_remote_code
@@ -72,7 +76,24 @@ def build(model: Model, dtype: torch.dtype) -> PreTrainedModel:
     # Evaluation mode for good: with dropout the trainer would not see what the sampler saw.
     built.eval()
     _make_frozen_biases_buffers(built)
+    _set_up_towers(built, model.train_vision)
     return built
+
+
+def _set_up_towers(built: PreTrainedModel, train_vision: bool) -> None:
+    """What does not learn is frozen, or weight decay would wear it down."""
+    if not is_multimodal(built.config):
+        return
+    outside = towers(built)
+    for name, parameter in built.named_parameters():
+        if parameter in outside and (not train_vision or "audio" in name):
+            parameter.requires_grad_(False)
+    # An image has thousands of patches, and eager attention would keep a score for every pair of them.
+    vision = getattr(built.config, "vision_config", None)
+    if any(
+        each._supports_sdpa for each in built.modules() if isinstance(each, PreTrainedModel) and each.config is vision
+    ):
+        vision._attn_implementation = "sdpa"  # type: ignore[union-attr]
 
 
 def _make_frozen_biases_buffers(built: PreTrainedModel) -> None:
@@ -94,6 +115,10 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return any(getattr(config, name) is config.get_text_config() for name in config.sub_configs)
 
 
+def takes_images(config: PreTrainedConfig) -> bool:
+    return is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def decoder(built: PreTrainedModel) -> nn.Module:
     """The language model without its head."""
     found: nn.Module = built.get_decoder() if is_multimodal(built.config) else built.base_model
@@ -108,10 +133,10 @@ def towers(built: PreTrainedModel) -> set[nn.Parameter]:
     return set(built.parameters()) - {each for part in parts for each in part.parameters()}
 
 
-def freeze_towers(built: PreTrainedModel) -> None:
-    """Weight decay would otherwise wear them down."""
-    for parameter in towers(built):
-        parameter.requires_grad_(False)
+def tower_modules(built: PreTrainedModel) -> list[nn.Module]:
+    """Those that hold only such parameters."""
+    outside = towers(built)
+    return [each for each in built.modules() if outside and (own := set(each.parameters())) and own <= outside]
 
 
 def stored_buffers(built: PreTrainedModel) -> dict[str, torch.Tensor]:

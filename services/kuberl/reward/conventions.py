@@ -1,5 +1,6 @@
 """Calling a reward in its own convention, which is ours, verl's or TRL's, and reading what it returns."""
 
+import base64
 import contextlib
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from typing import Any
 from kuberl import usercode
 from kuberl.chat.calls import with_parsed_arguments
 from kuberl.text import excerpt, literal
-from kuberl.usercode import UserFunction
+from kuberl.usercode import Deferred, UserFunction
 
 OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending", "in_reasoning")
 VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
@@ -23,7 +24,7 @@ def names_for(function: UserFunction, columns: Collection[str] | None) -> list[s
     if _declares(function, TRL_NAMES):
         given = function.required if columns is None else columns
         return [*TRL_NAMES, *_TRL_EXTRAS, *(name for name in given if name not in _NOT_COLUMNS)]
-    return [*VERL_BATCH_NAMES] if _declares(function, VERL_BATCH_NAMES) else [*OWN_NAMES, *VERL_NAMES]
+    return [*VERL_BATCH_NAMES] if _declares(function, VERL_BATCH_NAMES) else [*OWN_NAMES, "images", *VERL_NAMES]
 
 
 def call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +48,9 @@ def _declares(function: UserFunction, names: Collection[str]) -> bool:
 
 def _call_singly(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> Any:
     own = {name: episode[name] for name in OWN_NAMES}
+    # With no images, a parameter of that name keeps its default.
+    if "images" in (function.declared if episode.get("files") else function.required):
+        handle = handle | {"images": Deferred(lambda: _images(episode, episode["messages"]))}
     verls = _for_verl(episode, task)
     if "solution_str" not in function.declared and (function.declared or not function.takes_any):
         return function(own | verls | handle)
@@ -70,7 +74,12 @@ def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, An
     """A batch of one: every column, and the turns as messages where the prompt is messages."""
     turns = _turns(episode)
     text = episode["response"] if len(turns) > 1 else episode["completion"]
-    return {name: [value] for name, value in episode["row"].items() if name not in _NOT_COLUMNS} | {
+    columns = {name: [value] for name, value in episode["row"].items() if name not in _NOT_COLUMNS}
+    if episode.get("files") and (shown := _images(episode, episode["messages"][: episode["given"]])):
+        columns |= {
+            name: [value] for name, value in (("image", shown[0]), ("images", shown)) if columns.get(name, [0])[0]
+        }
+    return columns | {
         "prompts": [episode["prompt"]],
         "completions": [text if isinstance(episode["prompt"], str) else turns],
         "completion_ids": [episode["completion_ids"]],
@@ -78,6 +87,12 @@ def _for_trl(episode: Mapping[str, Any], logged: dict[str, Any]) -> dict[str, An
         "log_metric": lambda name, value: logged.update({str(name): value}),
         "log_extra": lambda column, values: logged.update({str(column): next(iter(values), None)}),
     }
+
+
+def _images(episode: Mapping[str, Any], messages: list[dict[str, Any]]) -> list[Any]:
+    from kuberl import content, images  # most workers need no Pillow
+
+    return [images.pixels(base64.b64decode(episode["files"][name])) for name in content.hashes_in(messages)]
 
 
 def _turns(episode: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -15,7 +15,9 @@ from typing import Any
 
 import aiohttp
 
+from kuberl.content import Part, hashes_in, in_openai_form
 from kuberl.errors import InputError
+from kuberl.images import Image
 from kuberl.reward.judgements import NoScoreError, score_in
 from kuberl.spec.job import JobSpec
 from kuberl.spec.tasks import Judge, Reward
@@ -37,6 +39,16 @@ def check_keys(spec: JobSpec) -> None:
         for index, reward in enumerate(task.rewards):
             if (name := reward.judge and reward.judge.api_key_env) and not os.environ.get(name):
                 raise InputError(f"{place}.rewards.{index}.judge.apiKeyEnv: the variable {name} is not set")
+
+
+def asked_of(template: str, episode: Mapping[str, Any]) -> str | list[dict[str, Any]]:
+    """A message's content: the question, with the episode's images where it has {images}."""
+    first, *rest = (question(piece, episode) for piece in template.split("{images}"))
+    shown = [Image(hash=name) for name in hashes_in(episode["messages"])] if rest else []
+    if not shown:
+        return first + "".join(rest)
+    parts: list[Part] = [first, *shown, "".join(rest)]
+    return in_openai_form([part for part in parts if part != ""], episode["files"])
 
 
 def question(template: str, episode: Mapping[str, Any]) -> str:
@@ -118,7 +130,7 @@ class Judges:
         throttle = self._throttles.setdefault(
             (judge.url, judge.model, judge.concurrency), _Throttle(asyncio.Semaphore(judge.concurrency))
         )
-        asked = [{"role": "user", "content": question(judge.prompt, episode)}]
+        asked = [{"role": "user", "content": asked_of(judge.prompt, episode)}]
         body = {"model": judge.model, **reward.args, "messages": asked}
         failures = 0
         async with throttle.turns:

@@ -22,7 +22,8 @@ class RewardService(RewardServicer):
     async def Score(self, request: ScoreRequest, context: Context) -> Verdict:
         place = request.sandbox
         sandbox = {"identity": self._identity, "address": place.address, "lease": place.lease} if place.lease else None
-        return await self._scorer.score(request.task, request.evaluation, json.loads(request.episode_json), sandbox)
+        episode = json.loads(request.episode_json) | {"files": {image.hash: image.data for image in request.images}}
+        return await self._scorer.score(request.task, request.evaluation, episode, sandbox)
 
 
 async def main(node: Node, spec: JobSpec, workers: int) -> None:

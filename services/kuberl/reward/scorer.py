@@ -1,5 +1,6 @@
 """An episode's verdict: each of its task's rewards, weighted and summed."""
 
+import base64
 import json
 import logging
 import math
@@ -120,6 +121,9 @@ class Scorer:
             return await self._judges.grade(reward, episode)
         if reward.model:
             return await self._classifiers[_model_key(reward)].grade(episode)
+        # Workers speak JSON. `files` has the episode's images, by hash.
+        files = episode.get("files", {}) if reward.python else {}
+        episode = {**episode, "files": {name: base64.b64encode(data).decode() for name, data in files.items()}}
         request = {"place": f"{place}.rewards.{index}", "task": task.name, "episode": episode, "sandbox": sandbox}
         # The code reward keeps its own time, which leaves out the cost of reaching the sandbox.
         seconds = self._seconds(reward) + (300 if reward.builtin == "code" else 0)

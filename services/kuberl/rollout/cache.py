@@ -25,14 +25,13 @@ class Prefill:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self._lengths = lengths
-        self._packed = Packed([PrefixGroup(length) for length in lengths], device)
-        self.positions = self._packed.positions
+        self.packed = Packed([PrefixGroup(length) for length in lengths], device)
         self.prompts = [Prompt() for _ in lengths]
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         for prompt, k, v in zip(self.prompts, *(each[0].split(self._lengths, 1) for each in (key, value)), strict=True):
             prompt.keys_values.append((k.clone(), v.clone()))
-        return self._packed(layer, query, key, value)
+        return self.packed(layer, query, key, value)
 
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
         output, state = linear_attention.scan(layer, inputs, self._lengths)

@@ -19,8 +19,11 @@ from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, E
 from kuberl.models import source, trial
 from kuberl.models.forward import fuse_norms
 from kuberl.rollout.engine import NewTokens
-from kuberl.rollout.rows import PackedRows, PlainRows
+from kuberl.rollout.images import ImageInputs
+from kuberl.rollout.rows import Asked, PackedRows, PlainRows
 from kuberl.rollout.sampling import sample
+from kuberl.samples import PlacedImage
+from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
 
@@ -31,7 +34,7 @@ MAX_PREFILL_TOKENS = EMBEDDED_BATCHED_TOKENS
 @dataclass(eq=False)
 class _Request:
     asked: GenerateRequest
-    prompt: tuple[int, ...]
+    prompt: Asked
     random: random.Random
     sampled: list[int] = field(default_factory=list)
     # A token and its log-probability, or None at the end.
@@ -46,15 +49,25 @@ def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 
 class EmbeddedEngine:
-    def __init__(self, model: PreTrainedModel, layout: Layout, cache_tokens: int = EMBEDDED_CACHE_TOKENS) -> None:
-        """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to."""
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        layout: Layout,
+        cache_tokens: int = EMBEDDED_CACHE_TOKENS,
+        settings: Model | None = None,
+    ) -> None:
+        """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to.
+
+        Requests with images need the manifest's `settings`.
+        """
         self.capacity = MAX_ROWS
         self._cache_tokens = cache_tokens
         self.staging = torch.empty(layout.size, dtype=torch.uint8)
         self._model = model.requires_grad_(False)
         self._layout = layout
         path = trial.path_of(model)
-        for layer in model.modules() if model.device.type == "cpu" else ():
+        self._images = settings and ImageInputs(settings, lambda _, inputs, __: inputs)
+        for layer in set(model.modules()) - set(source.tower_modules(model)) if model.device.type == "cpu" else ():
             if type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
         if model.device.type == "cuda":
@@ -67,7 +80,11 @@ class EmbeddedEngine:
         self._computed = PackedRows(model, cache_tokens) if path.packs else PlainRows(model, caches=path.caches)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
-        waiting = _Request(request, tuple(request.token_ids), random.Random(request.seed))
+        shown = await self._images.of(request) if self._images else []
+        assert len(shown) == len(request.images)
+        placed = tuple(PlacedImage(image.hash, start) for image, start in shown)
+        prompt = Asked(tuple(request.token_ids), placed, {image.hash: image.inputs for image, _ in shown})
+        waiting = _Request(request, prompt, random.Random(request.seed))
         self._waiting.append(waiting)
         self._work.set()
         try:
@@ -99,7 +116,7 @@ class EmbeddedEngine:
         staying = [request for request in self._rows if not request.done]
         longest = max((len(request.prompt) + request.asked.max_new_tokens for request in staying), default=0)
         joining: list[_Request] = []
-        prompts: set[tuple[int, ...]] = set()
+        prompts: set[Asked] = set()
         while self._waiting:
             request = self._waiting[0]
             if not request.done:

@@ -16,7 +16,7 @@ from kuberl.memory.plan import EMBEDDED_CACHE_TOKENS, ReplicaPlan
 from kuberl.memory.process import plan_here
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
-from kuberl.models import loading
+from kuberl.models import loading, source
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
 from kuberl.rollout.engine_selection import check_engine_args, choose_engine
@@ -24,7 +24,7 @@ from kuberl.rollout.replica import RolloutService
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-from kuberl.v1.coordinator_pb2 import ModelRequest
+from kuberl.v1.coordinator_pb2 import LengthsRequest, ModelRequest
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
 from kuberl.weights.layout import Layout
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def build_engine(
-    spec: JobSpec, layout: Layout, address: str, planned: ReplicaPlan | None, *, pretrained: bool
+    spec: JobSpec, layout: Layout, address: str, planned: ReplicaPlan | None, *, pretrained: bool, images: bool = False
 ) -> Engine:
     """Unless `pretrained`, the engine has no weights until it is sent some, like any replica that joins later."""
     name = choose_engine(spec)
@@ -44,10 +44,10 @@ def build_engine(
         )
         from kuberl.rollout.vllm_engine import VllmEngine
 
-        return VllmEngine(spec, layout, planned.engine_args if planned else {}, pretrained=pretrained)
+        return VllmEngine(spec, layout, planned.engine_args if planned else {}, pretrained=pretrained, images=images)
     model = (loading.pretrained if pretrained else loading.uninitialised)(spec.model, layout.torch_dtype)
     torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
-    return EmbeddedEngine(model, layout, planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS)
+    return EmbeddedEngine(model, layout, planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS, spec.model)
 
 
 async def _model_files(node: Node) -> Path:
@@ -57,6 +57,14 @@ async def _model_files(node: Node) -> Path:
     for name, content in found.files.items():
         await asyncio.to_thread((folder / Path(name).name).write_bytes, content)
     return folder
+
+
+async def _may_get_images(node: Node, skeleton: PreTrainedModel) -> bool:
+    """Only then does vLLM load the vision tower."""
+    if not source.takes_images(skeleton.config):
+        return False
+    told = await node.ask_coordinator(lambda stub: stub.GetLengths(LengthsRequest(), timeout=30))
+    return bool(told.images)
 
 
 async def _plan(
@@ -84,7 +92,9 @@ async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mod
     skeleton = await asyncio.to_thread(loading.checked_skeleton, spec.model)
     layout = loading.layout_of(skeleton, roles.serving_dtype(spec))
     planned = await _plan(node, spec, skeleton, mode, around)
-    engine = await asyncio.to_thread(build_engine, spec, layout, node.placement.host, planned, pretrained=alone)
+    images = choose_engine(spec) == "vllm" and await _may_get_images(node, skeleton)
+    address = node.placement.host
+    engine = await asyncio.to_thread(build_engine, spec, layout, address, planned, pretrained=alone, images=images)
     try:
         node.member.capacity = engine.capacity
         if alone:

@@ -69,6 +69,8 @@ class RolloutService(RolloutServicer):
         if not tokens or request.max_new_tokens < 1 or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             detail = f"a request needs token ids below {self._vocabulary}, and room for a new one"
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, detail)
+        if len(request.images) != len(request.image_starts):
+            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, "a request needs a start for each of its images")
         unsent = deque[Chunk]()
         reply = asyncio.create_task(self._reply(request, unsent))
         try:

@@ -1,20 +1,63 @@
 """The embedded engine's sequences in progress, on the packed path and on the plain one. Each has a row."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kuberl.models import vision
 from kuberl.models.forward import hidden_states, logits
 from kuberl.models.plain import Decoding
+from kuberl.models.splice import Placed, Splice
+from kuberl.models.vision import Encoded
 from kuberl.rollout.cache import Cache, Prefill, Prompt
+from kuberl.samples import PlacedImage
 from kuberl.telemetry import metrics
 
 # A group's requests do not arrive at the same instant, so recent prompts are kept.
 MAX_PROMPT_TOKENS_KEPT = 4096
 # A recurrent state is large however short its prompt.
 MAX_STATES_KEPT = 16
+MAX_IMAGE_BYTES_KEPT = 256 << 20
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A prompt. Two with the same ids and other images are not equal."""
+
+    token_ids: tuple[int, ...]
+    images: tuple[PlacedImage, ...] = ()
+    # The processor's output for each image, by hash.
+    inputs: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+class _Tower:
+    """Remembers recent images, since each turn of an episode is a new prompt."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._kept: dict[str, Encoded] = {}
+
+    def encode(self, prompt: Asked) -> list[Placed]:
+        for name, inputs in prompt.inputs.items():
+            self._kept[name] = self._kept.pop(name) if name in self._kept else vision.encode(self._model, inputs)
+        placed = [(self._kept[name], start) for name, start in prompt.images]
+        while sum(each.nbytes for each in self._kept.values()) > MAX_IMAGE_BYTES_KEPT:
+            del self._kept[next(iter(self._kept))]
+        return placed
+
+
+class _Computed(NamedTuple):
+    kept: Prompt
+    logits: Tensor
+    shift: int  # of later positions, by its images
 
 
 class PackedRows:
@@ -25,9 +68,11 @@ class PackedRows:
         self._cache_tokens = cache_tokens
         self._cache = Cache(cache_tokens)
         self._lengths: list[int] = []  # of each row in the cache
-        self._prompts: dict[tuple[int, ...], tuple[Prompt, Tensor]] = {}
+        self._shifts: list[int] = []
+        self._prompts: dict[Asked, _Computed] = {}
+        self._tower = _Tower(model)
 
-    def add(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+    def add(self, prompts: Sequence[Asked]) -> Tensor:
         """Appends a row for each prompt, and returns the logits of its first token."""
         if new := list(dict.fromkeys(prompt for prompt in prompts if prompt not in self._prompts)):
             self._compute(new)
@@ -35,44 +80,57 @@ class PackedRows:
         metrics.count_prompt(asked, cached=asked - sum(map(len, new)))
         self._cache.reserve(len(self._lengths) + len(prompts), max([*self._lengths, *map(len, prompts)]))
         for prompt in prompts:
-            self._cache.put(len(self._lengths), self._prompts[prompt][0])
+            self._cache.put(len(self._lengths), self._prompts[prompt].kept)
+            self._shifts.append(self._prompts[prompt].shift)
             self._lengths.append(len(prompt))
-        scores = torch.stack([self._prompts[prompt][1] for prompt in prompts])
+        scores = torch.stack([self._prompts[prompt].logits for prompt in prompts])
         while len(self._prompts) > 1 and self._keeps_too_much():
             del self._prompts[next(iter(self._prompts))]
         return scores
 
     def extend(self, token_ids: Sequence[int]) -> Tensor:
         """Gives each row one more token, and returns the logits of the next."""
-        tokens, positions = torch.tensor([token_ids, self._lengths], device=self._model.device)
+        tokens, places, shifts = torch.tensor([token_ids, self._lengths, self._shifts], device=self._model.device)
         self._lengths = [length + 1 for length in self._lengths]
-        self._cache.begin_step(positions)
-        return logits(self._model, hidden_states(self._model, tokens, positions, self._cache))
+        self._cache.begin_step(places)
+        return logits(self._model, hidden_states(self._model, tokens, places + shifts, self._cache))
 
     def remove(self, row: int) -> None:
         """The last row takes its place."""
         length = self._lengths.pop()
+        shift = self._shifts.pop()
         if row < len(self._lengths):
             self._cache.move(len(self._lengths), row, length)
             self._lengths[row] = length
+            self._shifts[row] = shift
         if not self._lengths:
             self._cache = Cache(self._cache_tokens)
 
     def forget_prompts(self) -> None:
         self._prompts.clear()
+        self._tower = _Tower(self._model)
 
     def _keeps_too_much(self) -> bool:
-        with_states = sum(bool(prompt.states) for prompt, _ in self._prompts.values())
+        with_states = sum(bool(prompt.kept.states) for prompt in self._prompts.values())
         return sum(map(len, self._prompts)) > MAX_PROMPT_TOKENS_KEPT or with_states > MAX_STATES_KEPT
 
-    def _compute(self, prompts: list[tuple[int, ...]]) -> None:
-        device = self._model.device
+    def _compute(self, prompts: list[Asked]) -> None:
+        model = self._model
         lengths = [len(prompt) for prompt in prompts]
-        prefill = Prefill(lengths, device)
-        token_ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
-        hidden = hidden_states(self._model, token_ids, prefill.positions, prefill)
-        scores = logits(self._model, hidden[torch.tensor(lengths, device=device).cumsum(0) - 1])
-        self._prompts.update(zip(prompts, zip(prefill.prompts, scores, strict=True), strict=True))
+        prefill = Prefill(lengths, model.device)
+        token_ids = torch.tensor([token for prompt in prompts for token in prompt.token_ids], device=model.device)
+        images = list(map(self._tower.encode, prompts))
+        offsets = itertools.accumulate(lengths, initial=0)
+        placed = [(image, offset + start) for own, offset in zip(images, offsets, strict=False) for image, start in own]
+        splice = Splice(prefill.packed, token_ids, placed)
+        with splice.shown_to(model):
+            hidden = hidden_states(model, splice.token_ids, prefill.packed.positions, splice.attention(prefill))
+        scores = logits(model, hidden[torch.tensor(lengths, device=model.device).cumsum(0) - 1])
+        for prompt, kept, first, own in zip(prompts, prefill.prompts, scores, images, strict=True):
+            # Without the processor's output, which is large.
+            self._prompts[Asked(prompt.token_ids, prompt.images)] = _Computed(
+                kept, first, sum(each.shift for each, _ in own)
+            )
 
 
 class PlainRows:
@@ -82,12 +140,13 @@ class PlainRows:
         self._model = model
         self._caches = caches
         self._rows: list[Decoding] = []
+        self._tower = _Tower(model)
 
-    def add(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+    def add(self, prompts: Sequence[Asked]) -> Tensor:
         metrics.count_prompt(sum(map(len, prompts)), cached=0)
-        new = [Decoding(self._model, caches=self._caches) for _ in prompts]
+        new = [Decoding(self._model, self._tower.encode(prompt), caches=self._caches) for prompt in prompts]
         self._rows += new
-        return torch.stack([row.extend(prompt) for row, prompt in zip(new, prompts, strict=True)])
+        return torch.stack([row.extend(prompt.token_ids) for row, prompt in zip(new, prompts, strict=True)])
 
     def extend(self, token_ids: Sequence[int]) -> Tensor:
         return torch.stack([row.extend([token]) for row, token in zip(self._rows, token_ids, strict=True)])
@@ -97,4 +156,4 @@ class PlainRows:
         self._rows.pop()
 
     def forget_prompts(self) -> None:
-        """It keeps none."""
+        self._tower = _Tower(self._model)

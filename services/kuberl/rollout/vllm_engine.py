@@ -21,6 +21,7 @@ from kuberl.mesh.guard import RefusedError
 from kuberl.models import quantisation, source
 from kuberl.rollout import vllm_worker
 from kuberl.rollout.engine import NewTokens
+from kuberl.rollout.vllm_images import ImagePrompts
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
 from kuberl.text import suggest
@@ -32,10 +33,13 @@ log = logging.getLogger(__name__)
 
 
 class VllmEngine:
-    def __init__(self, spec: JobSpec, layout: Layout, planned: Mapping[str, Any], *, pretrained: bool) -> None:
-        arguments = _arguments(spec, layout.dtype, planned, pretrained)
+    def __init__(
+        self, spec: JobSpec, layout: Layout, planned: Mapping[str, Any], *, pretrained: bool, images: bool = False
+    ) -> None:
+        arguments = _arguments(spec, layout.dtype, planned, pretrained, images)
         # With no context vLLM runs 128 sequences at once. In this one it chooses for throughput, by the card.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        self._images = None if arguments.skip_tokenizer_init else ImagePrompts(spec.model, self._llm.renderer)
         scheduler = self._llm.vllm_config.scheduler_config
         self.capacity: int = scheduler.max_num_seqs
         log.info("vLLM runs up to %d sequences and %d tokens at once", self.capacity, scheduler.max_num_batched_tokens)
@@ -60,10 +64,18 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
         )
         prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
+        if request.images and not self._images:
+            raise RefusedError(
+                grpc.StatusCode.INVALID_ARGUMENT, "vLLM runs with language_model_only, so it takes no image"
+            )
+        if request.images and self._images:
+            prompt = await self._images.of(request)
         first = True
         try:
             async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
                 async for output in outputs:
+                    if first and request.images and list(output.prompt_token_ids) != list(request.token_ids):
+                        raise RuntimeError("vLLM has changed the prompt's tokens")
                     if first:
                         metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
                     first = False
@@ -94,7 +106,7 @@ class VllmEngine:
         self._llm.shutdown(timeout=2)
 
 
-def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained: bool) -> Any:
+def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained: bool, images: bool) -> Any:
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for key in spec.rollout.engine_args.keys() - known:
         raise InputError(f"spec.rollout.engineArgs.{key}: vLLM has no such argument; {suggest(key, known)}")
@@ -102,9 +114,13 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
     defaults = {"disable_log_stats": True, "enable_prefix_caching": True}
     chosen: dict[str, Any] = {
         **defaults,
-        "language_model_only": source.is_multimodal(config),
+        "language_model_only": source.is_multimodal(config) and not images,
         **spec.rollout.engine_args,
     }
+    if images := images and not chosen["language_model_only"]:
+        chosen["limit_mm_per_prompt"] = {"video": 0, "audio": 0} | chosen.get("limit_mm_per_prompt", {})
+        chosen["mm_processor_kwargs"] = spec.model.processor_args
+        chosen["mm_processor_cache_gb"] = 0  # it mirrors what vLLM's own processor has sent, which we go past
     if quantisation.settings(config) and not pretrained:
         # The trainer's weights are not quantised, whatever the published ones were.
         unquantised: dict[str, Any] = {"quantization_config": None}
@@ -118,7 +134,7 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
         dtype=dtype,
         tensor_parallel_size=max(spec.rollout.gpus, 1),
         load_format="auto" if pretrained else "dummy",
-        skip_tokenizer_init=True,
+        skip_tokenizer_init=not images,  # its processor needs one
         # The defaults would report log-probabilities before temperature, and apply the model's own top-k and the like.
         logprobs_mode="processed_logprobs",
         generation_config="vllm",

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kuberl import images
 from kuberl.chat import reasoning
 from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.chat.template import Chat
+from kuberl.content import hashes_in
 from kuberl.episodes import Ending, Message
+from kuberl.images import Image, ImageError
 from kuberl.runner.router import SuspectError
 from kuberl.runner.sessions import Clock
 from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
@@ -53,6 +56,23 @@ class AgentEpisode:
         self.ending: Ending = "stop"
         self.refused = False  # whether it has met a limit
         self.error: EpisodeError | SuspectError | None = None
+
+    async def take_image(self, url: str) -> Image:
+        """Raises ImageError."""
+        if why := self._chat.why_text_only:
+            raise ImageError(f"cannot be shown, since {why}")
+        if not url.startswith("data:"):
+            raise ImageError("must be a data URL, since the endpoint fetches nothing")
+
+        def read() -> Image:
+            data = images.from_encoded(url)
+            # An agent sends its whole conversation with every call.
+            return self._state.images.get(images.hash_of(data)) or images.checked(data)
+
+        with self._clock.paused():
+            image = await asyncio.to_thread(read)
+            await self._state.take_images(self._chat, [image])
+        return image
 
     async def complete(
         self, messages: list[Message], tools: Sequence[ToolSchema], stop: Sequence[str], *, parse: bool
@@ -161,4 +181,4 @@ def _comparable(message: Message) -> Any:
     """The parts of a message that an agent's client library does not change. Many leave out the reasoning."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     content = (message["content"] or "").strip()
-    return message["role"], content, [(name, json.loads(arguments)) for name, arguments in calls]
+    return message["role"], content, hashes_in([message]), [(name, json.loads(arguments)) for name, arguments in calls]

@@ -5,16 +5,18 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
 
-from kuberl import limits
+from kuberl import content, limits
 from kuberl.chat import reasoning
 from kuberl.chat.calls import Call
 from kuberl.chat.template import TemplateError
+from kuberl.content import Part
 from kuberl.episodes import Message
 from kuberl.errors import InputError
+from kuberl.images import ImageError
 from kuberl.mesh.node import join_address
 from kuberl.runner.agents import AgentEpisode, Completion, LimitError
 from kuberl.runner.state import EpisodeError
@@ -60,10 +62,10 @@ class Endpoint:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.Response:
-        self._episode(request)
+        episode = self._episode(request)
         try:
             body = json.loads(encodable(json.dumps(await request.json(), ensure_ascii=False)))
-            messages, tools, stop = _understood(body)
+            messages, tools, stop = await _understood(body, episode)
         except web.HTTPRequestEntityTooLarge:
             problem = f"the request is over the limit of {limits.REQUEST_BYTES >> 20} MiB"
             raise _refusal(web.HTTPBadRequest, "request_too_large", problem) from None
@@ -116,7 +118,7 @@ def _chunks(done: Completion, *, with_usage: bool) -> Iterator[dict[str, Any]]:
         yield {"choices": [], "usage": _usage(done)}
 
 
-def _understood(body: Any) -> tuple[list[Message], list[dict[str, Any]], list[str]]:
+async def _understood(body: Any, episode: AgentEpisode) -> tuple[list[Message], list[dict[str, Any]], list[str]]:
     """Its messages, tools and stop strings. Raises ValueError."""
     if not isinstance(body, dict) or not isinstance(body.get("messages"), list) or not body["messages"]:
         raise ValueError("messages: should be a list of at least one message")
@@ -134,7 +136,9 @@ def _understood(body: Any) -> tuple[list[Message], list[dict[str, Any]], list[st
     messages = []
     for index, message in enumerate(body["messages"]):
         try:
-            messages.append(_message(message))
+            messages.append(await _message(message, episode))
+        except ImageError as error:
+            raise ValueError(f"messages.{index}: the image {error}") from None
         except (LookupError, TypeError, AttributeError, ValueError):
             raise ValueError(
                 f"messages.{index}: needs a known role, text, and JSON in its calls: {excerpt(message, 200)}"
@@ -142,12 +146,22 @@ def _understood(body: Any) -> tuple[list[Message], list[dict[str, Any]], list[st
     return messages, tools, stop
 
 
-def _message(given: dict[str, Any]) -> Message:
-    content = given.get("content") or ""
-    message: Message = {
-        "role": _ROLES[given["role"]],
-        "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
-    }
+async def _part(given: dict[str, Any], role: str, episode: AgentEpisode) -> Part:
+    kind = given.get("type")
+    if untrained := content.untrained_kind(str(kind)):
+        raise ImageError(f"is {untrained}, and only text and images are trained")
+    if kind not in content.IMAGE_PARTS:
+        return cast(str, given["text"])
+    if role == "assistant":
+        raise ImageError("is in the assistant's turn, and a model writes only text")
+    return await episode.take_image(content.url_of(given))
+
+
+async def _message(given: dict[str, Any], episode: AgentEpisode) -> Message:
+    role = _ROLES[given["role"]]
+    said = given.get("content") or ""
+    parts = [said] if isinstance(said, str) else [await _part(part, role, episode) for part in said]
+    message: Message = {"role": role, **content.joined(parts)}
     message |= {
         key: given[key] for key in ("name", "tool_call_id", *reasoning.FIELDS) if isinstance(given.get(key), str)
     }

@@ -1,13 +1,14 @@
 """One reply, from as many streams and replicas as it takes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import xxhash
 
 from kuberl.chat.template import Chat
 from kuberl.episodes import Ending
+from kuberl.images import Image
 from kuberl.mesh.client import PeerError
 from kuberl.runner.router import Route, Router
 from kuberl.samples import SampleBuilder, decode_columns
@@ -43,14 +44,18 @@ class Generator:
         self._chat = chat
         self._streams = 0
 
-    async def reply(self, tokens: SampleBuilder, decoding: Decoding, route: Route, seed: str) -> Ending:
-        """Adds the reply to `tokens`. Raises PeerError if replicas keep refusing it."""
+    async def reply(
+        self, tokens: SampleBuilder, images: Mapping[str, Image], decoding: Decoding, route: Route, seed: str
+    ) -> Ending:
+        """Adds the reply to `tokens`. `images` are by hash. Raises PeerError if replicas keep refusing it."""
         start = len(tokens.token_ids)
         errors = 0
         while True:
             sampled = len(tokens.token_ids) - start
             request = GenerateRequest(
                 token_ids=tokens.token_ids,
+                images=[images[name] for name, _ in tokens.images],
+                image_starts=[first for _, first in tokens.images],
                 max_new_tokens=decoding.max_new_tokens - sampled,
                 temperature=decoding.temperature,
                 top_p=decoding.top_p,

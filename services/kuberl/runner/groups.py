@@ -2,11 +2,12 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
 import logging
 import math
-from collections.abc import Coroutine, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 
 import grpc
 import xxhash
@@ -17,6 +18,7 @@ from kuberl.data.rows import Row
 from kuberl.data.tasks import LoadedTask, context_length
 from kuberl.episodes import Ending, Episode
 from kuberl.executions import sandbox_folder
+from kuberl.images import Image, ImageError
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.node import Node
 from kuberl.runner.agents import AgentEpisode
@@ -25,8 +27,9 @@ from kuberl.runner.generation import ATTEMPTS, Decoding, Generator
 from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
 from kuberl.runner.router import Losses, Route, Router, SuspectError
 from kuberl.runner.sessions import Session
-from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, ServerOutageError, tokenising
+from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, ServerOutageError, in_tokeniser, tokenising
 from kuberl.runner.turns import run_turns
+from kuberl.samples import Sample, SampleBuilder
 from kuberl.spec.algorithm import OverlongBuffer
 from kuberl.spec.tasks import Task
 from kuberl.telemetry import logs
@@ -53,6 +56,7 @@ class GroupRunner:
         self._worker = worker
         self._tasks = setup.tasks
         self._chat = chat
+        self._takes_images = not chat.why_text_only
         self._counts = PhaseCounts(listener)
         capacities = CAPACITY | {"environment": spec.environment.max_episodes}
         workers = max(spec.coordinator.workers, 1)
@@ -84,18 +88,35 @@ class GroupRunner:
         row = request.row
         route = Route(request.min_version)
 
+        # Read once, for all the group's episodes.
+        reading = functools.cache(lambda: asyncio.ensure_future(_read_images(row)))
+
         async def one(number: int) -> Episode:
             logs.EPISODE.set(f"{request.group}/{number}")
-            if self._spec.algorithm.supervised and not source.evaluation:
-                samples = await tokenising(row.messages, lambda: demonstration(self._chat, row.messages, row.tools))
-                return Episode(request.group, number, samples, row.messages, "stop", None)
-            if (episode := await self._episode(source, request, number, route)).failed and not episode.killed:
+            try:
+                images = await reading() if row.image_sources else {}
+            except ImageError as error:
+                episode = Episode(request.group, number, [SampleBuilder().build()], row.messages, "error", None)
+                episode = dataclasses.replace(episode, error=f"{row.where}: {error}")
+            else:
+                if self._spec.algorithm.supervised and not source.evaluation:
+                    return await self._demonstration(request, number, images)
+                episode = await self._episode(source, request, number, route, images)
+            if episode.failed and not episode.killed:
                 log.warning("failed: %s", episode.error)
             return episode
 
         return list(map(one, request.numbers))
 
-    async def _episode(self, source: LoadedTask, request: GroupRequest, number: int, route: Route) -> Episode:
+    async def _demonstration(self, request: GroupRequest, number: int, images: Mapping[str, Image]) -> Episode:
+        row = request.row
+        work = functools.partial(demonstration, self._chat, row.messages, row.tools)
+        samples = await (in_tokeniser(work) if images else tokenising(row.messages, work))
+        return Episode(request.group, number, samples, row.messages, "stop", None, images=_files(samples, images))
+
+    async def _episode(
+        self, source: LoadedTask, request: GroupRequest, number: int, route: Route, images: Mapping[str, Image]
+    ) -> Episode:
         row = request.row
         group_seed = f"{self._spec.training.seed}/{source.evaluation}/{request.group}"
         outages = errors = 0
@@ -104,6 +125,7 @@ class GroupRunner:
             seed = f"{group_seed}/{number}/again {outages}" if outages else f"{group_seed}/{number}"
             state = EpisodeState(self._generator, self._decoding(source), route, seed, self._counts)
             try:
+                await state.take_images(self._chat, images.values())
                 ending, verdict = await self._attempt(state, source, request, group_seed, route.losses)
                 episode = _scored(_episode_of(state, request, number, ending), state, verdict, source.task, row)
                 return self._shaped(episode, state, source)
@@ -162,6 +184,8 @@ class GroupRunner:
                 facts = json.dumps(row.for_user_code())
                 number = xxhash.xxh32_intdigest(seed.encode()) >> 1
                 opening = OpenSession(task=source.place, row_json=facts, seed=number, sandbox=place)
+                opening.images.extend(state.images_of(row.messages))
+                opening.model_takes_images = self._takes_images
                 with state.during("environment"):
                     router = self.routers["environment"]
                     async with Session.open(router, Route(losses=losses), opening, task.timeout_seconds) as session:
@@ -217,6 +241,8 @@ class GroupRunner:
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )
+        if any(reward.sees_images for reward in task.rewards):
+            request.images.extend(state.images_of(state.messages))
         # The service keeps each grading's own limit. This allows for all that may be queued ahead.
         seconds = 3600 + CAPACITY["reward"] * sum(reward.seconds for reward in task.rewards)
         errors = 0
@@ -248,7 +274,30 @@ def _is_outage(error: PeerError | EpisodeError) -> bool:
 def _episode_of(state: EpisodeState, request: GroupRequest, number: int, ending: Ending) -> Episode:
     messages = state.messages or request.row.messages
     counts = {"turns": state.turns, **+state.counted}
-    return Episode(request.group, number, state.sequences(), messages, ending, None, counts=counts)
+    samples = state.sequences()
+    return Episode(
+        request.group, number, samples, messages, ending, None, counts=counts, images=_files(samples, state.images)
+    )
+
+
+def _files(samples: Sequence[Sample], images: Mapping[str, Image]) -> dict[str, bytes]:
+    # Each look at a message's bytes makes a copy, and a group's episodes should share one.
+    return {name: _shared(images[name].data) for sample in samples for name in sample.media}
+
+
+@functools.lru_cache(16)
+def _shared(data: bytes) -> bytes:
+    return data
+
+
+async def _read_images(row: Row) -> dict[str, Image]:
+    """A store that is away is waited for, as any other server is."""
+    is_remote = any(isinstance(source, str) and "://" in source for source in row.image_sources.values())
+    for pause in OUTAGE_PAUSES if is_remote else ():
+        with suppress(ImageError):
+            return await asyncio.to_thread(row.read_images)
+        await asyncio.sleep(pause)
+    return await asyncio.to_thread(row.read_images)
 
 
 def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer: OverlongBuffer | None) -> Episode:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from typing import Any
 
 from kuberl.chat.calls import Call
+from kuberl.content import Part
 from kuberl.episodes import Message
 from kuberl.errors import SupersededError
 from kuberl.mesh.client import Link, PeerError, calling
@@ -18,6 +19,15 @@ from kuberl.v1.environment_pb2_grpc import EnvironmentStub
 from kuberl.v1.lease_pb2 import Lease
 
 _TICK = 0.1
+
+
+def observed(outcome: pb.Outcome) -> list[Part]:
+    parts: list[Part] = []
+    start = 0
+    for image, offset in zip(outcome.images, outcome.image_offsets, strict=True):
+        parts += [outcome.observation[start:offset], image]
+        start = offset
+    return [part for part in (*parts, outcome.observation[start:]) if part != ""]
 
 
 class Clock:
@@ -69,7 +79,7 @@ class Session:
         self._lease = lease
         self._stub = EnvironmentStub(link.channel)
         self.clock = Clock(seconds, self._delay)
-        self.first_observation = ""
+        self.first_observation: list[Part] = []
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -82,7 +92,7 @@ class Session:
             try:
                 # The reset has its own time limit. The model has not acted yet, so a slow reset is an error.
                 async with asyncio.timeout(max(seconds, 60)):
-                    session.first_observation = (await session._call(session._stub.Open, request)).observation
+                    session.first_observation = observed(await session._call(session._stub.Open, request))
             except TimeoutError:
                 raise EpisodeError(f"the environment's reset took over {max(seconds, 60):g} s") from None
             yield session
@@ -92,12 +102,12 @@ class Session:
         async with self.clock.running():
             return await self._call(self._stub.Step, request)
 
-    async def call_tool(self, call: Call, messages: Sequence[Message]) -> str:
+    async def call_tool(self, call: Call, messages: Sequence[Message]) -> list[Part]:
         """Calls may run side by side, so the caller runs the clock."""
         request = pb.ToolRequest(
             lease=self._lease, name=call.name, arguments_json=call.arguments_json, messages_json=json.dumps(messages)
         )
-        return (await self._call(self._stub.CallTool, request)).observation
+        return observed(await self._call(self._stub.CallTool, request))
 
     async def run_agent(self, base_url: str, api_key: str) -> pb.Outcome:
         request = pb.AgentRequest(lease=self._lease, base_url=base_url, api_key=api_key)

@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from kuberl import content
 from kuberl.chat.calls import Call, with_ids
 from kuberl.chat.conversation import Continuation, Conversation
 from kuberl.chat.parsers import ParserError
+from kuberl.chat.template import Chat
 from kuberl.episodes import Ending, Message
+from kuberl.images import Image, are_too_large
 from kuberl.mesh.client import PeerError
 from kuberl.mesh.waiting import Changes
 from kuberl.runner.generation import Decoding, Generator
@@ -32,8 +36,10 @@ _TOKENISER = ThreadPoolExecutor(1, "tokeniser")
 
 async def tokenising(text: object, work: Callable[[], T]) -> T:
     """Does `work`, which tokenises `text`. Long text goes to a thread, so that heartbeats are still answered."""
-    if len(str(text)) <= _SHORT_TEXT:
-        return work()
+    return work() if len(str(text)) <= _SHORT_TEXT else await in_tokeniser(work)
+
+
+async def in_tokeniser(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_TOKENISER.submit(work))
 
 
@@ -93,6 +99,7 @@ class EpisodeState:
         self.turns = 0
         self.used = 0  # tokens after the prompt
         self.messages: list[Message] = []  # as rewards and the journal see them
+        self.images: dict[str, Image] = {}  # by hash: the row's, and all that have come since
         self.given = 0  # how many of those came before the first reply
         self.last_reply: list[int] = []
         self.in_reasoning = False  # whether that began inside reasoning
@@ -103,6 +110,16 @@ class EpisodeState:
 
     def during(self, phase: str) -> contextlib.AbstractContextManager[None]:
         return self._counts.during(self._phases, phase)
+
+    async def take_images(self, chat: Chat, given: Iterable[Image]) -> None:
+        """Raises ImageError if the model's processor refuses one."""
+        for image in (each for each in given if each.hash not in self.images):
+            # The processor remembers each size, so tokenising is quick afterwards.
+            await in_tokeniser(functools.partial(chat.processor.text_for, image.width, image.height))
+            self.images[image.hash] = image
+
+    def images_of(self, messages: Sequence[Message]) -> list[Image]:
+        return [self.images[name] for name in dict.fromkeys(content.hashes_in(messages))]
 
     async def reply(
         self,
@@ -120,7 +137,9 @@ class EpisodeState:
             # An agent's other calls have reserved tokens that they may not use, so wait for them.
             await self._changes.until(lambda: not self._in_flight or most - self.used - cost >= room, None)
             room = min(room, most - self.used - cost)
-        if room < 1 or self.turns >= max_turns:
+        shown = [*(continuation.images if continuation else ())]
+        shown += conversation.tokens.images if not continuation or continuation.extends else ()
+        if room < 1 or self.turns >= max_turns or are_too_large(self.images[name] for name, _ in shown):
             return None
         if continuation:
             conversation.go_on(continuation)
@@ -134,7 +153,7 @@ class EpisodeState:
         self._in_flight += 1
         try:
             with self.during("generation"):
-                ending = await self._generator.reply(conversation.tokens, decoding, self._route, seed)
+                ending = await self._generator.reply(conversation.tokens, self.images, decoding, self._route, seed)
         except PeerError as error:
             raise EpisodeError(f"generation failed: {error}") from None
         except asyncio.CancelledError:

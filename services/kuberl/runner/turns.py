@@ -3,13 +3,16 @@
 import asyncio
 import functools
 
+from kuberl import content
 from kuberl.chat.calls import Call
 from kuberl.chat.conversation import Conversation
 from kuberl.chat.template import Chat, TemplateError
+from kuberl.content import Part
 from kuberl.data.rows import Row
 from kuberl.data.tasks import LoadedTask
-from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS, Ending
-from kuberl.runner.sessions import Session
+from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS, Ending, Message
+from kuberl.images import ImageError
+from kuberl.runner.sessions import Session, observed
 from kuberl.runner.state import EpisodeError, EpisodeState, read_calls, tokenising
 from kuberl.text import excerpt
 
@@ -20,7 +23,9 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
     """`session` is None for a task of one turn."""
     task = source.task
     continuation = None
-    opening = [{"role": "user", "content": session.first_observation}] if session and session.first_observation else []
+    opening = (
+        [await _observation(session.first_observation, chat, state)] if session and session.first_observation else []
+    )
     observations = [*row.messages, *opening]
     state.given = len(row.messages) + len(opening)
 
@@ -44,14 +49,14 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
                 state.credit("environment", outcome)
                 if outcome.done:
                     return ending
-                observations = [{"role": "user", "content": outcome.observation}]
+                observations = [await _observation(observed(outcome), chat, state)]
             if state.turns >= task.max_turns:
                 return "max_turns"
             if calls:
                 async with session.clock.running():
                     results = await asyncio.gather(*(_result(call, chat, source, session, state) for call in calls))
                 observations = [
-                    {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
+                    {"role": "tool", "tool_call_id": call.id, "name": call.name, **content.joined(result)}
                     for call, result in zip(calls, results, strict=True)
                 ]
             go_on = functools.partial(conversation.continuation, observations, parsed if calls else None)
@@ -61,12 +66,30 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
     return "length"
 
 
-async def _result(call: Call, chat: Chat, source: LoadedTask, session: Session, state: EpisodeState) -> str:
+async def _observation(parts: list[Part], chat: Chat, state: EpisodeState) -> Message:
+    """The environment's."""
+    try:
+        await state.take_images(chat, content.images_in(parts))
+    except ImageError as error:
+        raise EpisodeError(f"the environment's image {error}") from None
+    return {"role": "user", **content.joined(parts)}
+
+
+async def _result(call: Call, chat: Chat, source: LoadedTask, session: Session, state: EpisodeState) -> list[Part]:
     if call.problem or call.name not in source.output_limits:
         state.counted["malformed_calls"] += 1
         unknown = f"there is no tool {excerpt(call.name)}. The tools are: {', '.join(source.output_limits)}."
-        return f"{TOOL_ERROR} {call.problem or unknown}"
-    result = await session.call_tool(call, state.messages)
-    if result.startswith(TOOL_ERROR):
-        state.counted["malformed_calls" if result.startswith(WRONG_ARGUMENTS) else "tool_errors"] += 1
-    return await tokenising(result, lambda: chat.shortened(result, source.output_limits[call.name]))
+        return [f"{TOOL_ERROR} {call.problem or unknown}"]
+    parts = await session.call_tool(call, state.messages)
+    try:
+        await state.take_images(chat, content.images_in(parts))
+    except ImageError as error:  # as when the model has asked for a sliver of a picture
+        parts = [f"{TOOL_ERROR} the image {error}"]
+    if parts and isinstance(first := parts[0], str) and first.startswith(TOOL_ERROR):
+        state.counted["malformed_calls" if first.startswith(WRONG_ARGUMENTS) else "tool_errors"] += 1
+    texts = [part for part in parts if isinstance(part, str)]
+    # The limit is on text. An image stays whole.
+    most = max(source.output_limits[call.name] // max(len(texts), 1), 2)
+    return await tokenising(
+        texts, lambda: [chat.shortened(each, most) if isinstance(each, str) else each for each in parts]
+    )

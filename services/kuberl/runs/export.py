@@ -20,7 +20,7 @@ from transformers.utils.hub import cached_file
 
 from kuberl.chat.template import Chat, load_tokenizer
 from kuberl.models import lora
-from kuberl.models.source import freeze_towers, is_multimodal, neighbourhood, skeleton, stored_buffers, weights
+from kuberl.models.source import is_multimodal, neighbourhood, skeleton, stored_buffers, weights
 from kuberl.models.stored import StoredWeights
 from kuberl.runs import files
 from kuberl.runs.checkpoints import Saved, for_torch
@@ -33,7 +33,6 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
     """With the tokenizer and template that it was trained with, and any adapters merged. None is the model itself."""
     built = skeleton(model)
-    freeze_towers(built)
     multimodal = is_multimodal(built.config)
     held = _names_in(saved) if saved else set()  # the first release saved no buffers
     whole = saved and not needs_first_weights(model, built) and stored_buffers(built).keys() <= held
@@ -122,7 +121,8 @@ def _describe(model: Model, built: PreTrainedModel, dtype: str, folder: Path) ->
     generation = GenerationConfig()
     with contextlib.suppress(OSError):
         generation = GenerationConfig.from_pretrained(model.location, revision=model.revision or "main")
-    generation.eos_token_id = Chat(model).stop_token_ids
+    chat = Chat(model)
+    generation.eos_token_id = chat.stop_token_ids
     generation.to_json_file(folder / "generation_config.json")
     load_tokenizer(model).save_pretrained(folder)
     for name in _PROCESSOR_FILES if is_multimodal(built.config) else ():
@@ -130,6 +130,11 @@ def _describe(model: Model, built: PreTrainedModel, dtype: str, folder: Path) ->
             model.location, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
         ):
             shutil.copyfile(path, folder / name)
+    if not chat.why_text_only:
+        chat.processor.save(folder)
+        # A processor reads this file first. It needs a template that has a place for images.
+        if chat.processor.template and not chat.template_shows_images:
+            (folder / "chat_template.json").write_text(json.dumps({"chat_template": chat.processor.template}))
     for config in (built.config, *filter(None, (getattr(built.config, name) for name in built.config.sub_configs))):
         config.dtype = dtype
     built.config.architectures = [type(built).__name__]

@@ -44,6 +44,7 @@ class RunFolder:
         self.failures = path / "failures.parquet"
         self.code = path / "code"
         self.journal = path / "journal"
+        self.media = path / "media"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.base = path / "base"

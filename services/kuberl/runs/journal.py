@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError
-from kuberl.runs import files
+from kuberl.runs import files, media
 from kuberl.runs.folder import RunFolder
 from kuberl.samples import STANDARD_COLUMNS, Sample
 
@@ -53,12 +53,18 @@ class Batch:
 
 def write(run: RunFolder, batch: Batch) -> None:
     """Raises FileExistsError if the step is taken: history cannot fork."""
+    _write_media(run, batch.episodes)
     files.create(_path(run, batch.step), _encode(_table_of(batch)))
 
 
 def write_failures(run: RunFolder, step: int, episodes: Sequence[Episode]) -> None:
     """The episodes that ended the job before `step`. They settle nothing, so they are kept beside the journal."""
+    _write_media(run, episodes)
     files.replace(run.failures, _encode(_table_of(Batch(step, episodes, {"step": step}))))
+
+
+def _write_media(run: RunFolder, episodes: Sequence[Episode]) -> None:
+    media.write(run, {name: data for episode in episodes for name, data in episode.images.items()})
 
 
 def read_failures(run: RunFolder) -> Batch | None:
@@ -197,6 +203,8 @@ def copy(source: RunFolder, target: RunFolder, through: int) -> None:
     if limits := {step: most for step, most in micro_batch_limits(source).items() if step <= through}:
         limit_micro_batches(target, limits)
     for step in (step for step in source.journalled_steps() if step <= through):
+        for name in _media_of(_path(source, step)):
+            media.write(target, {name: media.read(source, name)})
         files.copy(_path(source, step), _path(target, step))
     # The last file says how far a run has come, so one that was pruned leaves an empty one.
     if target.last_step() < through:
@@ -213,12 +221,18 @@ def settled(run: RunFolder) -> set[GroupId]:
 
 
 def prune(run: RunFolder, through: int) -> None:
-    """Drops the steps up to `through`, and remembers which groups they settled."""
+    """Drops the steps up to `through` and the images that only they have, and remembers which groups they settled."""
     if paths := [_path(run, step) for step in run.journalled_steps() if step <= through]:
         groups = sorted(_groups([run.journal / _PRUNED, *paths]))
         files.replace(run.journal / _PRUNED, _encode(pa.Table.from_pylist([group._asdict() for group in groups])))
         for path in paths:
             path.unlink()
+        if run.media.exists():
+            media.keep_only(run, {name for step in run.journalled_steps() for name in _media_of(_path(run, step))})
+
+
+def _media_of(path: Path) -> set[str]:
+    return {name for row in _table(path, ["media"]).to_pylist() for name in row.get("media", ())}
 
 
 def _groups(paths: Sequence[Path]) -> set[GroupId]:

@@ -27,7 +27,8 @@ def described(spec: JobSpec, run: RunFolder) -> Model:
     if not model.origin or (run.has_base() and run.last_step()):
         return first_weights(model, run, weights=False)
     theirs = _model_of(_find(spec, run)[0], model, weights=False)
-    return model.at(theirs.location, theirs.revision).model_copy(update={"chat_template": theirs.chat_template})
+    inherited = {"chat_template": theirs.chat_template, "processor_args": theirs.processor_args | model.processor_args}
+    return model.at(theirs.location, theirs.revision).model_copy(update=inherited)
 
 
 def check_rows(spec: JobSpec, run: RunFolder, digests: Mapping[str, str]) -> None:
@@ -90,6 +91,7 @@ def _find(spec: JobSpec, run: RunFolder) -> tuple[RunFolder, Saved]:
         journal.check_whole(source, {"a checkpoint": saved.step})
         for name, ours, before in (
             ("model.lora", spec.model.lora, theirs.model.lora),
+            ("model.trainVision", spec.model.train_vision, theirs.model.train_vision),
             ("algorithm.critic", bool(spec.algorithm.critic), bool(theirs.algorithm.critic)),
             ("algorithm.loss", bool(spec.algorithm.loss), bool(theirs.algorithm.loss)),
         ):

@@ -15,6 +15,7 @@ FREE_IN_TRAINING = ("steps", "epochs", "learningRate", "maxFailedFraction", *_PL
 _FREE = re.compile(
     rf"training\.({'|'.join(FREE_IN_TRAINING)})"
     r"|tasks\.\d+\.(rewards\.\d+\.)?timeoutSeconds"
+    r"|tasks\.\d+\.data\.imageField"  # the rows' digest tells whether that changes them
     r"|tasks\.\d+\.(rewards\.\d+\.judge\.(apiKeyEnv|concurrency)|tools\.\d+\.headersEnv\..*)"
 )
 

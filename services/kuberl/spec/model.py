@@ -65,6 +65,10 @@ class Model(Section):
     )
     """How the model writes a tool call: `hermes`, `llama3`, `qwen3-coder`, `glm`, `mistral`, `gpt-oss`, `gemma`,
     `deepseek`, or a function of yours as `file.py:name`. `auto` goes by the chat template."""
+    processor_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for a vision-language model's processor, such as `do_image_splitting` or `max_pixels`."""
+    train_vision: bool = False
+    """Whether the vision tower and its projector learn too. With `lora` they get adapters."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
     lora: Lora | None = None

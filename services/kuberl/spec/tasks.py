@@ -59,6 +59,8 @@ class Data(Section):
     """The column that holds the label. Dots reach inside. Unset: `answer`, else `reward_model.ground_truth`."""
     messages_field: Text = "messages"
     """For `sft`: the column that holds a conversation. A row without `messages` is its prompt and then its label."""
+    image_field: str | None = None
+    """The column with a row's image or images. Dots reach inside. Unset: `image`, else `images`. `""`: none."""
     limit: int | None = Field(None, ge=1)
     """Read only this many rows."""
     max_prompt_tokens: int | None = Field(None, ge=1)
@@ -87,7 +89,7 @@ class Judge(Section):
     model: Text
     """The model to ask for."""
     prompt: Text
-    """What it is asked, with `{completion}` or `{conversation}`, and any of `{prompt}` and `{answer}`."""
+    """What it is asked, with `{completion}` or `{conversation}`, and any of `{prompt}`, `{answer}` and `{images}`."""
     api_key_env: Text | None = None
     """The reward role's environment variable that holds the key."""
     concurrency: int = Field(16, ge=1)
@@ -137,6 +139,11 @@ class Reward(Section):
     @property
     def score_name(self) -> str:
         return self.name or self.builtin or (self.python or ("model" if self.model else "judge")).rpartition(":")[2]
+
+    @property
+    def sees_images(self) -> bool:
+        """Whether it may ask for them."""
+        return bool(self.python or (self.judge and "{images}" in self.judge.prompt))
 
     @property
     def needs_answer(self) -> bool:

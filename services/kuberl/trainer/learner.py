@@ -21,9 +21,11 @@ from kuberl.algorithms import advantages, functions, losses
 from kuberl.memory.needs import TrainerSettings
 from kuberl.models import loading, lora
 from kuberl.runs.checkpoints import for_torch
+from kuberl.samples import MEDIA_STARTS
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.trainer import networks
+from kuberl.trainer.images import ReadImage
 from kuberl.trainer.objective import SUMS, Tokens, objective
 from kuberl.trainer.optimiser import Optimiser
 from kuberl.trainer.packing import MicroBatch, Share
@@ -44,12 +46,19 @@ class Precomputed:
 
 
 class Learner:
-    def __init__(self, spec: JobSpec, device: torch.device, planned: TrainerSettings | None = None) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        planned: TrainerSettings | None = None,
+        read_image: ReadImage | None = None,
+    ) -> None:
         self._spec = spec
         self._device = device
         self._ranks = dist.get_world_size()
         self.planned = planned or TrainerSettings.unplanned(spec)
-        self._builder = networks.Builder(spec, self.planned, init_device_mesh(device.type, (self._ranks,)), device)
+        mesh = init_device_mesh(device.type, (self._ranks,))
+        self._builder = networks.Builder(spec, self.planned, mesh, device, read_image)
         self._watcher: Watcher | None = None
         self.layout = loading.layout_of(self._builder.skeleton, roles.serving_dtype(spec))
         self.path = self._builder.path
@@ -71,6 +80,7 @@ class Learner:
             sums += self._policy_backward(update, precomputed, settings, first=index == 0)
             if not settings.critic_only:
                 by_update["grad_norm"].append(self.optimiser.step(settings.learning_rate, settings))
+        self._builder.images.forget()
         dist.all_reduce(sums)
         metrics = {"grad_norm": 0.0} | {name: statistics.fmean(values) for name, values in by_update.items()}
         if precomputed.values is not None:
@@ -114,7 +124,7 @@ class Learner:
         function = functions.loss_of(self._spec.algorithm, settings.loss)
         total = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
         for batch in self._watched(update):
-            unread = ("loss_mask", "versions")
+            unread = ("loss_mask", "versions", MEDIA_STARTS)
             columns = {name: self._tensor(each) for name, each in batch.columns.items() if name not in unread}
             places = columns.pop("places")
             advantages = columns.pop("advantages")
@@ -165,15 +175,17 @@ class Learner:
         (loss * self._ranks).backward()  # FSDP averages over ranks, and we want their sum
 
     def _logprobs(self, policy: networks.Network, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor]:
-        token_ids, sources, targets = map(self._tensor, (batch.token_ids, batch.sources, batch.targets))
         bonus = bool(settings.entropy_coefficient)
-        logprobs, entropy = policy(token_ids, batch.groups, sources, targets, settings.temperature, bonus)
+        logprobs, entropy = policy(self._inputs(batch), self._tensor(batch.targets), settings.temperature, bonus)
         return logprobs, entropy
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic
-        values: Tensor = self._critic(self._tensor(batch.token_ids), batch.groups, self._tensor(batch.sources))
+        values: Tensor = self._critic(self._inputs(batch))
         return values
+
+    def _inputs(self, batch: MicroBatch) -> networks.Inputs:
+        return networks.Inputs(self._tensor(batch.token_ids), batch.groups, self._tensor(batch.sources), batch.images)
 
     def _watched(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
         for batch in batches:

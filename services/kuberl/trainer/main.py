@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -22,7 +23,7 @@ from kuberl.mesh.client import PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.mesh.waiting import first_of
 from kuberl.models import source
-from kuberl.runs import checkpoints, files, origin, space
+from kuberl.runs import checkpoints, files, media, origin, space
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
 from kuberl.spec.job import JobSpec
@@ -226,7 +227,8 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
         gang = Gang(rank)
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
-        learner = await gang.call(Learner, resolved, rank.device, await _plan(node, resolved, gang, around, vllm))
+        planned = await _plan(node, resolved, gang, around, vllm)
+        learner = await gang.call(Learner, resolved, rank.device, planned, functools.partial(media.read, run))
         log.info("%s", learner.path)
         await Trainer(node, resolved, run, gang, learner).run()
 

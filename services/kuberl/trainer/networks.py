@@ -3,8 +3,8 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -26,21 +26,36 @@ from kuberl.memory.shape import ModelShape
 from kuberl.models import attention, loading, lora, plain, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
+from kuberl.models.splice import Splice
 from kuberl.models.stored import StoredWeights
+from kuberl.samples import PlacedImage
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.trainer import compiler
 from kuberl.trainer.head import Head, from_logits
+from kuberl.trainer.images import ImageEncoder, ReadImage
+
+
+class Inputs(NamedTuple):
+    """A micro-batch on the device."""
+
+    token_ids: Tensor
+    groups: list[PrefixGroup]
+    sources: Tensor
+    images: Sequence[PlacedImage]
 
 
 class Network(nn.Module):
     """Unless it `packs`, each micro-batch must be one sequence."""
 
-    def __init__(self, model: PreTrainedModel, packs: bool) -> None:
+    def __init__(self, model: PreTrainedModel, packs: bool, images: ImageEncoder) -> None:
         super().__init__()
         self.model = model
         self.packs = packs
         self.has_compiled_blocks = False
+        self._images = images
+        # Modules and not parameters, since FSDP swaps those.
+        self._learning_tower = [each for each in source.tower_modules(model) if _own_learning(each)]
 
     def release(self) -> None:
         """Without a backward pass nothing else frees the gathered weights, and the next pass would reuse them."""
@@ -52,56 +67,74 @@ class Network(nn.Module):
         """Whether the next backward pass reduces them over the ranks. Else each rank adds up whole ones, in float32."""
         cast(FSDPModule, self).set_requires_gradient_sync(now)
 
-    def _hidden(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
-        packed = Packed(groups, token_ids.device)
-        attend = packed.flash if self.has_compiled_blocks else packed
-        return hidden_states(self.model, token_ids, packed.positions, attend)[sources]
+    def _hidden(self, batch: Inputs) -> Tensor:
+        packed = Packed(batch.groups, batch.token_ids.device)
+        splice = Splice(packed, batch.token_ids, self._images.encode(self.model, batch.images))
+        causal = packed.flash if self.has_compiled_blocks else packed
+        attend = splice.attention(causal)
+        if self.has_compiled_blocks and attend is not causal:  # it loops over the images
+            attend = torch.compiler.disable(attend.__call__)  # type: ignore[operator]
+        with splice.shown_to(self.model):
+            hidden = hidden_states(self.model, splice.token_ids, packed.positions, attend)
+        return self._reaching_the_tower(hidden[batch.sources])
 
-    def _logits(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
-        (group,) = groups
+    def _logits(self, batch: Inputs) -> Tensor:
+        (group,) = batch.groups
         assert sum(group.replies) == max(group.replies, default=0), "several sequences on the plain path"
-        return plain.logits(self.model, token_ids, sources)
+        packed = Packed(batch.groups, batch.token_ids.device)
+        splice = Splice(packed, batch.token_ids, self._images.encode(self.model, batch.images))
+        with splice.shown_to(self.model):
+            return self._reaching_the_tower(plain.logits(self.model, splice.token_ids, batch.sources))
+
+    def _reaching_the_tower(self, output: Tensor) -> Tensor:
+        """A rank with no image must have the same gradients to reduce as the others."""
+        learning = [each for module in self._learning_tower for each in _own_learning(module)]
+        return output + _zero_from(learning) if learning and torch.is_grad_enabled() else output
 
 
 class Policy(Network):
-    def __init__(self, model: PreTrainedModel, packs: bool, head: Head) -> None:
-        super().__init__(model, packs)
+    def __init__(self, model: PreTrainedModel, packs: bool, images: ImageEncoder, head: Head) -> None:
+        super().__init__(model, packs, images)
         self._head = head
 
     def forward(
-        self,
-        token_ids: Tensor,
-        groups: list[PrefixGroup],
-        sources: Tensor,
-        targets: Tensor,
-        temperature: float,
-        entropy_learns: bool = False,
+        self, batch: Inputs, targets: Tensor, temperature: float, entropy_learns: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
         if not self.packs:
-            return from_logits(self._logits(token_ids, groups, sources), targets, temperature, entropy_learns)
-        return self._head(self.model, self._hidden(token_ids, groups, sources), targets, temperature, entropy_learns)
+            return from_logits(self._logits(batch), targets, temperature, entropy_learns)
+        return self._head(self.model, self._hidden(batch), targets, temperature, entropy_learns)
 
 
 class Critic(Network):
-    def forward(self, token_ids: Tensor, groups: list[PrefixGroup], sources: Tensor) -> Tensor:
+    def forward(self, batch: Inputs) -> Tensor:
         """The value of the state in which each trained token was sampled."""
         if not self.packs:
-            return self._logits(token_ids, groups, sources).float().sum(-1)
-        values: Tensor = self.model.get_output_embeddings()(self._hidden(token_ids, groups, sources))
+            return self._logits(batch).float().sum(-1)
+        values: Tensor = self.model.get_output_embeddings()(self._hidden(batch))
         return values.float().sum(-1)
 
 
 class Builder:
     """Makes a job's networks, all sharded and run in the same way."""
 
-    def __init__(self, spec: JobSpec, settings: TrainerSettings, mesh: DeviceMesh, device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        settings: TrainerSettings,
+        mesh: DeviceMesh,
+        device: torch.device,
+        read_image: ReadImage | None,
+    ) -> None:
         self._spec = spec
         self._settings = settings
         self._mesh = mesh
         self._device = device
         self.skeleton = loading.checked_skeleton(spec.model)
         self.path = trial.path_of(self.skeleton)
+        self.images = ImageEncoder(
+            spec.model, read_image, packs=self.path.packs, recomputes=settings.gradient_checkpointing
+        )
         self._stored = StoredWeights(spec.model, self.skeleton)
         # In float32 or as integers, whatever precision the networks hold them in.
         self.buffers = {name: self._stored.read(name) for name in source.stored_buffers(self.skeleton)}
@@ -118,13 +151,13 @@ class Builder:
         self._compiles_blocks = compiles and traceable
 
     def policy(self) -> Policy:
-        network = Policy(self._body(torch.float32), self.path.packs, self._head)
+        network = Policy(self._body(torch.float32), self.path.packs, self.images, self._head)
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
 
     def reference(self) -> Policy:
-        network = Policy(self._body(self._dtype), self.path.packs, self._head).requires_grad_(False)
+        network = Policy(self._body(self._dtype), self.path.packs, self.images, self._head).requires_grad_(False)
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
@@ -133,7 +166,7 @@ class Builder:
         """The policy's first weights, with a value head that starts at 0."""
         model = self._body(torch.float32)
         model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
-        network = Critic(model, self.path.packs)
+        network = Critic(model, self.path.packs, self.images)
         self._shard_and_fill(network, next(name for name, each in model.named_modules() if each is head))
         self._wrap_blocks(network)
         return network
@@ -219,10 +252,18 @@ def _with_every_gradient(forward: Callable[..., Any], lists: list[nn.ModuleList]
     output = forward(*args, **kwargs)
     if not torch.is_grad_enabled():
         return output
-    nothing = sum(each.flatten()[:0].sum() for modules in lists for each in modules.parameters() if each.requires_grad)
+    nothing = _zero_from(each for modules in lists for each in modules.parameters() if each.requires_grad)
     if isinstance(output, Tensor):
         return output + nothing
     return type(output)([output[0] + nothing, *output[1:]])
+
+
+def _zero_from(parameters: Iterable[Tensor]) -> Any:
+    return sum(each.flatten()[:0].sum() for each in parameters)
+
+
+def _own_learning(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters(recurse=False) if each.requires_grad]
 
 
 def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

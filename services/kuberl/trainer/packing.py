@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import PrefixGroup
-from kuberl.samples import Columns, Sample, join_columns
+from kuberl.samples import Columns, PlacedImage, Sample, join_columns
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 
@@ -29,6 +29,7 @@ class TrainedEpisode(NamedTuple):
 class MicroBatch:
     groups: list[PrefixGroup]
     token_ids: NDArray[np.int64]
+    images: list[PlacedImage]  # by their places in token_ids
     # These three have an entry for each trained token.
     sources: NDArray[np.int64]  # the index, in token_ids, of the token whose output predicts it
     targets: NDArray[np.int64]
@@ -64,6 +65,10 @@ class _Placed(NamedTuple):
     def reply_inputs(self) -> int:
         """The last token is only ever a target."""
         return len(self.sample.token_ids) - 1 - self.prompt_length
+
+    @property
+    def prompt_images(self) -> list[PlacedImage]:
+        return [image for image in self.sample.placed_media() if image.start < self.prompt_length]
 
 
 def divide(
@@ -127,9 +132,10 @@ def _balance(samples: Sequence[_Placed], ranks: int, max_tokens: int, keys_per_t
     def cost(part: _Part) -> int:
         return _cost(part[0].prompt_length, len(part), sum(sample.reply_inputs for sample in part), keys_per_token)
 
-    by_prompt: dict[bytes, _Part] = defaultdict(list)
+    by_prompt: dict[Hashable, _Part] = defaultdict(list)
     for placed in samples:
-        by_prompt[placed.sample.token_ids[: placed.prompt_length].tobytes()].append(placed)
+        # Two images of one size have the same ids.
+        by_prompt[placed.sample.token_ids[: placed.prompt_length].tobytes(), *placed.prompt_images].append(placed)
     limit = min(max_tokens, math.ceil(sum(map(cost, by_prompt.values())) / ranks))
     parts = sorted(
         (part for whole in by_prompt.values() for part in _split(whole, limit, keys_per_token)), key=cost, reverse=True
@@ -166,15 +172,19 @@ def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]
 def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBatch:
     groups = []
     inputs = []
+    images = []
     sources = [np.empty(0, np.int64)]
     offset = 0
     for part in parts:
         prompt = part[0].prompt_length
         groups.append(PrefixGroup(prompt, tuple(placed.reply_inputs for placed in part)))
         inputs.append(part[0].sample.token_ids[:prompt])
+        images += [PlacedImage(name, offset + start) for name, start in part[0].prompt_images]
         prompt_end = offset = offset + prompt
         for placed in part:
             inputs.append(placed.sample.token_ids[prompt:-1])
+            own = placed.sample.placed_media()[len(placed.prompt_images) :]
+            images += [PlacedImage(name, offset + start - prompt) for name, start in own]
             before_each = np.concatenate([[prompt_end - 1], offset + np.arange(placed.reply_inputs)])
             sources.append(before_each[placed.sample.loss_mask[prompt:]])
             offset += placed.reply_inputs
@@ -184,6 +194,7 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
         # A rank with nothing to do still takes part in the collectives.
         groups or [PrefixGroup(1)],
         np.concatenate(inputs or [np.zeros(1, np.int32)], dtype=np.int64),
+        images,
         np.concatenate(sources),
         np.concatenate([np.empty(0, np.int64), *targets]),
         join_columns([no_entries, *(_trained_entries(placed, index) for index, placed in enumerate(members))]),

@@ -609,22 +609,26 @@ class SequenceLengths(_message.Message):
     EXPECTED_FIELD_NUMBER: _builtins.int
     LONGEST_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     expected: _builtins.int
     """The longest prompt with a whole response."""
     longest: _builtins.int
     """The most that any sequence can have."""
     step: _builtins.int
     """The run's last journalled step."""
+    images: _builtins.bool
+    """Whether a sequence may hold an image."""
     def __init__(
         self,
         *,
         expected: _builtins.int = ...,
         longest: _builtins.int = ...,
         step: _builtins.int = ...,
+        images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected", "longest", b"longest", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected", "images", b"images", "longest", b"longest", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kuberl.v1 import image_pb2 as kuberl_dot_v1_dot_image__pb2
 from kuberl.v1 import lease_pb2 as kuberl_dot_v1_dot_lease__pb2
 from kuberl.v1 import sandbox_pb2 as kuberl_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberl/v1/environment.proto\x12\tkuberl.v1\x1a\x15kuberl/v1/lease.proto\x1a\x17kuberl/v1/sandbox.proto\"\x11\n\x0f\x44\x65scribeRequest\"z\n\x0b\x44\x65scription\x12\x39\n\ntools_json\x18\x01 \x03(\x0b\x32%.kuberl.v1.Description.ToolsJsonEntry\x1a\x30\n\x0eToolsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x86\x01\n\x0bOpenSession\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.Lease\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x10\n\x08row_json\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12(\n\x07sandbox\x18\x05 \x01(\x0b\x32\x17.kuberl.v1.SandboxPlace\"Y\n\x0bToolRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x15\n\rmessages_json\x18\x04 \x01(\t\"B\n\x0bStepRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05reply\x18\x02 \x01(\t\x12\x15\n\rmessages_json\x18\x03 \x01(\t\"@\n\x0c\x41gentRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\"\x18\n\x05\x44\x65lay\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\xe2\x01\n\x07Outcome\x12\x18\n\x0bobservation\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64one\x18\x03 \x01(\x08\x12\x30\n\x07metrics\x18\x04 \x03(\x0b\x32\x1f.kuberl.v1.Outcome.MetricsEntry\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0e\n\x06outage\x18\x06 \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_observationB\t\n\x07_reward2\x83\x03\n\x0b\x45nvironment\x12>\n\x08\x44\x65scribe\x12\x1a.kuberl.v1.DescribeRequest\x1a\x16.kuberl.v1.Description\x12\x32\n\x04Open\x12\x16.kuberl.v1.OpenSession\x1a\x12.kuberl.v1.Outcome\x12+\n\x05Renew\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Lease\x12\x36\n\x08\x43\x61llTool\x12\x16.kuberl.v1.ToolRequest\x1a\x12.kuberl.v1.Outcome\x12\x32\n\x04Step\x12\x16.kuberl.v1.StepRequest\x1a\x12.kuberl.v1.Outcome\x12\x37\n\x08RunAgent\x12\x17.kuberl.v1.AgentRequest\x1a\x12.kuberl.v1.Outcome\x12.\n\x08GetDelay\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Delayb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkuberl/v1/environment.proto\x12\tkuberl.v1\x1a\x15kuberl/v1/image.proto\x1a\x15kuberl/v1/lease.proto\x1a\x17kuberl/v1/sandbox.proto\"\x11\n\x0f\x44\x65scribeRequest\"z\n\x0b\x44\x65scription\x12\x39\n\ntools_json\x18\x01 \x03(\x0b\x32%.kuberl.v1.Description.ToolsJsonEntry\x1a\x30\n\x0eToolsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc4\x01\n\x0bOpenSession\x12\x1f\n\x05lease\x18\x01 \x01(\x0b\x32\x10.kuberl.v1.Lease\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x10\n\x08row_json\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12(\n\x07sandbox\x18\x05 \x01(\x0b\x32\x17.kuberl.v1.SandboxPlace\x12 \n\x06images\x18\x06 \x03(\x0b\x32\x10.kuberl.v1.Image\x12\x1a\n\x12model_takes_images\x18\x07 \x01(\x08\"Y\n\x0bToolRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x15\n\rmessages_json\x18\x04 \x01(\t\"B\n\x0bStepRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05reply\x18\x02 \x01(\t\x12\x15\n\rmessages_json\x18\x03 \x01(\t\"@\n\x0c\x41gentRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\"\x18\n\x05\x44\x65lay\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\x9b\x02\n\x07Outcome\x12\x18\n\x0bobservation\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64one\x18\x03 \x01(\x08\x12\x30\n\x07metrics\x18\x04 \x03(\x0b\x32\x1f.kuberl.v1.Outcome.MetricsEntry\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0e\n\x06outage\x18\x06 \x01(\x08\x12 \n\x06images\x18\x07 \x03(\x0b\x32\x10.kuberl.v1.Image\x12\x15\n\rimage_offsets\x18\x08 \x03(\x05\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_observationB\t\n\x07_reward2\x83\x03\n\x0b\x45nvironment\x12>\n\x08\x44\x65scribe\x12\x1a.kuberl.v1.DescribeRequest\x1a\x16.kuberl.v1.Description\x12\x32\n\x04Open\x12\x16.kuberl.v1.OpenSession\x1a\x12.kuberl.v1.Outcome\x12+\n\x05Renew\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Lease\x12\x36\n\x08\x43\x61llTool\x12\x16.kuberl.v1.ToolRequest\x1a\x12.kuberl.v1.Outcome\x12\x32\n\x04Step\x12\x16.kuberl.v1.StepRequest\x1a\x12.kuberl.v1.Outcome\x12\x37\n\x08RunAgent\x12\x17.kuberl.v1.AgentRequest\x1a\x12.kuberl.v1.Outcome\x12.\n\x08GetDelay\x12\x10.kuberl.v1.Lease\x1a\x10.kuberl.v1.Delayb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,26 +38,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIPTION_TOOLSJSONENTRY']._serialized_options = b'8\001'
   _globals['_OUTCOME_METRICSENTRY']._loaded_options = None
   _globals['_OUTCOME_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_DESCRIBEREQUEST']._serialized_start=90
-  _globals['_DESCRIBEREQUEST']._serialized_end=107
-  _globals['_DESCRIPTION']._serialized_start=109
-  _globals['_DESCRIPTION']._serialized_end=231
-  _globals['_DESCRIPTION_TOOLSJSONENTRY']._serialized_start=183
-  _globals['_DESCRIPTION_TOOLSJSONENTRY']._serialized_end=231
-  _globals['_OPENSESSION']._serialized_start=234
-  _globals['_OPENSESSION']._serialized_end=368
-  _globals['_TOOLREQUEST']._serialized_start=370
-  _globals['_TOOLREQUEST']._serialized_end=459
-  _globals['_STEPREQUEST']._serialized_start=461
-  _globals['_STEPREQUEST']._serialized_end=527
-  _globals['_AGENTREQUEST']._serialized_start=529
-  _globals['_AGENTREQUEST']._serialized_end=593
-  _globals['_DELAY']._serialized_start=595
-  _globals['_DELAY']._serialized_end=619
-  _globals['_OUTCOME']._serialized_start=622
-  _globals['_OUTCOME']._serialized_end=848
-  _globals['_OUTCOME_METRICSENTRY']._serialized_start=775
-  _globals['_OUTCOME_METRICSENTRY']._serialized_end=821
-  _globals['_ENVIRONMENT']._serialized_start=851
-  _globals['_ENVIRONMENT']._serialized_end=1238
+  _globals['_DESCRIBEREQUEST']._serialized_start=113
+  _globals['_DESCRIBEREQUEST']._serialized_end=130
+  _globals['_DESCRIPTION']._serialized_start=132
+  _globals['_DESCRIPTION']._serialized_end=254
+  _globals['_DESCRIPTION_TOOLSJSONENTRY']._serialized_start=206
+  _globals['_DESCRIPTION_TOOLSJSONENTRY']._serialized_end=254
+  _globals['_OPENSESSION']._serialized_start=257
+  _globals['_OPENSESSION']._serialized_end=453
+  _globals['_TOOLREQUEST']._serialized_start=455
+  _globals['_TOOLREQUEST']._serialized_end=544
+  _globals['_STEPREQUEST']._serialized_start=546
+  _globals['_STEPREQUEST']._serialized_end=612
+  _globals['_AGENTREQUEST']._serialized_start=614
+  _globals['_AGENTREQUEST']._serialized_end=678
+  _globals['_DELAY']._serialized_start=680
+  _globals['_DELAY']._serialized_end=704
+  _globals['_OUTCOME']._serialized_start=707
+  _globals['_OUTCOME']._serialized_end=990
+  _globals['_OUTCOME_METRICSENTRY']._serialized_start=917
+  _globals['_OUTCOME_METRICSENTRY']._serialized_end=963
+  _globals['_ENVIRONMENT']._serialized_start=993
+  _globals['_ENVIRONMENT']._serialized_end=1380
 # @@protoc_insertion_point(module_scope)

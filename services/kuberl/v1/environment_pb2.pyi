@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kuberl.v1 import image_pb2 as _image_pb2
 from kuberl.v1 import lease_pb2 as _lease_pb2
 from kuberl.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
@@ -86,16 +87,23 @@ class OpenSession(_message.Message):
     ROW_JSON_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    MODEL_TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """The task's place in the manifest, such as "spec.tasks.0"."""
     row_json: _builtins.str
     """A JSON object of row, prompt, messages and answer."""
     seed: _builtins.int
     """The same for a whole group."""
+    model_takes_images: _builtins.bool
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease: ...
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.SandboxPlace: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
+        """Those that the row's messages name, each once."""
+
     def __init__(
         self,
         *,
@@ -104,10 +112,12 @@ class OpenSession(_message.Message):
         row_json: _builtins.str = ...,
         seed: _builtins.int = ...,
         sandbox: _sandbox_pb2.SandboxPlace | None = ...,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        model_takes_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "row_json", b"row_json", "sandbox", b"sandbox", "seed", b"seed", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "lease", b"lease", "model_takes_images", b"model_takes_images", "row_json", b"row_json", "sandbox", b"sandbox", "seed", b"seed", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,6 +253,8 @@ class Outcome(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     OUTAGE_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    IMAGE_OFFSETS_FIELD_NUMBER: _builtins.int
     observation: _builtins.str
     reward: _builtins.float
     done: _builtins.bool
@@ -252,6 +264,12 @@ class Outcome(_message.Message):
     """The error is that of a server outside the job, which may soon be back."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]: ...
+    @_builtins.property
+    def image_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each image, how many characters of the observation come before it."""
+
     def __init__(
         self,
         *,
@@ -261,10 +279,12 @@ class Outcome(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         error: _builtins.str = ...,
         outage: _builtins.bool = ...,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        image_offsets: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "observation", b"observation", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "done", b"done", "error", b"error", "metrics", b"metrics", "observation", b"observation", "outage", b"outage", "reward", b"reward"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "done", b"done", "error", b"error", "image_offsets", b"image_offsets", "images", b"images", "metrics", b"metrics", "observation", b"observation", "outage", b"outage", "reward", b"reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__observation: _TypeAlias = _typing.Literal["observation"]  # noqa: Y015
     _WhichOneofArgType__observation: _TypeAlias = _typing.Literal["_observation", b"_observation"]  # noqa: Y015

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kuberl.v1 import image_pb2 as kuberl_dot_v1_dot_image__pb2
 from kuberl.v1 import sandbox_pb2 as kuberl_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kuberl/v1/reward.proto\x12\tkuberl.v1\x1a\x17kuberl/v1/sandbox.proto\"p\n\x0cScoreRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\nevaluation\x18\x02 \x01(\x08\x12\x14\n\x0c\x65pisode_json\x18\x03 \x01(\t\x12(\n\x07sandbox\x18\x04 \x01(\x0b\x32\x17.kuberl.v1.SandboxPlace\"\xa8\x02\n\x07Verdict\x12)\n\x06status\x18\x01 \x01(\x0e\x32\x19.kuberl.v1.Verdict.Status\x12\x0e\n\x06reward\x18\x02 \x01(\x01\x12.\n\x06scores\x18\x03 \x03(\x0b\x32\x1e.kuberl.v1.Verdict.ScoresEntry\x12\x14\n\x0c\x64\x65tails_json\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08timeouts\x18\x06 \x01(\x05\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"L\n\x06Status\x12\t\n\x05\x45RROR\x10\x00\x12\x06\n\x02OK\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\x10\n\x0cSANDBOX_LOST\x10\x03\x12\x10\n\x0cNONE_APPLIED\x10\x04\x32>\n\x06Reward\x12\x34\n\x05Score\x12\x17.kuberl.v1.ScoreRequest\x1a\x12.kuberl.v1.Verdictb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kuberl/v1/reward.proto\x12\tkuberl.v1\x1a\x15kuberl/v1/image.proto\x1a\x17kuberl/v1/sandbox.proto\"\x92\x01\n\x0cScoreRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\nevaluation\x18\x02 \x01(\x08\x12\x14\n\x0c\x65pisode_json\x18\x03 \x01(\t\x12(\n\x07sandbox\x18\x04 \x01(\x0b\x32\x17.kuberl.v1.SandboxPlace\x12 \n\x06images\x18\x05 \x03(\x0b\x32\x10.kuberl.v1.Image\"\xa8\x02\n\x07Verdict\x12)\n\x06status\x18\x01 \x01(\x0e\x32\x19.kuberl.v1.Verdict.Status\x12\x0e\n\x06reward\x18\x02 \x01(\x01\x12.\n\x06scores\x18\x03 \x03(\x0b\x32\x1e.kuberl.v1.Verdict.ScoresEntry\x12\x14\n\x0c\x64\x65tails_json\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08timeouts\x18\x06 \x01(\x05\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"L\n\x06Status\x12\t\n\x05\x45RROR\x10\x00\x12\x06\n\x02OK\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\x10\n\x0cSANDBOX_LOST\x10\x03\x12\x10\n\x0cNONE_APPLIED\x10\x04\x32>\n\x06Reward\x12\x34\n\x05Score\x12\x17.kuberl.v1.ScoreRequest\x1a\x12.kuberl.v1.Verdictb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +35,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_VERDICT_SCORESENTRY']._loaded_options = None
   _globals['_VERDICT_SCORESENTRY']._serialized_options = b'8\001'
-  _globals['_SCOREREQUEST']._serialized_start=62
-  _globals['_SCOREREQUEST']._serialized_end=174
-  _globals['_VERDICT']._serialized_start=177
-  _globals['_VERDICT']._serialized_end=473
-  _globals['_VERDICT_SCORESENTRY']._serialized_start=350
-  _globals['_VERDICT_SCORESENTRY']._serialized_end=395
-  _globals['_VERDICT_STATUS']._serialized_start=397
-  _globals['_VERDICT_STATUS']._serialized_end=473
-  _globals['_REWARD']._serialized_start=475
-  _globals['_REWARD']._serialized_end=537
+  _globals['_SCOREREQUEST']._serialized_start=86
+  _globals['_SCOREREQUEST']._serialized_end=232
+  _globals['_VERDICT']._serialized_start=235
+  _globals['_VERDICT']._serialized_end=531
+  _globals['_VERDICT_SCORESENTRY']._serialized_start=408
+  _globals['_VERDICT_SCORESENTRY']._serialized_end=453
+  _globals['_VERDICT_STATUS']._serialized_start=455
+  _globals['_VERDICT_STATUS']._serialized_end=531
+  _globals['_REWARD']._serialized_start=533
+  _globals['_REWARD']._serialized_end=595
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from kuberl.v1 import image_pb2 as _image_pb2
 from kuberl.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
 import sys
@@ -28,6 +29,7 @@ class ScoreRequest(_message.Message):
     EVALUATION_FIELD_NUMBER: _builtins.int
     EPISODE_JSON_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     evaluation: _builtins.bool
     """Whether the task is one of evaluation.tasks."""
@@ -35,6 +37,10 @@ class ScoreRequest(_message.Message):
     """A JSON object of what a reward function may ask for: row, prompt, messages, answer, completion, and so on."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.SandboxPlace: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
+        """Those that the episode's messages name, each once."""
+
     def __init__(
         self,
         *,
@@ -42,10 +48,11 @@ class ScoreRequest(_message.Message):
         evaluation: _builtins.bool = ...,
         episode_json: _builtins.str = ...,
         sandbox: _sandbox_pb2.SandboxPlace | None = ...,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episode_json", b"episode_json", "evaluation", b"evaluation", "sandbox", b"sandbox", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episode_json", b"episode_json", "evaluation", b"evaluation", "images", b"images", "sandbox", b"sandbox", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

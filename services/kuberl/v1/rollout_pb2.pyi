@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kuberl.v1 import coordinator_pb2 as _coordinator_pb2
+from kuberl.v1 import image_pb2 as _image_pb2
 from kuberl.v1 import weights_pb2 as _weights_pb2
 import builtins as _builtins
 import sys
@@ -33,6 +34,8 @@ class GenerateRequest(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MIN_VERSION_FIELD_NUMBER: _builtins.int
     CHUNK_SECONDS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    IMAGE_STARTS_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
@@ -46,6 +49,12 @@ class GenerateRequest(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]: ...
+    @_builtins.property
+    def image_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each image, the index of the first token that it fills. `token_ids` already has all of its tokens."""
+
     def __init__(
         self,
         *,
@@ -57,10 +66,12 @@ class GenerateRequest(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         min_version: _builtins.int = ...,
         chunk_seconds: _builtins.float = ...,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        image_starts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_seconds", b"chunk_seconds", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_seconds", b"chunk_seconds", "image_starts", b"image_starts", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """From a verl job to a manifest that means the same. The defaults here are verl's."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from kuberl.spec import document, manifest
 from kuberl.verl import key_table
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
-from kuberl.verl.key_table import MODEL, ROLLOUT
+from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
 
 _NO_FUNCTION = (
     "is not given, and verl's own scorer cannot be installed beside KubeRL. Its files run unchanged: give "
@@ -92,11 +93,25 @@ def _model(config: Config) -> Section:
         "templateArgs": config.under("data.apply_chat_template_kwargs"),
         "trustRemoteCode": config.get(f"{MODEL}.trust_remote_code", False),
     }
+    if _has_images(config):
+        section["trainVision"] = not config.get(f"{ACTOR}.freeze_vision_tower", False)
+        section["processorArgs"] = config.under("data.mm_processor_kwargs")
     if (rank := config.get(f"{MODEL}.lora_rank", 0)) > 0:
         targets = config.get(f"{MODEL}.target_modules", ["all-linear"])
         section["lora"] = {"rank": rank, "alpha": config.get(f"{MODEL}.lora_alpha", 16.0)}
         section["lora"] |= {} if targets == ["all-linear"] else {"targets": targets}
     return {key: value for key, value in section.items() if value}
+
+
+def _has_images(config: Config) -> bool:
+    """A whole configuration has data.image_key even for text, so the data has the last word if it is here."""
+    column = config.get("data.image_key", "images")
+    for file in config.get("data.train_files", []):
+        with contextlib.suppress(ImportError, OSError, ValueError):
+            import pyarrow.parquet as pq
+
+            return column in pq.read_schema(Path(str(file)).expanduser()).names
+    return "data.image_key" in config.values and (column != "images" or "data.video_key" not in config.values)
 
 
 def _reward(config: Config) -> Section:
@@ -122,6 +137,8 @@ def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
     if not (files := config.get(f"data.{split}_files", [])) and not config.values.get(f"data.{split}_files"):
         config.refuse(f"data.{split}_files", "is required")
     data = {"promptField": config.get("data.prompt_key", "prompt"), "answerField": "reward_model.ground_truth"}
+    if (column := config.get("data.image_key", "images")) != "images":
+        data["imageField"] = column
     data["maxPromptTokens"] = config.size("data.max_prompt_length", 512)
     config.expect(f"{ROLLOUT}.prompt_length", [data["maxPromptTokens"]], "set data.max_prompt_length alone")
     if config.get("data.filter_overlong_prompts", False):

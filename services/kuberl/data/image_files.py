@@ -1,0 +1,74 @@
+"""Where a row's images are: in the row itself, in a file, or at a URI."""
+
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import PIL.Image
+
+from kuberl import images, limits
+from kuberl.images import ImageError
+
+# The file itself, or its path or URI.
+Source = bytes | str
+
+# A row crosses processes as JSON. Bytes of media in it are kept beside it, and this and their hash take their place.
+ATTACHED = "sha256:"
+# How TIFF, MP4, HEIC, WAV, AVI, Matroska, MP3, Ogg and FLAC begin.
+_OTHER_MEDIA = re.compile(
+    rb"II\*\x00|MM\x00\*|\x00...ftyp|RIFF....(WAVE|AVI )|\x1aE\xdf\xa3|ID3[\x02-\x04]|OggS\x00|fLaC", re.DOTALL
+)
+_SUFFIXES = {
+    "image": "png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif|svg",
+    "video": "mp4|m4v|mov|avi|mkv|webm|mpe?g",
+    "audio": "wav|mp3|m4a|flac|ogg|opus|aac",
+}
+
+
+def media_bytes(value: Any) -> bytes | None:
+    """The file, if this value of a row is one. Raises ImageError."""
+    if isinstance(value, PIL.Image.Image):
+        return images.file_of(value)
+    if isinstance(value, bytes | bytearray) and (images.format_of(bytes(value)) or _OTHER_MEDIA.match(value)):
+        return bytes(value)
+    return None
+
+
+def kind_by_suffix(name: str) -> str | None:
+    """`image`, `video` or `audio`."""
+    fitting = (kind for kind, each in _SUFFIXES.items() if re.search(rf"\.({each})(\?\S*)?\s*$", name[-2000:], re.I))
+    return next(fitting, None)
+
+
+def located(name: str, folder: str) -> str:
+    """`folder` is the data file's, which may be a URI."""
+    name = name.strip().removeprefix("file://")
+    if "://" in name:
+        return name
+    name = name.replace("\\", "/")  # as Windows writes a path
+    return posixpath.join(folder, str(Path(name).expanduser()) if name.startswith("~/") else name)
+
+
+def read(source: Source) -> bytes:
+    """No more than it takes to see that the file is over the limit. Raises ImageError."""
+    if isinstance(source, bytes):
+        return source
+    try:
+        filesystem, path = fsspec.core.url_to_fs(source) if "://" in source else (fsspec.filesystem("file"), source)
+        if "://" not in source and not filesystem.isfile(path):
+            raise FileNotFoundError(path)
+        data = b""
+        with filesystem.open(path, "rb") as file:
+            while len(data) <= limits.IMAGE_BYTES and (more := file.read(limits.IMAGE_BYTES + 1)):
+                data += more
+        return data
+    except FileNotFoundError as error:
+        if "://" in source:
+            raise ImageError(f"cannot be fetched: {error.__cause__ or 'there is no such file'}") from None
+        raise ImageError(
+            f"is missing: there is no file {source[:300]}; paths start at the data file's folder"
+        ) from None
+    except Exception as error:  # each file system has its own
+        raise ImageError(f"cannot be read: {error}") from None
