@@ -84,7 +84,7 @@ test-architectures: install ## Every type of causal language model that transfor
 test-oldest: .venv-oldest/installed ## What touches models, on the oldest torch and transformers that pyproject.toml allows
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
 OLDEST_TESTS := tests/e2e/test_architectures.py \
-  $(foreach name,attention classifier collective conversation embedded_engine memory norms stored trainer trial,tests/test_$(name).py)
+  $(foreach name,attention classifier collective conversation embedded_engine memory norms stored trainer trial vision,tests/test_$(name).py)
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest --numprocesses 2 --dist loadscope tests/vllm

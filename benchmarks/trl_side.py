@@ -2,13 +2,14 @@
 
 import json
 import random
+import runpy
 import sys
 import time
 from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 folder, model, new_tokens, steps = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
@@ -43,6 +44,16 @@ settings = GRPOConfig(
     save_strategy="no",
     report_to="none",
 )
-rows = Dataset.from_list([json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()])
-GRPOTrainer(model, noise, settings, rows, callbacks=[Clock()]).train()
+if (folder / "example").exists():
+    drawn = runpy.run_path(str(folder / "example/circles.py"))["rows"](400)
+    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in drawn]
+    processor = AutoProcessor.from_pretrained(model, **json.loads((folder / "processor.json").read_text()))
+    processor.tokenizer.padding_side = "left"
+    model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    settings.model_init_kwargs = None
+else:
+    rows, processor = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()], None
+GRPOTrainer(model, noise, settings, Dataset.from_list(rows), processing_class=processor, callbacks=[Clock()]).train()
 (folder / "trl.json").write_text(json.dumps(lines))

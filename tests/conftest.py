@@ -1,4 +1,6 @@
 import os
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,13 @@ def chat_models(tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    from tests.support import vision
+
+    return {kind: vision.save(tmp_path_factory.mktemp(kind), kind) for kind in vision.RECIPES}
+
+
 def public_data(name):
     path = Path(os.environ.get("KUBERL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
     if not path.exists():
@@ -65,3 +74,35 @@ async def stage(project, chat_models):
     made = Stage(project)
     yield made
     await made.close()
+
+
+@pytest.fixture
+def server(stage):
+    """Starts a program that listens on the port that it is given."""
+    from tests.support.jobs import until
+
+    started = []
+
+    def start(python, script):
+        started.append(subprocess.Popen([python, script, str(port := stage.mesh.port())]))
+
+        def listening():
+            assert started[-1].poll() is None
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        until(listening)
+        return f"http://127.0.0.1:{port}"
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def openenv_python():
+    python = Path(__file__).parents[1] / ".venv-openenv/bin/python"
+    if not os.access(python, os.X_OK):
+        pytest.skip("needs OpenEnv, which `make test` installs apart since it pins an older MCP SDK")
+    return python

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kuberl.spec import manifest
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.stage import call
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -54,6 +54,10 @@ def test_it_passes_kuberl_check(project, stand_in, path):
     if spec.model.origin:
         shutil.copytree(STORED / "run", earlier := project.folder / "runs" / spec.model.origin.run)
         shutil.copytree(stand_in, earlier / "model")
+    elif spec.model.processor_args:
+        # The example's own arguments fit a tower with SmolVLM's patches and scale.
+        tower = {"vision_config": vision.SIGLIP | {"image_size": 512, "patch_size": 16}, "scale_factor": 4}
+        settings.append(f"model.name={vision.save(project.folder / 'model', 'idefics3', **tower)}")
     else:
         settings.append(f"model.name={stand_in}")
     for place, task, _ in spec.all_tasks():

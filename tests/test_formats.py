@@ -164,7 +164,10 @@ REFUSED = {
         "swapped.csv:6: a second header has the columns in another order",
     ),
     "packed.jsonl": (gzip.compress(LINES.encode()), "packed.jsonl: is compressed with gzip"),
-    "seen.jsonl": ('{"prompt": "<image>Find x.", "images": [{}]}', "seen.jsonl:1: field 'images': only text"),
+    "seen.jsonl": (
+        '{"prompt": "<image>Find x.", "images": [{}]}',
+        "seen.jsonl:1: field 'images': should be an image's path",
+    ),
     "role.jsonl": ('{"prompt": [{"role": "human", "content": "a"}]}', "write system, user, assistant or tool"),
     "not.jsonl.xz": (LINES, "cannot read"),
     "book.xlsx": ("PK", "is not named as JSONL, JSON, CSV, TSV or parquet"),

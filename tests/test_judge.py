@@ -4,11 +4,13 @@ import time
 import pytest
 from aiohttp import web
 
+from kuberl import content, images
 from kuberl.errors import InputError
 from kuberl.reward import judge
 from kuberl.reward.judgements import NoScoreError, score_in
 from kuberl.reward.scorer import Scorer
 from kuberl.v1.reward_pb2 import Verdict
+from tests.support import vision
 
 
 @pytest.fixture
@@ -193,3 +195,15 @@ def test_a_fraction_counts_on_the_scale_that_the_prompt_names():
 def test_reading_a_date():
     headers = [{"retry-after": "Thu, 01 Jan 1970 00:00:30 GMT"}, {"retry-after": "soon"}, {}]
     assert [judge.retry_after(each, 0) for each in headers] == [30, None, None]
+
+
+def test_images_go_where_the_prompt_has_them():
+    file = vision.drawn(1)
+    message = {"role": "user", **content.joined([images.checked(file), "What?"])}
+    episode = {"messages": [message], "files": {images.hash_of(file): file}, "completion": "{images}"}
+    assert judge.asked_of("Is {images} {completion}?", episode) == [
+        {"type": "text", "text": "Is "},
+        {"type": "image_url", "image_url": {"url": images.data_url(file)}},
+        {"type": "text", "text": " {images}?"},
+    ]
+    assert judge.asked_of("Is it {completion}?", episode) == "Is it {images}?"

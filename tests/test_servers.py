@@ -1,10 +1,6 @@
 """Episodes whose tools or environment are on an MCP or OpenEnv server."""
 
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +8,7 @@ from kuberl.environment.mcp_tools import McpServer
 from kuberl.errors import InputError
 from kuberl.runner import groups
 from kuberl.spec.tasks import Tool
-from tests.support.jobs import alive, until
+from tests.support.jobs import alive
 from tests.support.stage import call, observations
 from tests.test_episodes import CODE, tools
 
@@ -54,28 +50,6 @@ async def test_each_episode_has_its_own_process_of_an_mcp_command(stage, project
         assert second == f"{first} -b?" and first.endswith(" -a") and wrong.startswith("Error:")
         assert not alive(int(first.split()[0]))
     assert "cannot be reached" in (await stage.play(call("crash"))).error
-
-
-@pytest.fixture
-def server(stage):
-    """Starts a program that listens on the port that it is given."""
-    started = []
-
-    def start(python, script):
-        started.append(subprocess.Popen([python, script, str(port := stage.mesh.port())]))
-
-        def listening():
-            assert started[-1].poll() is None
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        until(listening)
-        return f"http://127.0.0.1:{port}"
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
 
 
 async def test_one_tool_of_an_mcp_server_at_a_url(stage, project, server):
@@ -157,11 +131,8 @@ uvicorn.run(create_fastapi_app(Walk, Move, Place, max_concurrent_envs=2), port=i
 """
 
 
-async def test_an_openenv_server_with_fewer_places_than_episodes(stage, project, server):
-    python = Path(__file__).parents[1] / ".venv-openenv/bin/python"
-    if not os.access(python, os.X_OK):
-        pytest.skip("needs OpenEnv, which `make test` installs apart since it pins an older MCP SDK")
-    url = server(python, project.write("walk.py", OPENENV_SERVER))
+async def test_an_openenv_server_with_fewer_places_than_episodes(stage, project, server, openenv_python):
+    url = server(openenv_python, project.write("walk.py", OPENENV_SERVER))
     await stage.start({"environment": {"openenv": url, "args": {"goal": 4}}})
     episodes = await stage.group(lambda _: 'I go {"steps": 2}.', 5)
     assert [(observations(each), each.reward) for each in episodes] == [(["2 to go"], 1)] * 5

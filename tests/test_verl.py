@@ -112,7 +112,7 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         "A.actor.optim.lr=fast",
         "data.train_batch_size=0",
         "+A.ref.model.path=org/other",
-        "data.image_key=pictures",
+        "data.video_key=clips",
         "data.max_prompt_length=${data.not_given}",
         "+algorithm.something_new=1",
     ]
@@ -120,6 +120,13 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         converted(*keys)
     named = {line.split(": ")[1].partition("=")[0] for line in str(caught.value).splitlines()[1:]}
     assert named == {key.lstrip("+").replace("A.", "actor_rollout_ref.").partition("=")[0] for key in keys}
+
+
+def test_the_tower_learns_as_it_would_in_verl():
+    keys = ["data.image_key=images", "+data.mm_processor_kwargs.max_pixels=512"]
+    model = converted(*keys)[0]["model"]
+    assert (model["trainVision"], model["processorArgs"]) == (True, {"max_pixels": 512})
+    assert not converted(*keys, "A.actor.freeze_vision_tower=true")[0]["model"].get("trainVision")
 
 
 @pytest.mark.parametrize("key", ["critic.grad_clip=0.1", "critic.optim.optimizer=SGD", "+critic.optim.momentum=0.9"])

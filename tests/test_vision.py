@@ -22,11 +22,6 @@ A, B, TALL = vision.drawn(1), vision.drawn(2), vision.drawn(3, (20, 50), "JPEG")
 PLAIN = "from kuberl.models import trial\ntrial._try = lambda _: trial.Path(False)"
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {kind: vision.save(tmp_path_factory.mktemp(kind), kind) for kind in KINDS}
-
-
 def row(folder, name, *turns):
     """Each turn is a given text, its images, and the length of the reply."""
     draw, token_ids, mask, files, starts = random.Random(name), [], [], [], []
@@ -112,10 +107,10 @@ def assert_gradients_agree(folder, given, found):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients_are_those_of_plain_transformers(tmp_path, folders, kind):
-    given = cases(tmp_path, folders[kind])
+def test_gradients_are_those_of_plain_transformers(tmp_path, vision_models, kind):
+    given = cases(tmp_path, vision_models[kind])
     found = ranks.run(tmp_path / "ranks", 2, ranks.gradients, given)
-    assert_gradients_agree(folders[kind], given, found[0])
+    assert_gradients_agree(vision_models[kind], given, found[0])
     for rank in found:
         # Though the frozen case has many micro-batches, and a reference.
         for name in ("frozen", "vision"):
@@ -123,17 +118,17 @@ def test_gradients_are_those_of_plain_transformers(tmp_path, folders, kind):
     assert sorted(len(rank["one rank has no image"]["read"]) for rank in found) == [0, 3]
 
 
-def test_gradients_on_the_plain_path(tmp_path, folders):
-    given = {name: case for name, case in cases(tmp_path, folders["qwen3_vl"]).items() if "lora" not in name}
+def test_gradients_on_the_plain_path(tmp_path, vision_models):
+    given = {name: case for name, case in cases(tmp_path, vision_models["qwen3_vl"]).items() if "lora" not in name}
     found = ranks.run(tmp_path / "ranks", 2, on_the_plain_path, given)
-    assert_gradients_agree(folders["qwen3_vl"], given, found[0])
+    assert_gradients_agree(vision_models["qwen3_vl"], given, found[0])
 
 
 @pytest.mark.parametrize(("kind", "patch"), [*((kind, "") for kind in KINDS), ("qwen3_vl", PLAIN)])
-async def test_the_embedded_engine_samples_as_transformers_does(tmp_path, folders, kind, patch):
-    models = [vision.plain(folders[kind]), vision.plain(vision.save(tmp_path / "second", kind, seed=1))]
-    with serve_model(Project(tmp_path, folders[kind]), None, patch) as (mesh, address):
-        await vision.check_sampling(Replica(mesh, address, models), folders[kind], models)
+async def test_the_embedded_engine_samples_as_transformers_does(tmp_path, vision_models, kind, patch):
+    models = [vision.plain(vision_models[kind]), vision.plain(vision.save(tmp_path / "second", kind, seed=1))]
+    with serve_model(Project(tmp_path, vision_models[kind]), None, patch) as (mesh, address):
+        await vision.check_sampling(Replica(mesh, address, models), vision_models[kind], models)
 
 
 def try_images(folder, **settings):
@@ -151,11 +146,13 @@ def try_images(folder, **settings):
         ("gemma3", "attention", lambda self, causal: causal, "has a mask"),
     ],
 )
-def test_the_trial_finds_wrong_splicing_before_any_weights_load(folders, monkeypatch, kind, method, broken, found):
-    try_images(folders[kind])
+def test_the_trial_finds_wrong_splicing_before_any_weights_load(
+    vision_models, monkeypatch, kind, method, broken, found
+):
+    try_images(vision_models[kind])
     monkeypatch.setattr(Splice, method, broken)
     with pytest.raises(InputError, match=f"{kind} cannot be trained on images: .*{found}"):
-        try_images(folders[kind])
+        try_images(vision_models[kind])
 
 
 @pytest.mark.parametrize(
@@ -167,9 +164,9 @@ def test_the_trial_finds_wrong_splicing_before_any_weights_load(folders, monkeyp
         ({"size": "large"}, "processorArgs: "),
     ],
 )
-def test_bad_processor_arguments_are_named(folders, arguments, message):
+def test_bad_processor_arguments_are_named(vision_models, arguments, message):
     with pytest.raises(InputError, match=message):
-        try_images(folders["idefics3"], processorArgs=arguments)
+        try_images(vision_models["idefics3"], processorArgs=arguments)
 
 
 @pytest.mark.parametrize(
@@ -182,9 +179,9 @@ def test_bad_processor_arguments_are_named(folders, arguments, message):
         ("qwen2_5_vl", {"max_pixels": 256}, 2),
     ],
 )
-def test_processor_arguments_take_effect(folders, kind, arguments, slots):
-    try_images(folders[kind], processorArgs=arguments)
-    model = Model.model_validate({"name": str(folders[kind]), "processorArgs": arguments})
+def test_processor_arguments_take_effect(vision_models, kind, arguments, slots):
+    try_images(vision_models[kind], processorArgs=arguments)
+    model = Model.model_validate({"name": str(vision_models[kind]), "processorArgs": arguments})
     assert Processor(model).slots_for(40, 24) == slots
 
 

@@ -5,7 +5,7 @@ import re
 
 from PIL import Image, ImageDraw
 
-QUESTION = "How many circles are there? Answer with a number."
+QUESTION = "Count the dots.\nGive a very brief answer."
 COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 
 

@@ -15,19 +15,16 @@ spec:
   tasks:
     - name: circles
       data: {python: "circles.py:rows", args: {count: 400}}
-      prefill: There are
       rewards: [{python: "circles.py:correct"}]
   evaluation:
     temperature: 0
     tasks:
       - name: held-out
         data: {python: "circles.py:rows", args: {count: 100}}
-        prefill: There are
         rewards: [{python: "circles.py:correct"}]
       - name: shuffled
         data: {python: "circles.py:rows", args: {count: 100, shuffled: true}}
-        prefill: There are
         rewards: [{python: "circles.py:correct"}]
   algorithm: {groupSize: 8, groupsPerStep: 4, maxStaleness: 0}
-  sampling: {maxNewTokens: 4}
-  training: {steps: 60, learningRate: 5e-6}
+  sampling: {maxNewTokens: 6}
+  training: {steps: 80, learningRate: 1e-5}

@@ -5,6 +5,7 @@ import zipfile
 import pytest
 
 from tests.cluster.kube import until
+from tests.support import audit, vision
 
 REWARDS = """
 import helpers
@@ -59,6 +60,19 @@ def test_a_submitted_job_brings_its_files_and_packages(space, project):
     assert json.loads((project.run / "run.json").read_text())["state"] == "complete"
     space.kubectl("delete", "rljob/test")
     until(lambda: space.kubectl("get", "configmaps", "-o=name").split() == ["configmap/kube-root-ca.crt"])
+
+
+def test_a_job_with_images_in_its_rows_and_from_a_tool(space, project, vision_models):
+    project.model = vision_models["qwen2_5_vl"]
+    model = {"name": "/data/model", "dtype": "float32"}
+    volumes = {"storage": {"claimName": "data"}, "mounts": [{"claimName": "data", "path": "/data"}]}
+    project.manifest(model=model, tasks=vision.two_tasks(project), checkpoint={"everySteps": 1}, **volumes)
+    space.mount({"model": project.model})
+    project.kuberl("submit", "job.yaml", "-n", space.name)
+    assert space.wait(phase="Complete")["restarts"] == 0
+    space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
+    assert max(len(row["media"]) for step in project.journal().values() for row in step) == 2
+    audit.assert_trained_as_journalled(project)
 
 
 def test_a_job_that_the_cluster_refuses_leaves_nothing(space, project):

@@ -18,7 +18,7 @@ from kuberl.reward.classifier import Classifier
 from kuberl.spec.tasks import Reward
 from kuberl.trainer import head
 from kuberl.trainer.learner import Learner
-from tests.support import audit, ranks, reference, shapes, tiny
+from tests.support import audit, ranks, reference, shapes, tiny, vision
 from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
 
@@ -119,6 +119,16 @@ def test_a_job_trains_exactly_in_float32(project):
     project.train("model.dtype=float32")
     audit.assert_sampler_is_exact(project)
     audit.assert_trained_as_journalled(project)
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_a_job_with_images_trains_in_bfloat16(project, vision_models, kind, engine):
+    model = {"name": str(vision_models[kind]), "trainVision": kind == "qwen3_vl"}
+    roles = {"trainer": {"gpus": 1}, "rollout": {"gpus": 1, "engine": engine}}
+    project.manifest(model=model, tasks=vision.two_tasks(project), **roles)
+    project.train()
+    assert [line["logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in project.lines()] == [True] * 3
 
 
 def test_a_job_trains_in_bfloat16(project):

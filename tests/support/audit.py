@@ -7,30 +7,51 @@ import torch
 from kuberl.runs import checkpoints, origin
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
-from tests.support import tiny
+from tests.support import tiny, vision
+
+
+def _reference(project):
+    """How to load one of the run's models, and how to get a journal row's log-probabilities from it."""
+    if not (project.run / "media").exists():
+        return tiny.plain, tiny.row_logprobs
+
+    def load(folder):
+        model = vision.plain(folder)
+        model.processor = vision.processor(project.run / "model")  # it has the job's processorArgs
+        model.requires_grad_(project.job().spec.model.train_vision)
+        for part in (model.model.get_decoder(), model.lm_head):
+            part.requires_grad_(True)
+        return model
+
+    def of_row(model, row, temperature):
+        files = [(project.run / "media" / name).read_bytes() for name in row["media"]]
+        found = vision.logprobs(model, row["token_ids"], row["loss_mask"], files, temperature)
+        return torch.zeros(len(row["token_ids"])).masked_scatter(torch.tensor(row["loss_mask"]), found)
+
+    return load, of_row
 
 
 def versions(project):
     """The model at step 0 and at each checkpoint."""
-    run = RunFolder(project.run)
-    model, models = origin.first_weights(run.job().spec.model, run), {0: tiny.plain(project.model)}
+    run, (load, _) = RunFolder(project.run), _reference(project)
+    model, models = origin.first_weights(run.job().spec.model, run), {0: load(project.model)}
     for saved in checkpoints.whole(run):
         export(model, saved, project.folder / f"exported-{saved.step}", "float32")
-        models[saved.step] = tiny.plain(project.folder / f"exported-{saved.step}")
+        models[saved.step] = load(project.folder / f"exported-{saved.step}")
     return models
 
 
 @torch.no_grad()
 def assert_sampler_is_exact(project, tolerance=1e-4):
     """Every sampled token has the log-probability that its own version gives it. Needs a checkpoint at every step."""
-    models, seen = versions(project), set()
+    models, seen, (_, of_row) = versions(project), set(), _reference(project)
     temperature = project.job().spec.sampling.temperature
     for rows in project.journal().values():
         for row in rows:
             mask, of_token = torch.tensor(row["loss_mask"]), torch.tensor(row["versions"])
             for version in of_token[mask].unique().tolist():
                 here = mask & (of_token == version)
-                expected = tiny.logprobs(models[version], row["token_ids"], temperature)[here]
+                expected = of_row(models[version], row, temperature)[here]
                 torch.testing.assert_close(torch.tensor(row["logprobs"])[here], expected, atol=tolerance, rtol=0)
                 seen.add(version)
     assert len(seen) > 1
@@ -38,10 +59,12 @@ def assert_sampler_is_exact(project, tolerance=1e-4):
 
 def assert_trained_as_journalled(project):
     """The final model is what plain AdamW makes of the journal, and the metrics say so."""
-    spec, model = project.job().spec, tiny.plain(project.model)
+    load, of_row = _reference(project)
+    spec, model = project.job().spec, load(project.model)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=spec.training.weight_decay)
     for rows, line in zip(project.journal().values(), project.lines(), strict=True):
-        loss = tiny.reference_loss(model, [r for r in rows if r["outcome"] == "trained"], spec.sampling.temperature)
+        trained = [row for row in rows if row["outcome"] == "trained"]
+        loss = tiny.reference_loss(model, trained, spec.sampling.temperature, of_row=of_row)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), spec.training.max_grad_norm)
         assert abs(loss.item() - line["loss"]) < 1e-4
@@ -51,7 +74,7 @@ def assert_trained_as_journalled(project):
         optimiser.zero_grad()
     first, expected, found = (
         torch.nn.utils.parameters_to_vector(each.parameters())
-        for each in (tiny.plain(project.model), model, tiny.plain(project.run / "model"))
+        for each in (load(project.model), model, load(project.run / "model"))
     )
     # By norm, since Adam magnifies rounding in the few gradients that are almost 0.
     assert (found - expected).norm() < 2e-3 * (expected - first).norm()

@@ -41,14 +41,11 @@ def serve_replica(folder, env=None, *, patch="", kind="llama", sizes=(), **secti
 
 
 @contextlib.contextmanager
-def serve_model(project, env, patch="", **sections):
+def serve_model(project, env, patch="", images=False, **sections):
     folder = project.folder
     project.manifest(**{"model": {"name": str(project.model), "dtype": "float32"}} | sections)
-    mesh, plans = Mesh(folder / "mesh"), project.job().spec.rollout.gpus
-    with (
-        mesh.telling_lengths(LONGEST) if plans else contextlib.nullcontext(),
-        mesh.process("rollout", project.path, env, patch) as address,
-    ):
+    mesh = Mesh(folder / "mesh")
+    with mesh.telling_lengths(LONGEST, images), mesh.process("rollout", project.path, env, patch) as address:
         yield mesh, address
 
 

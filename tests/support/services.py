@@ -43,10 +43,10 @@ class Mesh:
         return connect(identity.Identity.read(self.folder / caller), role, address, incarnation)
 
     @contextlib.contextmanager
-    def telling_lengths(self, longest):
-        """As much of a coordinator as a role on a GPU needs in order to start."""
+    def telling_lengths(self, longest, images=False):
+        """As much of a coordinator as a role on a GPU, or vLLM with a vision tower, needs in order to start."""
         keys, server = identity.Identity.read(self.folder / "coordinator"), grpc.server(ThreadPoolExecutor(1))
-        lengths = SequenceLengths(expected=longest, longest=longest).SerializeToString()
+        lengths = SequenceLengths(expected=longest, longest=longest, images=images).SerializeToString()
         methods = {"GetLengths": grpc.unary_unary_rpc_method_handler(lambda *_: lengths)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("kuberl.v1.Coordinator", methods)])
         credentials = grpc.ssl_server_credentials([(keys.key, keys.certificate)])

@@ -28,11 +28,12 @@ class ScriptedModel:
 
     def __init__(self, chat):
         self.chat, self.script, self.prompts, self.pause = chat, None, [], 0
-        self.seeds = []
+        self.seeds, self.images = [], []
 
     async def Generate(self, request, context):
         self.prompts.append(prompt := self.chat.raw_text(list(request.token_ids)))
         self.seeds.append(request.seed)
+        self.images.append([image.data for image in request.images])
         # A character at a time, which is not how the tokenizer would spell it.
         token_ids = [token for char in self.script(prompt) for token in self.chat.encode(char)] + [END_OF_TURN]
         finish = Chunk.STOP if len(token_ids) <= request.max_new_tokens else Chunk.LENGTH

@@ -63,12 +63,16 @@ def logprobs(model, token_ids, temperature):
     return torch.cat([torch.zeros(1), scores.gather(-1, token_ids[1:, None])[:, 0]])
 
 
-def reference_loss(model, rows, temperature, cap=2.0):
+def row_logprobs(model, row, temperature):
+    return logprobs(model, row["token_ids"], temperature)
+
+
+def reference_loss(model, rows, temperature, cap=2.0, of_row=row_logprobs):
     """GRPO's loss for rows of token_ids, loss_mask, logprobs and advantage."""
     total = 0
     for row in rows:
         mask = torch.tensor(list(map(bool, row["loss_mask"])))
-        current = logprobs(model, row["token_ids"], temperature)[mask]
+        current = of_row(model, row, temperature)[mask]
         weight = (current.detach() - torch.tensor(list(row["logprobs"]))[mask]).exp().clamp(max=cap)
         total = total - (weight * row["advantage"] * (current - current.detach()).exp()).sum()
     return total / sum(int(sum(row["loss_mask"])) for row in rows)

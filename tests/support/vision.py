@@ -1,6 +1,7 @@
 """Tiny random vision-language models with their processors, and plain transformers as the reference."""
 
 import asyncio
+import copy
 import functools
 import io
 import json
@@ -17,6 +18,7 @@ from kuberl import images
 from kuberl.mesh.client import PeerError
 from kuberl.models import miniature
 from tests.support import tiny
+from tests.support.stage import call
 
 KINDS = ("idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3")  # SmolVLM is the first
 TEMPLATE = (
@@ -100,11 +102,9 @@ RECIPES = {
 SLOT = 4
 
 
-def save(folder, kind, seed=0, template=TEMPLATE, **text):
+def save(folder, kind, seed=0, template=TEMPLATE, **changes):
     settings, special, placeholder, of_images, of_processor = RECIPES[kind]
-    config = AutoConfig.for_model(
-        kind, **json.loads(json.dumps(settings | {"text_config": settings["text_config"] | text}))
-    )
+    config = AutoConfig.for_model(kind, **copy.deepcopy(settings | changes))
     model = miniature.random_model(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config, towers=True)
     draw = torch.Generator().manual_seed(seed)
     for parameter in model.parameters() if seed else ():
@@ -188,6 +188,28 @@ def logprobs(model, token_ids, sampled, files, temperature=0.7):
     """Of the sampled tokens."""
     scores = (logits(model, token_ids, sampled, files)[:-1] / temperature).log_softmax(-1)
     return scores.gather(-1, torch.tensor(list(token_ids))[1:, None].long())[torch.tensor(list(sampled))[1:], 0]
+
+
+ZOOM = """
+from PIL import Image
+
+def zoom(images: list[Image.Image]):
+    '''Shows the middle of the picture.'''
+    return images[0].crop((4, 4, 20, 20))
+"""
+
+
+def two_tasks(project, rows=4):
+    """Rows that differ only in their pictures, and one with none. In the second task, a tool gives another."""
+    for index in range(1, rows):
+        (project.folder / f"{index}.png").write_bytes(drawn(index))
+    project.rows(
+        "train.jsonl", [{"prompt": "What?", "image": (index and f"{index}.png") or None} for index in range(rows)]
+    )
+    project.write("zoom.py", ZOOM)
+    # A random model calls no tool, so the prefill does it.
+    zooming = project.task("zooming", tools=[{"python": "zoom.py:zoom"}], prefill=call("zoom"), maxTurns=2)
+    return [project.task(), zooming]
 
 
 async def check_sampling(replica, folder, models):

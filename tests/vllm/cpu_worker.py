@@ -13,6 +13,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
 from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -33,10 +34,22 @@ def schedule(*, seq_lens, query_start_loc, **_):
     return list(zip(itertools.pairwise(query_start_loc.tolist()), seq_lens.tolist(), strict=False))
 
 
+def with_image_ranges(build):
+    """vLLM works out which tokens see one another, as Gemma's images do, but only its GPU kernels are told."""
+
+    def wrapped(self, common_prefix_len, common_attn_metadata, *args, **options):
+        built = build(self, common_prefix_len, common_attn_metadata, *args, **options)
+        ranges = common_attn_metadata.mm_req_doc_ranges or {}
+        built.scheduler_metadata = [(*each, ranges.get(n, ())) for n, each in enumerate(built.scheduler_metadata)]
+        return built
+
+    return wrapped
+
+
 def attend(*, query, key_cache, value_cache, output, scale, block_table, scheduler_metadata, **options):
     assert options["causal"] and not options["softcap"] and options["alibi_slopes"] is None
     window, sinks = options["sliding_window"], options["s_aux"]
-    for request, ((start, end), length) in enumerate(scheduler_metadata):
+    for request, ((start, end), length, mutual) in enumerate(scheduler_metadata):
         blocks = block_table[request, : math.ceil(length / key_cache.shape[2])].long()
         keys, values = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
@@ -44,6 +57,9 @@ def attend(*, query, key_cache, value_cache, output, scale, block_table, schedul
         mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
         if window > 0:
             mask = mask.triu(length - (end - start) - window + 1)
+        for first, last in mutual:
+            inside = (torch.arange(length) >= first) & (torch.arange(length) <= last)
+            mask |= inside[start - end :, None] & inside
         keys, values = (each[0].repeat_interleave(query.shape[1] // each.shape[1], 0) for each in (keys, values))
         scores = (query[start:end].transpose(0, 1) @ keys.mT * scale).masked_fill(~mask, -math.inf)
         if sinks is not None:
@@ -107,6 +123,7 @@ class Worker(CPUWorker):
         kernels.cpu_fused_moe = experts
         _custom_ops.cpu_attn_get_scheduler_metadata = schedule
         _custom_ops.cpu_attention_with_kv_cache = attend
+        CPUAttentionMetadataBuilder.build = with_image_ranges(CPUAttentionMetadataBuilder.build)
         TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
         gdn_attention.cpu_gdn_attention_core = delta_rule
         torch.cpu._is_avx512_bf16_supported = lambda: False  # or it would pack weights for its kernels

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support import architectures, tiny
+from tests.support import architectures, tiny, vision
 from tests.support.contract import Replica, assert_sampled_from, serve_model
 from tests.support.jobs import Project
 from tests.vllm.on_cpu import ENV, ROLLOUT
@@ -35,3 +35,12 @@ async def test_it_samples_as_transformers_does(tmp_path, kind):
         await replica.load(model)
         for seed in range(2):  # the second finds the prompt in the cache
             assert_sampled_from(model, await replica.generate(seed=seed))
+
+
+# SmolVLM is in a whole job.
+@pytest.mark.parametrize("kind", [kind for kind in vision.KINDS if kind != "idefics3"])
+async def test_it_sees_images_as_transformers_does(tmp_path, kind):
+    folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]
+    models = list(map(vision.plain, folders))
+    with serve_model(Project(tmp_path, folders[0]), os.environ | ENV, images=True, rollout=ROLLOUT) as (mesh, address):
+        await vision.check_sampling(Replica(mesh, address, models), folders[0], models)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kuberl.runs.export import export
-from tests.support import audit, quantised, tiny
+from tests.support import audit, quantised, tiny, vision
 from tests.support.jobs import pretend_gpus
 from tests.support.stage import call
 from tests.vllm.on_cpu import ENV, PLANNED, ROLLOUT
@@ -89,6 +89,16 @@ def test_an_episode_with_tools_and_the_sandbox_is_exact_to_the_token(project, ch
         _, _, observation, reply = json.loads(row["messages"])
         assert (observation["role"], observation["content"].strip(), reply["role"]) == ("tool", "42", "assistant")
         assert re.fullmatch("0+1+0+1+", "".join(str(int(trained)) for trained in row["loss_mask"]))
+
+
+def test_a_job_with_images_whose_tower_learns(project):
+    project.model = vision.save(project.folder / "smolvlm", "idefics3")
+    model = {"name": str(project.model), "trainVision": True, "processorArgs": {"size": {"longest_edge": 16}}}
+    project.manifest(model=model, tasks=vision.two_tasks(project), checkpoint={"everySteps": 1}, rollout=ROLLOUT)
+    project.train()
+    assert max(len(row["media"]) for step in project.journal().values() for row in step) == 2
+    audit.assert_sampler_is_exact(project)
+    audit.assert_trained_as_journalled(project)
 
 
 def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):

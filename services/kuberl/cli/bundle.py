@@ -1,11 +1,12 @@
 """A job's local files, packed for a ConfigMap."""
 
+import contextlib
 import glob
 import gzip
 import io
 import os
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,11 +52,27 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
     return Bundle(JobSpec.model_validate(settings), {inside(path, folder): path for path in sorted(found)}, remote)
 
 
-def images_beside(bundle: Bundle, sources: Iterable[bytes | str], folder: Path) -> dict[str, Path]:
-    """The image files that rows name, and that pods would not find on a mount or at a URI."""
-    paths = {Path(os.path.normpath(each)) for each in sources if isinstance(each, str) and "://" not in each}
-    unmounted = (path for path in paths if not any(path.is_relative_to(mount.path) for mount in bundle.spec.mounts))
-    return {} if bundle.spec.code.config_map else {inside(path, folder): path for path in sorted(unmounted)}
+def images_named(spec: JobSpec, folder: Path, bundle: Bundle) -> dict[str, Path]:
+    """The image files that the bundle's rows name, and that pods would not find on a mount or at a URI."""
+    paths = {Path(os.path.normpath(name)) for name in _image_names(spec, folder, bundle) if "://" not in name}
+    unmounted = (path for path in paths if not any(path.is_relative_to(mount.path) for mount in spec.mounts))
+    return {inside(path, folder): path for path in sorted(unmounted)}
+
+
+def _image_names(spec: JobSpec, folder: Path, bundle: Bundle) -> Iterator[str]:
+    """A bad row is left for the check to report, here or in the cluster."""
+    for place, task, evaluation in spec.all_tasks():
+        path = Path(os.path.normpath(folder / Path(task.data.path or "").expanduser()))
+        if not task.data.path or not set(bundle.files.values()).intersection(matching(path)):
+            continue
+        with contextlib.suppress(ImportError, InputError):  # reading rows needs the train extra
+            from kuberl.data.rows import read_records, understand
+
+            here = task.model_copy(update={"data": task.data.model_copy(update={"path": str(path)})})
+            whole = spec.algorithm.supervised and not evaluation
+            for record in read_records(here, place, evaluation, 0, whole=whole):
+                sources = understand(here, 0, record, whole=whole).image_sources.values()
+                yield from (each for each in sources if isinstance(each, str))
 
 
 def pack(files: Mapping[str, Path]) -> bytes:

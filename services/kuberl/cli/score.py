@@ -75,8 +75,8 @@ async def _score(spec: JobSpec, completions: list[tuple[str, Row, str]], encode:
 
         async def verdict_on(row: Row, text: str) -> Verdict:
             episode = row.for_rewards(task, text, encode(text), "stop")
+            episode["files"] = {name: image.data for name, image in row.read_images().items()}
             async with folders() if folders else contextlib.nullcontext() as folder:
-                episode["files"] = {name: image.data for name, image in row.read_images().items()}
                 return await scorer.score(task.name, False, episode, folder)
 
         for start in range(0, len(completions), _AT_ONCE):

@@ -23,6 +23,8 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         raise InputError(f"--namespace {namespace}: the manifest says {job.metadata.namespace}; remove one")
     collected = bundle.collect(job.spec, folder)
     packed = bundle.pack(collected.files) if collected.files else None
+    if packed and (images := bundle.images_named(job.spec, folder, collected)):
+        packed = bundle.pack(collected.files | images)
     sent = collected.spec
     if check and (remote := [*collected.remote, *([sent.model.origin.run] if sent.model.origin else [])]):
         print(f"{remote[0]} is not on this machine, so data and rewards are checked in the cluster.", file=sys.stderr)
@@ -33,11 +35,6 @@ def submit(job: RLJob, folder: Path, namespace: str | None, *, check: bool) -> N
         checked, tasks, *_ = preflight(spec, folder, RunFolder.default(job))
         print(*summary(tasks), sep="\n", file=sys.stderr)
         sent = sent.model_copy(update={"sandbox": checked.sandbox})
-        rows = (row for each in tasks if each.with_images for row in each.rows.values())
-        if images := bundle.images_beside(
-            collected, (each for row in rows for each in row.image_sources.values()), folder
-        ):
-            packed = bundle.pack(collected.files | images)
     wanted = _as_written(job.model_copy(update={"spec": sent}).model_dump(), job.model_dump(exclude_unset=True))
     if sent.sandbox:
         wanted["spec"].setdefault("sandbox", {})

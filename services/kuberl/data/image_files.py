@@ -51,6 +51,11 @@ def located(name: str, folder: str) -> str:
     return posixpath.join(folder, str(Path(name).expanduser()) if name.startswith("~/") else name)
 
 
+def subject(source: Source) -> str:
+    """For the start of an error's message. A long path keeps its end, which names the file."""
+    return "the image" if isinstance(source, bytes) else repr(source if len(source) < 200 else f"...{source[-200:]}")
+
+
 def read(source: Source) -> bytes:
     """No more than it takes to see that the file is over the limit. Raises ImageError."""
     if isinstance(source, bytes):
@@ -67,8 +72,6 @@ def read(source: Source) -> bytes:
     except FileNotFoundError as error:
         if "://" in source:
             raise ImageError(f"cannot be fetched: {error.__cause__ or 'there is no such file'}") from None
-        raise ImageError(
-            f"is missing: there is no file {source[:300]}; paths start at the data file's folder"
-        ) from None
+        raise ImageError("is missing; a relative path starts at the data file's folder") from None
     except Exception as error:  # each file system has its own
         raise ImageError(f"cannot be read: {error}") from None

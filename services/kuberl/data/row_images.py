@@ -97,9 +97,7 @@ class RowImages:
         try:
             image = images.checked(image_files.read(source))
         except ImageError as error:
-            raise InputError(
-                f"{where}: {excerpt(source) if isinstance(source, str) else 'the image'} {error}"
-            ) from None
+            raise InputError(f"{where}: {image_files.subject(source)} {error}") from None
         self._found.append(image)
         if images.are_too_large(self._found):
             raise InputError(f"{where}: the row's images are over the limit of {limits.EPISODE_IMAGE_BYTES >> 20} MiB")

@@ -52,7 +52,7 @@ class Row:
                 if images.hash_of(image.data) != image.hash:
                     raise ImageError("has changed since the job started")
             except ImageError as error:
-                raise ImageError(f"{excerpt(source)} {error}") from None
+                raise ImageError(f"{image_files.subject(source)} {error}") from None
             found[image.hash] = image
         return found
 

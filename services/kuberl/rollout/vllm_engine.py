@@ -119,8 +119,14 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
     }
     if images := images and not chosen["language_model_only"]:
         chosen["limit_mm_per_prompt"] = {"video": 0, "audio": 0} | chosen.get("limit_mm_per_prompt", {})
-        chosen["mm_processor_kwargs"] = spec.model.processor_args
-        chosen["mm_processor_cache_gb"] = 0  # it mirrors what vLLM's own processor has sent, which we go past
+        needed = {
+            "mm_processor_kwargs": spec.model.processor_args,
+            "mm_processor_cache_gb": 0,  # it mirrors what vLLM's own processor has sent, which we go past
+            "mm_device_do_normalize": False,  # our pixels are normalised already
+        }
+        for key in needed.keys() & chosen:
+            raise InputError(f"spec.rollout.engineArgs.{key}: KubeRL sets it for images; use model.processorArgs")
+        chosen |= needed
     if quantisation.settings(config) and not pretrained:
         # The trainer's weights are not quantised, whatever the published ones were.
         unquantised: dict[str, Any] = {"quantization_config": None}

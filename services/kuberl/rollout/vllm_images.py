@@ -43,7 +43,8 @@ class ImagePrompts:
         (item,) = made["mm_kwargs"]["image"]
         theirs = item["pixel_values"]
         same_tokens = made["prompt_token_ids"][slots[0] : slots[-1] + 1] == span
-        if not same_tokens or theirs.data.squeeze().shape != ours["pixel_values"].squeeze().shape:
+        same_shape = theirs.data.squeeze().shape == ours["pixel_values"].squeeze().shape
+        if not (same_tokens and same_shape and theirs.data.is_floating_point()):
             raise InputError(
                 f"vLLM and transformers process an image of {image.width} by {image.height} pixels differently; "
                 "change model.processorArgs, or set rollout.engine to transformers"
