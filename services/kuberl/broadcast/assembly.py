@@ -29,7 +29,7 @@ class Version:
     layout: Layout
     data: Tensor
     first_shard_time: float
-    # The delta from the version before, as frames. Set only if it is under half the full size.
+    # The delta from the version before, as frames. Set only if it is under a quarter of the full size.
     base: WeightsId | None = None
     delta: bytes = b""
 
@@ -69,7 +69,7 @@ class _Assembly:
         before = self.before
         deltas = self._deltas
         size = sum(frame.ByteSize() for frame in deltas) + sum(end - start for start, end in self._whole)
-        if before is None or size > len(self.data) / 2:
+        if before is None or size > len(self.data) / 4:  # a byte of them costs several times a plain one
             return Version(*made)
         write_frames(file := io.BytesIO(), deltas)
         for start, end in self._whole:
