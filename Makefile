@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 
-.PHONY: help install demo test test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -123,6 +123,9 @@ bench-leaks: install ## Each process's memory and open files over 2,000 steps
 
 bench-loading: install ## Each trainer rank's peak memory while it loads a model
 	$(BIN)/python -m benchmarks.loading
+
+bench-layouts: install ## What a trainer rank keeps for the backward pass under each layout
+	$(BIN)/python -m benchmarks.layouts
 
 bench-rows: install ## The time and memory to check a million rows
 	$(BIN)/python -m benchmarks.rows

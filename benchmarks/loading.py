@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.host import return_freed_memory
+from kuberl.memory.needs import TrainerSettings
 from kuberl.trainer import networks
+from kuberl.trainer.parallel.dims import ParallelDims
 from tests.support import ranks, tiny
 from tests.support.jobs import Project, own_memory
 
@@ -26,7 +26,8 @@ def peak_growth(device: torch.device, spec) -> int:
             seen.append(own_memory(psutil.Process()))
 
     threading.Thread(target=watch).start()
-    networks.policy(spec, init_device_mesh(device.type, (dist.get_world_size(),)), device)
+    dims = ParallelDims(spec.trainer.parallelism, device)
+    networks.Builder(spec, TrainerSettings.unplanned(spec), dims, device, None).policy()
     done.set()
     return max(seen) - seen[0]
 

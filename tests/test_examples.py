@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from kuberl.spec import manifest
+from kuberl.spec.services import Parallelism
 from tests.support import tiny, vision
 from tests.support.stage import call
 
@@ -54,6 +55,9 @@ def test_it_passes_kuberl_check(project, stand_in, path):
     if spec.model.origin:
         shutil.copytree(STORED / "run", earlier := project.folder / "runs" / spec.model.origin.run)
         shutil.copytree(stand_in, earlier / "model")
+    elif spec.trainer.parallelism != Parallelism():
+        sizes = tiny.EXPERTS | {"num_experts": 8, "num_attention_heads": 4, "max_position_embeddings": 32768}
+        settings.append(f"model.name={tiny.save(project.folder / 'model', 'qwen3_moe', **sizes)}")
     elif spec.model.processor_args:
         # The example's own arguments fit a tower with SmolVLM's patches and scale.
         tower = {"vision_config": vision.SIGLIP | {"image_size": 512, "patch_size": 16}, "scale_factor": 4}

@@ -136,6 +136,23 @@ def test_a_refusal_gives_the_figures_and_what_would_help(name, gibibytes, settin
     assert len(listed) == len(cures) and all(cure in line for cure, line in zip(cures, listed, strict=True)), listed
 
 
+@pytest.mark.parametrize(("example", "name"), [("dense-32b", "Qwen2.5-32B"), ("experts-30b", "Qwen3-30B-A3B")])
+def test_the_large_examples_fit_and_gain_from_their_layouts(example, name):
+    def planned(*settings):
+        spec = manifest.load(RECIPE.parents[1] / f"large-models/{example}.yaml", settings).spec
+        lengths = Lengths(*[spec.sampling.max_new_tokens + 512] * 2)
+        return plan(Problem(shape_of(name), spec, lengths, Hardware(80 * GIB, 80 * GIB), vllm=True))
+
+    assert planned().fits and not planned().trainer.settings.offload
+    leanest = ("training.maxTokensPerMicroBatch=256", "training.gradientCheckpointing=true", "trainer.offload=true")
+    assert total(planned(*leanest).trainer.device) < total(planned(*leanest, "trainer.parallelism={}").trainer.device)
+
+
+def test_a_refusal_offers_context_parallelism():
+    long = problem("Qwen2.5-7B", 40, "trainer.gpus=8", "rollout.gpus=4", lengths=(200_000, 200_000))
+    assert "trainer.parallelism.context: " in report.refusal(long, plan(long))
+
+
 def test_episodes_that_could_fill_the_context_force_no_offload():
     asked = problem("Qwen2.5-1.5B", 40, lengths=(1500, 131_072))
     made = plan(asked)

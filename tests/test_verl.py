@@ -195,3 +195,15 @@ def test_what_only_running_could_tell_is_named_and_can_be_given(tmp_path):
     with pytest.raises(InputError, match=r"run.sh:20: data.max_response_length: only running .* \$\(cat length\)"):
         converted(path=path)
     assert converted("data.max_response_length=9", path=path)[0]["sampling"]["maxNewTokens"] == 9
+
+
+def test_the_actors_layout_is_kept_as_far_as_the_trainers_ranks_allow():
+    sizes = {"tensor_model": 2, "expert_model": 32, "context": 2, "pipeline_model": 4}
+    keys = [f"A.{role}.megatron.{key}_parallel_size={n}" for key, n in sizes.items() for role in ("actor", "ref")]
+    spec, notes = converted(*keys, "trainer.nnodes=4")
+    assert spec["trainer"] == {"replicas": 2, "gpus": 8, "parallelism": {"tensor": 2, "context": 2, "expert": 16}}
+    assert all(words in notes for words in ("expert is 16, not 32", "no pipeline", "have the actor's layout"))
+    spec, _ = converted(
+        "A.actor.ulysses_sequence_parallel_size=4", "A.actor.fsdp_config.fsdp_size=8", "trainer.nnodes=4"
+    )
+    assert spec["trainer"]["parallelism"] == {"replicate": 2, "context": 4}

@@ -33,6 +33,8 @@ def space(disk):
         ({"tasks": [TASK, TASK]}, "Duplicate value"),
         ({"evaluation": {"tasks": [TASK], "samples": 2}}, "no effect at temperature 0"),
         ({"trainer": {"gpus": 2, "processes": 1}}, "processes must equal gpus"),
+        ({"trainer": {"gpus": 2, "replicas": 3, "parallelism": {"context": 4}}}, "multiple of parallelism's"),
+        ({"trainer": {"parallelism": {"expert": 2}}}, "replicate * expert"),
         ({"rollout": {"gpus": 2, "engine": "transformers"}}, "uses one GPU"),
         ({"rollout": {"autoscale": {"minReplicas": 3, "maxReplicas": 2}}}, "must be above minReplicas"),
         ({"tasks": [TASK | {"rewards": []}]}, "rewards is required"),

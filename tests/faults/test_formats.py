@@ -22,12 +22,13 @@ def project(tmp_path):
     return made
 
 
-def test_a_run_of_format_1_is_read_and_goes_on(project):
+@pytest.mark.parametrize("trainer", ["{}", "{processes: 4, parallelism: {replicate: 2, context: 2}}"])
+def test_a_run_of_format_1_is_read_and_goes_on(project, trainer):
     run, before = RunFolder(project.run), project.journal()
     assert (run.state().format, [saved.step for saved in checkpoints.whole(run)], list(before)) == (1, [2], [1, 2, 3])
     assert [episode.reward for episode in journal.read(run, 3).episodes] == [row["reward"] for row in before[3]]
 
-    project.train("training.epochs=1")
+    project.train("training.epochs=1", f"trainer={trainer}")
     assert "replayed step 3" in project.log("trainer-0") and before.items() <= project.journal().items()
     assert [line["step"] for line in project.lines("evaluations.jsonl")] == [0, 3, 6]
     audit.assert_each_row_once(project, rows=12, epochs=1, group_size=4)

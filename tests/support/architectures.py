@@ -139,7 +139,7 @@ def _train(device, specs, folder):
 
     def recording(self, *args):
         parts = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}
-        report.setdefault("gradient", ranks.whole(parts))
+        report.setdefault("gradient", ranks.whole(self, parts))
         return real(self, *args)
 
     Optimiser.step = recording

@@ -99,16 +99,20 @@ def settings_of(spec):
 
 def step(learner, spec, batch, size=40):
     size = size if learner.path.packs else 1
-    shares = divide(episodes(batch), dist.get_world_size(), size, settings_of(spec), own_loss=bool(spec.algorithm.loss))
-    return learner.step(shares[dist.get_rank()], settings_of(spec))
+    shares = divide(
+        episodes(batch), learner.dims.data.size, size, settings_of(spec), own_loss=bool(spec.algorithm.loss)
+    )
+    return learner.step(shares[learner.dims.data_indices()[dist.get_rank()]], settings_of(spec))
 
 
 def flat(tensors):
     return torch.cat([each.detach().flatten() for each in tensors])
 
 
-def whole(tensors):
-    return {name: each.full_tensor().detach().cpu().clone() for name, each in tensors.items()}
+def whole(optimiser, tensors=None):
+    """Its parameters, or tensors that are sharded like them."""
+    found = optimiser.as_whole(tensors or optimiser.parameters)
+    return {name: each.full_tensor().detach().cpu().clone() for name, each in found.items()}
 
 
 def shards(learner):
@@ -123,7 +127,7 @@ def gradients(device, cases, **planned):
 
     def recording(self, *args):
         parts = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.parameters.items()}
-        updates.append(whole(parts))
+        updates.append(whole(self, parts))
         return real(self, *args)
 
     Optimiser.step = recording
@@ -131,7 +135,7 @@ def gradients(device, cases, **planned):
         files, read, updates = {hash_of(file): file for row in batch for file, _ in row.images}, [], []
         settings = dataclasses.replace(TrainerSettings.unplanned(spec), **planned)
         learner = Learner(spec, device, settings, lambda name, files=files, read=read: read.append(name) or files[name])
-        first = whole(learner.optimiser.parameters)
+        first = whole(learner.optimiser)
         metrics = [step(learner, spec, batch, size) for _ in range(steps)]
         found[name] = {"first": first, "metrics": metrics, "updates": updates, "shards": shards(learner), "read": read}
     return found
@@ -150,4 +154,4 @@ def updates(device, spec, checkpoint):
     report["poisoned"] = step(learner, spec, poisoned)
     step(learner, spec, [])
     step(learner, spec, samples())
-    return report | {"weights": whole(learner.optimiser.parameters), "shards": shards(learner)}
+    return report | {"weights": whole(learner.optimiser), "shards": shards(learner)}

@@ -1343,7 +1343,52 @@ spec:
                       that runs on flash attention, with `torch.compile`.
                     type: boolean
                     default: true
+                  parallelism:
+                    description: How the ranks divide the work. Whatever this leaves,
+                      they divide by data.
+                    type: object
+                    properties:
+                      replicate:
+                        description: How many copies of the weights and the optimiser
+                          there are (HSDP). FSDP shards each over its part of the
+                          ranks.
+                        type: integer
+                        minimum: 1
+                        default: 1
+                      tensor:
+                        description: How many ranks divide the heads and the MLP of
+                          each block, and take the same tokens.
+                        type: integer
+                        minimum: 1
+                        default: 1
+                      context:
+                        description: How many ranks divide the tokens of each micro-batch
+                          (Ulysses).
+                        type: integer
+                        minimum: 1
+                        default: 1
+                      expert:
+                        description: How many ranks divide the experts of each block.
+                          They are among the ranks of one copy, and add none.
+                        type: integer
+                        minimum: 1
+                        default: 1
+                    default:
+                      replicate: 1
+                      tensor: 1
+                      context: 1
+                      expert: 1
                 x-kubernetes-validations:
+                - rule: 'self.replicas * (has(self.processes) ? self.processes : self.gpus
+                    > 0 ? self.gpus : 1) % (self.parallelism.replicate * self.parallelism.tensor
+                    * self.parallelism.context) == 0'
+                  message: the ranks must be a multiple of parallelism's replicate
+                    * tensor * context
+                - rule: 'self.replicas * (has(self.processes) ? self.processes : self.gpus
+                    > 0 ? self.gpus : 1) % (self.parallelism.replicate * self.parallelism.expert)
+                    == 0'
+                  message: the ranks must be a multiple of parallelism's replicate
+                    * expert
                 - rule: self.gpus == 0 || !has(self.processes) || self.processes ==
                     self.gpus
                   message: processes must equal gpus
@@ -1352,6 +1397,11 @@ spec:
                   replicas: 1
                   gpus: 0
                   compile: true
+                  parallelism:
+                    replicate: 1
+                    tensor: 1
+                    context: 1
+                    expert: 1
               broadcast:
                 description: The service that carries weights from the trainer to
                   the replicas.

@@ -26,6 +26,10 @@ from kuberl.spec.job import JobSpec
 from kuberl.text import printable, without_middle
 
 _SHOWN_CHARACTERS = 3000
+_NO_RDMA = (
+    "the trainer has several pods, and asks for no RDMA device. Between nodes NCCL will use TCP, which is far slower. "
+    "Add the device to trainer.resources or trainer.podTemplate; see docs/large-models.md."
+)
 
 
 def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card: int | None = None) -> None:
@@ -35,6 +39,8 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card:
     checked = preflight(spec, folder, run)
     if checked.spec != spec:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
+    if spec.trainer.gpus and spec.trainer.replicas > 1 and not spec.trainer.asks_for_rdma:
+        print(f"Warning: {_NO_RDMA}", file=sys.stderr)
     tasks = checked.tasks
     sections = [
         summary(tasks),

@@ -8,6 +8,7 @@ from typing import Any
 from kuberl.memory.hardware import Hardware
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
+from kuberl.spec.services import Parallelism, Trainer
 
 _GPU_ROLES = ("trainer", "broadcast", "rollout")
 
@@ -37,15 +38,21 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
         trainer.update(offload=None, compile=True)
         for role in (trainer, rollout):
             role.update(gpus=0, replicas=min(role["replicas"], cpu_cores) if role["gpus"] else role["replicas"])
-    while roles.total_gpus(fitted := JobSpec.model_validate(settings), mode) > gpus:
+    while roles.total_gpus(fitted := _with_layout(settings, spec.trainer.parallelism), mode) > gpus:
         if not _shrink(rollout, None if mode == "evaluate" else trainer):
             break
     shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
     layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
     sharing = ", sharing the GPU" if shares_a_gpu(fitted, gpus, mode) else ""
-    return Fit(
-        fitted, [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
-    )
+    notes = [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
+    if (left := fitted.trainer.parallelism) != spec.trainer.parallelism and mode != "evaluate":
+        notes.append(f"With those ranks, trainer.parallelism is: {', '.join(f'{k} {v}' for k, v in left)}.")
+    return Fit(fitted, notes)
+
+
+def _with_layout(settings: dict[str, Any], asked: Parallelism) -> JobSpec:
+    ranks = Trainer.model_validate(settings["trainer"] | {"parallelism": {}}).ranks
+    return JobSpec.model_validate(settings | {"trainer": settings["trainer"] | {"parallelism": asked.within(ranks)}})
 
 
 def shares_a_gpu(fitted: JobSpec, gpus: int, mode: roles.Mode) -> bool:

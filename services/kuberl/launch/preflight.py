@@ -22,7 +22,7 @@ from kuberl.host import reward_workers
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem
 from kuberl.memory.shape import ModelShape
-from kuberl.models import image_trial, loading, lora, stored
+from kuberl.models import division, image_trial, loading, lora, stored
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
@@ -59,6 +59,8 @@ def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train")
         lora.targets(lora.linear_layers(built), model.lora)
     if mode == "train":
         functions.check(spec.algorithm)
+    if mode != "evaluate":
+        division.check(built, spec.trainer.parallelism)
     check_engine_args(spec, mode)
     try:
         with _variables(spec.environment.plain_env):

@@ -47,21 +47,28 @@ class TrainerSettings:
 
 
 def tokens_in_an_update(spec: JobSpec, longest: int) -> int:
-    """The most that one rank can be given."""
+    """The most that one rank can be given, with any that share its micro-batches."""
     episodes = spec.algorithm.groups_per_step * spec.algorithm.group_size
-    return math.ceil(episodes / spec.trainer.ranks) * longest
+    return math.ceil(episodes / spec.trainer.data_ranks) * longest
 
 
 def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, longest: int) -> Parts:
     """Of one rank."""
     width = _WIDTH[roles.compute_dtype(spec)]
+    layout = spec.trainer.parallelism
+    # A rank never gathers the parts that tensor and expert parallelism give to others.
+    elsewhere = shape.region_parameters - shape.region_parameters // layout.tensor
+    elsewhere += shape.expert_parameters - shape.expert_parameters // layout.expert
+    in_blocks = max(shape.parameters - shape.embedding_parameters, 1)
+    block = shape.block_parameters * (in_blocks - elsewhere) // in_blocks
     if settings.keeps_gathered:
-        other_ranks_gradients = 4 * _trained(shape, spec) * (spec.trainer.ranks - 1) // spec.trainer.ranks
-        gathered = width * (shape.parameters + _adapters(shape, spec)) + other_ranks_gradients
+        learning = _adapters(shape, spec) or shape.parameters - elsewhere
+        other_ranks_gradients = 4 * max(learning - _trained(shape, spec) / spec.trainer.ranks_per_copy, 0)
+        gathered = width * (shape.parameters - elsewhere + _adapters(shape, spec)) + int(other_ranks_gradients)
     else:
-        gathered = width * (shape.embedding_parameters + 2 * shape.block_parameters)
+        gathered = width * (shape.embedding_parameters + 2 * block)
     # Gradients come in the compute precision, and are then copied to float32.
-    in_flight = (width + 4) * min(shape.embedding_parameters + shape.block_parameters, _trained(shape, spec))
+    in_flight = (width + 4) * min(shape.embedding_parameters + block, _trained(shape, spec))
 
     packed = min(settings.micro_batch_tokens, tokens_in_an_update(spec, longest))
     activations = max(
@@ -74,7 +81,7 @@ def trainer_device(shape: ModelShape, spec: JobSpec, settings: TrainerSettings, 
 
 def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
     """Of one rank, beside what it has on its device."""
-    ranks = spec.trainer.ranks
+    ranks = spec.trainer.ranks_per_copy
     served = _WIDTH[roles.serving_dtype(spec)]
     staging = served * shape.parameters // ranks if spec.generates else 0
     snapshot = _pinned(shape, served, ranks, BUCKET_BYTES) if spec.generates and spec.trainer.gpus else 0
@@ -103,9 +110,11 @@ def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_tok
     queries = shape.heads * shape.head_size
     keys = shape.key_heads * shape.head_size if flash else queries
     attention = 3 * queries + 2 * keys * keys_per_token
-    mlp = 4 * shape.mlp + 3 * shape.experts_per_token * shape.hidden
+    layout = spec.trainer.parallelism
+    # Expert parallelism keeps the rows that come and go, too.
+    mlp = 4 * shape.mlp + (5 if layout.expert > 1 else 3) * shape.experts_per_token * shape.hidden
     scores = shape.heads * longest * (2 * width + 4) if shape.keeps_scores else 0
-    return width * (shape.norm_values + 3 * shape.hidden + attention + mlp) + scores
+    return width * (shape.norm_values + 3 * shape.hidden) + (width * (attention + mlp) + scores) // layout.tensor
 
 
 def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tokens: int, *, vllm: bool) -> Parts:
@@ -170,13 +179,14 @@ def _trainer_state(shape: ModelShape, spec: JobSpec) -> int:
     state = _networks(spec) * (4 * (shape.parameters + _adapters(shape, spec)) + 12 * _trained(shape, spec))
     if spec.algorithm.kl_coefficient and not spec.model.lora:
         state += _WIDTH[roles.compute_dtype(spec)] * shape.parameters
-    return state // spec.trainer.ranks
+    return state // spec.trainer.ranks_per_copy
 
 
 def _activations(
     shape: ModelShape, spec: JobSpec, settings: TrainerSettings, tokens: int, longest: int, keys_per_token: int
 ) -> int:
     width = _WIDTH[roles.compute_dtype(spec)]
+    tokens = math.ceil(tokens / spec.trainer.parallelism.context)
     block = kept_by_a_block(shape, spec, longest, keys_per_token)
     # One block more than is kept, for the gradients of the block that the backward pass has reached.
     if settings.gradient_checkpointing:

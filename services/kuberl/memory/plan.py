@@ -143,11 +143,12 @@ def _candidates(spec: JobSpec, longest: int, offload: bool, *, only_leanest: boo
     """From the fastest way to train to the leanest, each at rising micro-batch sizes."""
     training = spec.training
     update = needs.tokens_in_an_update(spec, longest)
-    largest = min(math.ceil(update / SMALLEST_MICRO_BATCH) * SMALLEST_MICRO_BATCH, LARGEST_MICRO_BATCH)
+    context = spec.trainer.parallelism.context  # the three sizes above are for one rank
+    largest = min(math.ceil(update / SMALLEST_MICRO_BATCH) * SMALLEST_MICRO_BATCH, LARGEST_MICRO_BATCH * context)
 
     def sized(smallest: int, checkpointing: bool, keeps_gathered: bool) -> list[TrainerSettings]:
         given = training.max_tokens_per_micro_batch
-        sizes = [given] if given else range(min(smallest, largest), largest + 1, SMALLEST_MICRO_BATCH)
+        sizes = [given] if given else range(min(smallest * context, largest), largest + 1, SMALLEST_MICRO_BATCH)
         return [TrainerSettings(size, checkpointing, offload, keeps_gathered) for size in sizes]
 
     # With offload every micro-batch moves the whole model, so larger ones are worth the recomputation.

@@ -134,6 +134,14 @@ def _larger_changes(problem: Problem) -> Iterator[str]:
                 yield f"more GPUs: {gpus} for each replica, with rollout.gpus"
                 break
 
+    layout = spec.trainer.parallelism
+    for context in _doubled(layout.context, layout.context * spec.trainer.data_ranks) if problem.shape.packs else ():
+        wider = layout.model_copy(update={"context": context})
+        is_possible = wider.within(spec.trainer.ranks) == wider and not problem.shape.heads % (context * layout.tensor)
+        if is_possible and plan(_with(problem, "trainer", parallelism=wider)).fits:
+            yield f"trainer.parallelism.context: {context}, which divides each sequence among so many GPUs"
+            break
+
     def too_long(tokens: int) -> bool:
         lengths = Lengths(min(problem.lengths.expected, tokens), tokens)
         return not plan(dataclasses.replace(_without(problem, "max_model_len"), lengths=lengths)).fits

@@ -1,14 +1,14 @@
 """What memory depends on: the sizes of the model, and the lengths of the job's sequences."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from kuberl.models import linear_attention, lora, trial
+from kuberl.models import division, linear_attention, lora, trial
 from kuberl.models.attention import suits_flash
 from kuberl.models.forward import blocks, is_plain_rms_norm
 
@@ -31,6 +31,8 @@ class ModelShape:
     linear_layers: Mapping[str, int]  # those that LoRA may adapt, each with its inputs plus outputs
     tensor_sizes: Mapping[int, int]  # how many parameter tensors have each number of values
     block_parameters: int  # of the largest block
+    region_parameters: int  # those that tensor parallelism divides
+    expert_parameters: int
     embedding_parameters: int  # all that is outside the blocks
     layers: int
     hidden: int
@@ -44,6 +46,7 @@ class ModelShape:
     windows: tuple[int | None, ...]  # the sliding window of each layer that has keys and values
     recurrent_values: int  # in the memories of all linear-attention layers, for one sequence
     keeps_scores: bool  # whether attention holds all its scores in memory
+    packs: bool
     flash: bool  # whether flash attention can run it
 
     @classmethod
@@ -83,6 +86,8 @@ class ModelShape:
             tensor_sizes=Counter(each.numel() for each in skeleton.parameters()),
             block_parameters=max(block_sizes, default=0),
             embedding_parameters=skeleton.num_parameters() - sum(block_sizes),
+            region_parameters=_size(region.module for region in division.tensor_regions(skeleton)),
+            expert_parameters=_size(division.experts(skeleton)),
             layers=depth,
             hidden=hidden,
             mlp=mlp,
@@ -95,8 +100,13 @@ class ModelShape:
             windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
             recurrent_values=sum(each.value_dim * each.head_k_dim for each in recurrent),
             keeps_scores=bool(softcap) or not packs,
+            packs=packs,
             flash=packs and suits_flash(head_size, softcap) and not (latent or has_sinks),
         )
+
+
+def _size(modules: Iterable[nn.Module]) -> int:
+    return sum(each.numel() for module in modules for each in module.parameters())
 
 
 def _norm_values(block: nn.Module, hidden: int, queries: int, keys: int) -> int:

@@ -44,19 +44,22 @@ class _Block(NamedTuple):
 class Splice:
     """With no images it changes nothing."""
 
-    def __init__(self, packed: Packed, token_ids: Tensor, images: Sequence[Placed]) -> None:
-        """`images` are in the order of their places."""
+    def __init__(self, packed: Packed, token_ids: Tensor, images: Sequence[Placed], part: slice | None = None) -> None:
+        """`images` are in the order of their places. With `part`, the model is to get only that run of the tokens."""
+        self._part = part = part or slice(0, len(token_ids))
         self._packed = packed
         self._images = images
-        self.token_ids = token_ids
+        self.token_ids = token_ids[part]
         if not images:
             return
         listed = token_ids.tolist()
         for image, start in images:
             check_span(listed, image.span, start)
-        self._slots = torch.cat([image.slots + start for image, start in images]).to(token_ids.device)
-        stand_ins = torch.cat([image.stand_ins for image, _ in images]).to(token_ids.device)
-        self.token_ids = token_ids.index_copy(0, self._slots, stand_ins)
+        slots = torch.cat([image.slots + start for image, start in images])
+        self._within = slice(*(int((slots < end).sum()) for end in (part.start, part.stop)))  # of all the slots
+        self._slots = (slots[self._within] - part.start).to(token_ids.device)
+        stand_ins = torch.cat([image.stand_ins for image, _ in images])[self._within].to(token_ids.device)
+        self.token_ids = self.token_ids.index_copy(0, self._slots, stand_ins)
 
     @contextlib.contextmanager
     def shown_to(self, model: PreTrainedModel) -> Iterator[None]:
@@ -83,7 +86,7 @@ class Splice:
 
     def embedded(self, of_tokens: Tensor) -> Tensor:
         """[1, tokens, hidden], with the images' embeddings in their slots."""
-        embeddings = torch.cat([image.embeddings for image, _ in self._images])
+        embeddings = torch.cat([image.embeddings for image, _ in self._images])[self._within]
         return of_tokens.index_copy(1, self._slots, embeddings[None].to(of_tokens))
 
     def arguments(self) -> dict[str, Any]:
@@ -93,9 +96,9 @@ class Splice:
         found: dict[str, Any] = dict.fromkeys(first.slot_masks, is_slot[None])
         for name in first.features:
             by_layer = zip(*(image.features[name] for image, _ in self._images), strict=True)
-            found[name] = list(map(torch.cat, by_layer))
+            found[name] = [torch.cat(each)[self._within] for each in by_layer]
         if first.positions is not None:
-            found["position_ids"] = self._positions(len(first.positions))[:, None]
+            found["position_ids"] = self._positions(len(first.positions))[:, None, self._part]
         return found
 
     def attention(self, causal: Attend) -> Attend:

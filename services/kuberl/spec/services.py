@@ -1,5 +1,7 @@
 """The manifest's sections for the roles: how many processes, on what."""
 
+import math
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -73,8 +75,37 @@ class ReplicatedRole(Role):
     """How many there are."""
 
 
+class Parallelism(Section):
+    replicate: int = Field(1, ge=1)
+    """How many copies of the weights and the optimiser there are (HSDP). FSDP shards each over its part of the ranks."""
+    tensor: int = Field(1, ge=1)
+    """How many ranks divide the heads and the MLP of each block, and take the same tokens."""
+    context: int = Field(1, ge=1)
+    """How many ranks divide the tokens of each micro-batch (Ulysses)."""
+    expert: int = Field(1, ge=1)
+    """How many ranks divide the experts of each block. They are among the ranks of one copy, and add none."""
+
+    def within(self, ranks: int) -> "Parallelism":
+        """As much of this layout as so many ranks can have."""
+        tensor = math.gcd(self.tensor, ranks)
+        context = math.gcd(self.context, ranks // tensor)
+        replicate = math.gcd(self.replicate, ranks // (tensor * context))
+        expert = math.gcd(self.expert, ranks // replicate)
+        return Parallelism(replicate=replicate, tensor=tensor, context=context, expert=expert)
+
+
+_RDMA = re.compile(r"rdma|roce\b|infiniband|mlnx|hostdev|/efa\b|/ib\b", re.IGNORECASE)
+_RANKS = "self.replicas * (has(self.processes) ? self.processes : self.gpus > 0 ? self.gpus : 1)"
+
+
 class Trainer(ReplicatedRole):
     CEL: ClassVar = {
+        f"{_RANKS} % (self.parallelism.replicate * self.parallelism.tensor * self.parallelism.context) == 0": (
+            "the ranks must be a multiple of parallelism's replicate * tensor * context"
+        ),
+        f"{_RANKS} % (self.parallelism.replicate * self.parallelism.expert) == 0": (
+            "the ranks must be a multiple of parallelism's replicate * expert"
+        ),
         "self.gpus == 0 || !has(self.processes) || self.processes == self.gpus": "processes must equal gpus",
     }
 
@@ -86,6 +117,8 @@ class Trainer(ReplicatedRole):
     """Keeps weights, gradients and the optimiser in host memory, which is slower. Unset: if nothing else fits."""
     compile: bool = True
     """Compiles the head, and each block of a dense model that runs on flash attention, with `torch.compile`."""
+    parallelism: Parallelism = Parallelism()
+    """How the ranks divide the work. Whatever this leaves, they divide by data."""
 
     @property
     def ranks_per_replica(self) -> int:
@@ -95,10 +128,32 @@ class Trainer(ReplicatedRole):
     def ranks(self) -> int:
         return self.replicas * self.ranks_per_replica
 
+    @property
+    def asks_for_rdma(self) -> bool:
+        """By the names that device plugins and network attachments usually have."""
+        return bool(_RDMA.search(str([self.resources, self.pod_template])))
+
+    @property
+    def data_ranks(self) -> int:
+        """How many micro-batches run at once."""
+        return self.ranks // (self.parallelism.tensor * self.parallelism.context)
+
+    @property
+    def ranks_per_copy(self) -> int:
+        """How many hold the weights between them."""
+        return self.ranks // self.parallelism.replicate
+
     @model_validator(mode="after")
     def _rules(self) -> Self:
         if self.gpus and self.ranks_per_replica != self.gpus:
             raise FieldError(("processes",), f"each rank takes one GPU; set gpus to {self.processes}, or to 0")
+        for names in (("replicate", "tensor", "context"), ("replicate", "expert")):
+            sizes = {name: size for name in names if (size := getattr(self.parallelism, name)) > 1}
+            if self.ranks % (product := math.prod(sizes.values())):
+                asked = " with ".join(f"{name} {size}" for name, size in sizes.items())
+                fix = "change it, or the trainer's gpus, processes or replicas"
+                problem = f"{asked} needs a multiple of {product} ranks, and the trainer has {self.ranks}; {fix}"
+                raise FieldError(("parallelism",), problem)
         if not self.gpus:
             self.refuse("compile", "without gpus")
             if self.offload:

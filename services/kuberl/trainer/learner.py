@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.device_mesh import init_device_mesh
 
 from kuberl.algorithms import advantages, functions, losses
 from kuberl.memory.needs import TrainerSettings
@@ -29,6 +27,8 @@ from kuberl.trainer.images import ReadImage
 from kuberl.trainer.objective import SUMS, Tokens, objective
 from kuberl.trainer.optimiser import Optimiser
 from kuberl.trainer.packing import MicroBatch, Share
+from kuberl.trainer.parallel.dims import ParallelDims
+from kuberl.trainer.parallel.shards import complete_gradients
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 Watcher = Callable[[MicroBatch], None]
@@ -55,10 +55,9 @@ class Learner:
     ) -> None:
         self._spec = spec
         self._device = device
-        self._ranks = dist.get_world_size()
+        self.dims = ParallelDims(spec.trainer.parallelism, device)
         self.planned = planned or TrainerSettings.unplanned(spec)
-        mesh = init_device_mesh(device.type, (self._ranks,))
-        self._builder = networks.Builder(spec, self.planned, mesh, device, read_image)
+        self._builder = networks.Builder(spec, self.planned, self.dims, device, read_image)
         self._watcher: Watcher | None = None
         self.layout = loading.layout_of(self._builder.skeleton, roles.serving_dtype(spec))
         self.path = self._builder.path
@@ -81,7 +80,7 @@ class Learner:
             if not settings.critic_only:
                 by_update["grad_norm"].append(self.optimiser.step(settings.learning_rate, settings))
         self._builder.images.forget()
-        dist.all_reduce(sums)
+        sums = self.dims.data.summed(sums)
         metrics = {"grad_norm": 0.0} | {name: statistics.fmean(values) for name, values in by_update.items()}
         if precomputed.values is not None:
             metrics["value_mean"] = precomputed.values.mean().item()
@@ -109,7 +108,7 @@ class Learner:
                 precomputed.reference = gather(self._policy if self._spec.model.lora else self._reference, every)
         if self._critic and every:
             # An episode's sequences may be on several ranks.
-            dist.all_reduce(values := gather(self._critic, every))
+            values = self.dims.data.summed(gather(self._critic, every))
             rewards = self._tensor(share.rewards)
             lengths = self._tensor(share.episode_tokens)
             raw = advantages.gae(values.double(), rewards, lengths, settings.gamma, settings.gae_lambda)
@@ -162,8 +161,7 @@ class Learner:
             self._backward(self._critic, loss, last=batch is update[-1])
             total += loss.detach()
         self._critic.release()
-        dist.all_reduce(total)
-        return total.item()
+        return self.dims.data.summed(total).item()
 
     @functools.cached_property
     def _reference(self) -> networks.Policy:
@@ -172,7 +170,9 @@ class Learner:
     def _backward(self, network: networks.Network, loss: Tensor, *, last: bool) -> None:
         """Micro-batches that learn come after those that do not, so an update's last one is never skipped."""
         network.reduce_gradients(last or not self.planned.keeps_gathered)
-        (loss * self._ranks).backward()  # FSDP averages over ranks, and we want their sum
+        (loss * self.dims.loss_scale).backward()
+        if last:
+            complete_gradients(network.model, network.shards, self.dims)
 
     def _logprobs(self, policy: networks.Network, batch: MicroBatch, settings: StepSettings) -> tuple[Tensor, Tensor]:
         bonus = bool(settings.entropy_coefficient)
@@ -198,33 +198,35 @@ class Learner:
 
     @property
     def shard_bytes(self) -> int:
-        own = [each for name, each in self._policy.model.named_parameters() if ".lora_" not in name]
-        buffers = sum(len(data) for _, data in self._buffer_shards())
-        return sum(networks.local(each).numel() for each in own) * self.layout.torch_dtype.itemsize + buffers
+        own = [each for name, each in self._policy.shards.items() if ".lora_" not in name and self.dims.has_first_copy]
+        values = sum(len(each.served_rows) * math.prod(each.shape[1:]) for each in own)
+        return values * self.layout.torch_dtype.itemsize + sum(len(data) for _, data in self._buffer_shards())
 
     def _buffer_shards(self) -> Iterator[tuple[int, Tensor]]:
         """Every rank has the buffers whole, and the first sends them."""
-        for name, _, start, _ in self.layout.ranges() if dist.get_rank() == 0 else ():
+        for name, _, start, _ in self.layout.ranges() if self.dims.everyone.index == 0 else ():
             if name in self.layout.exact:
                 yield start, self._builder.buffers[name].to(self.layout.dtype_of(name)).flatten().view(torch.uint8)
 
     @torch.no_grad()
     def shards(self) -> Iterator[tuple[int, Tensor]]:
         """This rank's as they are served: bytes, which may be the live weights' own, each with its offset."""
+        if not self.dims.has_first_copy:
+            return
         model = self._policy.model
         settings = self._spec.model.lora
-        parameters = {lora.own_name(name): parameter for name, parameter in model.named_parameters()}
+        held = {lora.own_name(name): (self._policy.shards[name], each) for name, each in model.named_parameters()}
 
         def adapter(name: str) -> Tensor | None:
             found = self.optimiser.parameters.get(name)
-            return None if found is None else found.to(self._device).full_tensor()
+            return None if found is None else self._policy.shards[name].as_whole(found.to(self._device)).full_tensor()
 
         yield from self._buffer_shards()
         for name, shape, start, end in self.layout.ranges():
             if name in self.layout.exact:
                 continue
-            part = networks.local(parameters[name])
-            first = networks.first_row(parameters[name])
+            shard, parameter = held[name]
+            part, first = shard.served(parameter), shard.served_rows.start
             if settings:
                 part = lora.merged(model, name, part, adapter, settings.scale, first)
             if part.numel():

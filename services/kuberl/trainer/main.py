@@ -122,10 +122,11 @@ class Trainer:
         most = most if self._learner.path.packs else 1  # which leaves each sequence alone in its micro-batch
         own_loss = self._spec.algorithm.loss is not None
         keys = MOST_KEYS_PER_TOKEN if self._spec.trainer.gpus else math.inf
+        dims = self._learner.dims
         shares = await self._gang.call(
-            lambda: divide(episodes, ranks, most, order.settings, own_loss=own_loss, keys_per_token=keys)
+            lambda: divide(episodes, dims.data.size, most, order.settings, own_loss=own_loss, keys_per_token=keys)
         )
-        return [Command("", order, share) for share in shares]
+        return [Command("", order, shares[index]) for index in dims.data_indices()]
 
     async def _train(self, command: Command) -> None:
         started = time.monotonic()
@@ -146,7 +147,8 @@ class Trainer:
         metrics["train_seconds"] = time.monotonic() - started
         self._state.version += 1
         assert command.share
-        TRAINER_TOKENS().inc(sum(len(batch.token_ids) for update in command.share.updates for batch in update))
+        tokens = sum(len(batch.token_ids) for update in command.share.updates for batch in update)
+        TRAINER_TOKENS().inc(tokens if self._learner.dims.counts_tokens else 0)
         self._state.exported = False
         if self._gang.leads:
             self._state.reports.append(StepReport(step=self._state.version, metrics=metrics))

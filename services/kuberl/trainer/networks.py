@@ -1,16 +1,12 @@
 """Models as the trainer sees them: sharded, loaded shard by shard, and giving outputs at trained positions only."""
 
 import functools
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -18,12 +14,13 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from kuberl.memory.needs import TrainerSettings
 from kuberl.memory.shape import ModelShape
-from kuberl.models import attention, loading, lora, plain, source, trial
+from kuberl.models import attention, division, loading, lora, plain, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.splice import Splice
@@ -34,6 +31,9 @@ from kuberl.spec.job import JobSpec
 from kuberl.trainer import compiler
 from kuberl.trainer.head import Head, from_logits
 from kuberl.trainer.images import ImageEncoder, ReadImage
+from kuberl.trainer.parallel.context import ByHeads
+from kuberl.trainer.parallel.dims import ParallelDims
+from kuberl.trainer.parallel.shards import Shard, divide, local
 
 
 class Inputs(NamedTuple):
@@ -48,14 +48,18 @@ class Inputs(NamedTuple):
 class Network(nn.Module):
     """Unless it `packs`, each micro-batch must be one sequence."""
 
-    def __init__(self, model: PreTrainedModel, packs: bool, images: ImageEncoder) -> None:
+    def __init__(self, model: PreTrainedModel, packs: bool, images: ImageEncoder, dims: ParallelDims) -> None:
         super().__init__()
         self.model = model
         self.packs = packs
+        self.dims = dims
         self.has_compiled_blocks = False
+        self.shards: dict[str, Shard] = {}
         self._images = images
         # Modules and not parameters, since FSDP swaps those.
         self._learning_tower = [each for each in source.tower_modules(model) if _own_learning(each)]
+        if self._learning_tower:
+            model.get_input_embeddings().register_forward_hook(self._reaching_the_tower)
 
     def release(self) -> None:
         """Without a backward pass nothing else frees the gathered weights, and the next pass would reuse them."""
@@ -67,16 +71,33 @@ class Network(nn.Module):
         """Whether the next backward pass reduces them over the ranks. Else each rank adds up whole ones, in float32."""
         cast(FSDPModule, self).set_requires_gradient_sync(now)
 
-    def _hidden(self, batch: Inputs) -> Tensor:
-        packed = Packed(batch.groups, batch.token_ids.device)
-        splice = Splice(packed, batch.token_ids, self._images.encode(self.model, batch.images))
+    def _hidden(self, batch: Inputs) -> tuple[Tensor, Tensor | slice]:
+        """The states at the sources that are among this rank's tokens, and which of the sources those are."""
+        ranks = self.dims.context
+        token_ids, groups = batch.token_ids, batch.groups
+        if padding := -len(token_ids) % ranks.size:
+            token_ids, groups = pad(token_ids, (0, padding)), [*groups, PrefixGroup(padding)]
+        count = len(token_ids) // ranks.size
+        part = slice(ranks.index * count, (ranks.index + 1) * count)
+        packed = Packed(groups, token_ids.device)
+        splice = Splice(packed, token_ids, self._images.encode(self.model, batch.images), part)
         causal = packed.flash if self.has_compiled_blocks else packed
         attend = splice.attention(causal)
         if self.has_compiled_blocks and attend is not causal:  # it loops over the images
             attend = torch.compiler.disable(attend.__call__)  # type: ignore[operator]
         with splice.shown_to(self.model):
-            hidden = hidden_states(self.model, splice.token_ids, packed.positions, attend)
-        return self._reaching_the_tower(hidden[batch.sources])
+            attend = ByHeads(attend, ranks) if ranks.size > 1 else attend
+            hidden = hidden_states(self.model, splice.token_ids, packed.positions[part], attend)
+        if ranks.size == 1:
+            return hidden[batch.sources], slice(None)
+        own = (batch.sources // count == ranks.index).nonzero()[:, 0]
+        return hidden[batch.sources[own] - part.start], own
+
+    def _for_all_sources(self, values: Tensor, own: Tensor | slice, batch: Inputs) -> Tensor:
+        """Every context rank then works out the whole loss, which may be one of whole sequences."""
+        if isinstance(own, slice):
+            return values
+        return self.dims.context.summed(values.new_zeros(len(batch.sources)).index_copy(0, own, values))
 
     def _logits(self, batch: Inputs) -> Tensor:
         (group,) = batch.groups
@@ -84,17 +105,19 @@ class Network(nn.Module):
         packed = Packed(batch.groups, batch.token_ids.device)
         splice = Splice(packed, batch.token_ids, self._images.encode(self.model, batch.images))
         with splice.shown_to(self.model):
-            return self._reaching_the_tower(plain.logits(self.model, splice.token_ids, batch.sources))
+            return plain.logits(self.model, splice.token_ids, batch.sources)
 
-    def _reaching_the_tower(self, output: Tensor) -> Tensor:
-        """A rank with no image must have the same gradients to reduce as the others."""
+    def _reaching_the_tower(self, _: object, __: object, embeddings: Tensor) -> Tensor:
+        """A rank with no image must have the same backward pass as the others, and the same gradients to reduce."""
         learning = [each for module in self._learning_tower for each in _own_learning(module)]
-        return output + _zero_from(learning) if learning and torch.is_grad_enabled() else output
+        return embeddings + _zero_from(learning) if learning and torch.is_grad_enabled() else embeddings
 
 
 class Policy(Network):
-    def __init__(self, model: PreTrainedModel, packs: bool, images: ImageEncoder, head: Head) -> None:
-        super().__init__(model, packs, images)
+    def __init__(
+        self, model: PreTrainedModel, packs: bool, images: ImageEncoder, dims: ParallelDims, head: Head
+    ) -> None:
+        super().__init__(model, packs, images, dims)
         self._head = head
 
     def forward(
@@ -103,7 +126,9 @@ class Policy(Network):
         """The log-probability of each target, and the entropy of the distribution that it came from."""
         if not self.packs:
             return from_logits(self._logits(batch), targets, temperature, entropy_learns)
-        return self._head(self.model, self._hidden(batch), targets, temperature, entropy_learns)
+        hidden, own = self._hidden(batch)
+        logprobs, entropy = self._head(self.model, hidden, targets[own], temperature, entropy_learns)
+        return self._for_all_sources(logprobs, own, batch), self._for_all_sources(entropy, own, batch)
 
 
 class Critic(Network):
@@ -111,8 +136,8 @@ class Critic(Network):
         """The value of the state in which each trained token was sampled."""
         if not self.packs:
             return self._logits(batch).float().sum(-1)
-        values: Tensor = self.model.get_output_embeddings()(self._hidden(batch))
-        return values.float().sum(-1)
+        hidden, own = self._hidden(batch)
+        return self._for_all_sources(self.model.get_output_embeddings()(hidden).float().sum(-1), own, batch)
 
 
 class Builder:
@@ -122,16 +147,17 @@ class Builder:
         self,
         spec: JobSpec,
         settings: TrainerSettings,
-        mesh: DeviceMesh,
+        dims: ParallelDims,
         device: torch.device,
         read_image: ReadImage | None,
     ) -> None:
         self._spec = spec
         self._settings = settings
-        self._mesh = mesh
+        self._dims = dims
         self._device = device
         self.skeleton = loading.checked_skeleton(spec.model)
         self.path = trial.path_of(self.skeleton)
+        division.check(self.skeleton, dims.layout)
         self.images = ImageEncoder(
             spec.model, read_image, packs=self.path.packs, recomputes=settings.gradient_checkpointing
         )
@@ -147,17 +173,20 @@ class Builder:
             shape.flash
             and not (shape.experts_per_token or shape.recurrent_values)
             and self.skeleton._can_compile_fullgraph
+            and dims.layout.tensor == dims.layout.context == 1  # their collectives are inside the blocks
         )
         self._compiles_blocks = compiles and traceable
 
     def policy(self) -> Policy:
-        network = Policy(self._body(torch.float32), self.path.packs, self.images, self._head)
+        network = Policy(self._body(torch.float32), self.path.packs, self.images, self._dims, self._head)
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
 
     def reference(self) -> Policy:
-        network = Policy(self._body(self._dtype), self.path.packs, self.images, self._head).requires_grad_(False)
+        network = Policy(
+            self._body(self._dtype).requires_grad_(False), self.path.packs, self.images, self._dims, self._head
+        )
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
@@ -166,7 +195,7 @@ class Builder:
         """The policy's first weights, with a value head that starts at 0."""
         model = self._body(torch.float32)
         model.set_output_embeddings(head := nn.Linear(model.get_output_embeddings().in_features, 1, device="meta"))
-        network = Critic(model, self.path.packs, self.images)
+        network = Critic(model, self.path.packs, self.images, self._dims)
         self._shard_and_fill(network, next(name for name, each in model.named_modules() if each is head))
         self._wrap_blocks(network)
         return network
@@ -182,7 +211,7 @@ class Builder:
         return lora.adapt(model, adapters).eval() if adapters else model
 
     def _wrap_blocks(self, network: Network) -> None:
-        """Inside FSDP's hooks, so that neither the compiler nor the recomputation meets a collective."""
+        """Inside FSDP's hooks, so that the compiler does not meet them, and recomputation does not gather a block again."""
         for block in blocks(network.model):
             if experts := [each for each in block.modules() if isinstance(each, nn.ModuleList)]:
                 block.forward = functools.partial(_with_every_gradient, block.forward, experts)
@@ -205,8 +234,11 @@ class Builder:
         # Inputs are left alone: the model chooses the precision of its position embeddings.
         precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
-        shard = functools.partial(fully_shard, mesh=self._mesh, mp_policy=precision, offload_policy=offload)
-        for block in _with_own_parameters(model):
+        shard = functools.partial(fully_shard, mesh=self._dims.for_fsdp, mp_policy=precision, offload_policy=offload)
+        network.shards, apart = divide(model, self._dims)
+        for module, mesh in apart:
+            shard(module, mesh=mesh, reshard_after_forward=not settings.keeps_gathered)
+        for block in division.blocks_apart(model):  # the others are left to the root
             shard(block, reshard_after_forward=not settings.keeps_gathered)
         shard(network, reshard_after_forward=False)
         cast(FSDPModule, network).set_reshard_after_backward(not settings.keeps_gathered)
@@ -214,37 +246,22 @@ class Builder:
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(owner), attribute, buffer.to(device))
-        self._fill(model, blank)
+        self._fill(network, blank)
 
-    def _fill(self, model: PreTrainedModel, blank: str) -> None:
+    def _fill(self, network: Network, blank: str) -> None:
         seed = self._spec.training.seed
-        for name, parameter in model.named_parameters():
-            rows = slice(start := first_row(parameter), start + len(part := local(parameter)))
+        for name, parameter in network.model.named_parameters():
+            shard, part = network.shards[name], local(parameter)
+            rows = slice(shard.rows.start, shard.rows.stop)
             if ".lora_A." in name:
-                # As peft draws them, but the same for any number of ranks.
+                # As peft draws them, but the same for any layout.
                 draw = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed}/{name}".encode()))
-                bound = parameter.shape[1] ** -0.5
-                part.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=draw)[rows])
+                bound = shard.shape[1] ** -0.5
+                part.copy_(shard.own_columns(torch.empty(shard.shape).uniform_(-bound, bound, generator=draw)[rows]))
             elif ".lora_B." in name or name.rpartition(".")[0] == blank:
                 part.zero_()
             else:
-                part.copy_(self._stored.read(lora.own_name(name), rows))
-
-
-def _with_own_parameters(model: PreTrainedModel) -> list[nn.Module]:
-    """The blocks that can be sharded apart. Those that share a parameter are left to the root."""
-    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
-    return [block for block in blocks(model) if all(uses[each] == 1 for each in block.parameters())]
-
-
-def local(tensor: Any) -> Tensor:
-    part: Tensor = tensor.detach().to_local()
-    return part
-
-
-def first_row(parameter: Tensor) -> int:
-    """FSDP gives each rank a run of whole rows, as torch.chunk would."""
-    return dist.get_rank() * math.ceil(len(parameter) / dist.get_world_size())
+                part.copy_(shard.own_columns(self._stored.read(lora.own_name(name), rows)))
 
 
 def _with_every_gradient(forward: Callable[..., Any], lists: list[nn.ModuleList], *args: Any, **kwargs: Any) -> Any:

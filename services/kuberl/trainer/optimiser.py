@@ -2,14 +2,15 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from kuberl.trainer.networks import Network, local
+from kuberl.trainer.networks import Network
+from kuberl.trainer.parallel.shards import local
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ class Optimiser:
         self.parameters: dict[str, Any] = {
             n: each for n, each in network.model.named_parameters() if each.requires_grad
         }
+        self._shards = network.shards
+        self._everyone = network.dims.everyone
         self.updates = torch.tensor(0)
         self._moments: dict[str, dict[str, Any]] = {
             moment: {name: torch.zeros_like(parameter) for name, parameter in self.parameters.items()}
@@ -38,8 +41,9 @@ class Optimiser:
         gradients = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in self.parameters.values()]
         for parameter in self.parameters.values():
             parameter.grad = None
-        squares = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients]).double().square().sum()
-        dist.all_reduce(squares)
+        norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
+        counted = [index for index, name in enumerate(self.parameters) if self._shards[name].is_first_copy]
+        squares = self._everyone.summed(norms[counted].double().square().sum())
         # Every rank has the same norm, so all skip together.
         if not math.isfinite(norm := math.sqrt(squares.item())):
             log.warning("the gradient is not finite, so this update changes nothing")
@@ -68,4 +72,8 @@ class Optimiser:
     def state(self, prefix: str = "") -> dict[str, Tensor]:
         """What a checkpoint holds, in place. Frozen weights are not part of it."""
         parts = {"model": self.parameters, **self._moments}
-        return {f"{prefix}{part}.{name}": t.detach() for part, tensors in parts.items() for name, t in tensors.items()}
+        return {f"{prefix}{part}.{name}": t for part, each in parts.items() for name, t in self.as_whole(each).items()}
+
+    def as_whole(self, sharded: Mapping[str, Tensor]) -> dict[str, Any]:
+        """By their parameters' names: DTensors of the whole shapes, which are the same in any layout."""
+        return {name: self._shards[name].as_whole(each) for name, each in sharded.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
+from kuberl.spec.services import Parallelism
 from kuberl.verl import key_table
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
@@ -191,4 +192,25 @@ def _roles(config: Config) -> Section:
     parallel = config.size(f"{ROLLOUT}.tensor_model_parallel_size", 2)
     while parallel > min(left, each):
         parallel //= 2
-    return {"trainer": trainer, "rollout": {"replicas": left // parallel, "gpus": parallel}}
+    layout = _parallelism(config, trainer["replicas"] * trainer["gpus"])
+    return {"trainer": trainer | layout, "rollout": {"replicas": left // parallel, "gpus": parallel}}
+
+
+def _parallelism(config: Config, ranks: int) -> Section:
+    """The actor's. Here the reference and the critic have the same."""
+
+    def size(key: str, default: int) -> int:
+        """One that only running the script could tell is dropped, since a layout changes no result."""
+        is_known = isinstance(config.resolved(f"{ACTOR}.{key}"), int)
+        return int(config.get(f"{ACTOR}.{key}", default)) if is_known else default
+
+    asked = {name: max(1, *(size(key, 1) for key in keys)) for name, keys in key_table.LAYOUT.items()}
+    if (sharded_over := size("fsdp_config.fsdp_size", -1)) > 0 and not ranks % sharded_over:
+        asked["replicate"] = ranks // sharded_over
+    fitted = Parallelism(**asked).within(ranks).model_dump()
+    for name in (name for name in asked if fitted[name] != asked[name]):
+        config.caveats.append(
+            f"With {ranks} ranks for the trainer, parallelism.{name} is {fitted[name]}, not {asked[name]}."
+        )
+    config.drop(f"{ACTOR}.megatron.pipeline_model_parallel_size", "FSDP divides the layers' weights, with no pipeline")
+    return {"parallelism": layout} if (layout := {name: size for name, size in fitted.items() if size > 1}) else {}

@@ -49,9 +49,22 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     "trainer.resume_from_path": ([], "merge that checkpoint into a Hugging Face folder, and give it as the model"),
 }
 
+# The actor's keys for each of trainer.parallelism's sizes.
+LAYOUT = {
+    "tensor": ("megatron.tensor_model_parallel_size",),
+    "context": (
+        "ulysses_sequence_parallel_size",
+        "fsdp_config.ulysses_sequence_parallel_size",
+        "megatron.context_parallel_size",
+        "veomni.ulysses_parallel_size",
+    ),
+    "expert": ("megatron.expert_model_parallel_size", "veomni.expert_parallel_size"),
+}
+
 # By reason: patterns that are looked for in a key, with a dot at each end of it.
 _HARMLESS = {
-    "KubeRL packs, batches and shards by itself": (
+    "the reference and the critic have the actor's layout": (r"(\.ref|^\.critic)\..*_parallel_size",),
+    "KubeRL packs, batches and plans memory by itself": (
         r"micro_batch_size|use_dynamic_bsz|max_token_len_per_gpu|use_remove_padding|balance_batch|ulysses_|\.strategy\.",
         r"fsdp_config|\.(megatron|veomni|ref)\.|offload|torch_compile|fused_kernel|use_liger|tiled_mlp|use_shm",
         r"entropy_(from_logits|checkpointing)|sum_pi_squared|prefix_grouper|hybrid_engine|nccl_timeout|optimizer_impl",

@@ -1,0 +1,1 @@
+"""How the ranks divide a model and its tokens."""
