@@ -27,7 +27,7 @@ TEMPLATE = (
     "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 TEXT = {
-    "vocab_size": tiny.VOCABULARY + 3,
+    "vocab_size": tiny.VOCABULARY + 4,
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 3,
@@ -111,7 +111,7 @@ def save(folder, kind, seed=0, template=TEMPLATE, **changes):
         parameter.data += torch.randn(parameter.shape, generator=draw) / 20
     model.save_pretrained(folder)
     tokenizer = tiny.tokenizer(template.replace("IMAGE", placeholder), ("<|im_start|>", "<|im_end|>", *special))
-    tokenizer.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])  # Gemma's images begin and end with line breaks
+    tokenizer.add_tokens(["\n", "\n\n", "\n\n\n", "\n\n\n\n"])  # Gemma's images begin and end with line breaks
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     described = json.loads((folder / "tokenizer_config.json").read_text()) | (GEMMA_NAMES if kind == "gemma3" else {})
