@@ -1,7 +1,7 @@
 """What a trainer rank keeps for the backward pass under each layout: `make bench-layouts`.
 
-One micro-batch of a prompt of 2,048 tokens and eight replies of 256, on a random dense model in float32. Each rank counts the tensors that
-autograd saves, but for weights.
+One micro-batch of a prompt of 2,048 tokens and eight replies of 256, on a random dense model in float32. Each rank
+counts the tensors that autograd saves, but for weights.
 """
 
 import tempfile

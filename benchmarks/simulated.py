@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import time
+import types
 from dataclasses import dataclass
 
 import psutil
@@ -85,6 +86,7 @@ class Engine:
 class Learner:
     layout, shard_bytes = LAYOUT, LAYOUT.size
     planned = TrainerSettings(4096, gradient_checkpointing=False, offload=False, keeps_gathered=True)
+    dims = types.SimpleNamespace(data=types.SimpleNamespace(size=1), data_indices=lambda: [0], counts_tokens=True)
 
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
@@ -177,4 +179,4 @@ class Job:
         node, run, gang = self._node("trainer"), RunFolder(self.project.run), Gang(Rank("0", 0, 1, torch.device("cpu")))
         await node.serve()
         await gang.form(node, run)
-        await asyncio.gather(Trainer(node, self.spec, run, gang, self.learner).run(), node.heartbeats())
+        await asyncio.gather(Trainer(node, self.spec, run, gang, self.learner, None).run(), node.heartbeats())

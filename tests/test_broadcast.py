@@ -1,12 +1,14 @@
 """The real broadcast and rollout services over gRPC and gloo. Only the engine is a fake, to inject faults."""
 
 import asyncio
+import functools
 import itertools
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+import xxhash
 
 from kuberl.broadcast import main as broadcast
 from kuberl.mesh.client import PeerError, calling
@@ -18,22 +20,27 @@ from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Peers
 from kuberl.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from kuberl.v1.rollout_pb2_grpc import add_RolloutServicer_to_server
-from kuberl.weights import collective, shared
+from kuberl.weights import blocks, collective, shared
 from kuberl.weights.collective import Collective
 from kuberl.weights.frames import frames
-from kuberl.weights.layout import Layout, checksum
+from kuberl.weights.layout import Layout
 from tests.support.services import Mesh
 
 # One tensor is larger than a bucket, and the last bucket is short.
-LAYOUT = Layout("bfloat16", (("a", (3, 5)), ("b", (1000, 777)), ("c", (9,))))
+LAYOUT = Layout("bfloat16", (("a", (3, 5)), ("b", (3000, 777)), ("c", (9,))))
 
 
 class Engine:
-    def __init__(self):
-        self.staging, self.weights = torch.zeros(LAYOUT.size, dtype=torch.uint8), None
+    def __init__(self, staging="whole"):
+        self.staging = torch.zeros(LAYOUT.size, dtype=torch.uint8) if staging == "whole" else None
+        self.weights = torch.zeros(LAYOUT.size, dtype=torch.uint8)
 
     async def load(self):
         self.weights = self.staging.clone()
+
+    async def load_bucket(self, offset, data):
+        assert len(data) <= collective.BUCKET_BYTES
+        self.weights[offset : offset + len(data)] = data
 
 
 class Job:
@@ -52,18 +59,24 @@ class Job:
         self.nodes.append(self.mesh.node(role, len(self.nodes)))
         return self.nodes[-1]
 
-    async def start(self, transport):
+    async def start(self, transport, parts=1):
         add_CoordinatorServicer_to_server(self, self.node("coordinator").server)
         await self.nodes[0].serve()
-        self.broadcast = self.node("broadcast")
-        self.folder = self.mesh.folder / "weights" if transport == "storage" else None
-        self.serving = asyncio.create_task(broadcast.main(self.broadcast, transport, self.folder))
+        self.transport, self.folder = transport, self.mesh.folder / "weights" if transport == "storage" else None
+        self.broadcasts, self.serving = [None] * parts, [None] * parts
+        for index in range(parts):
+            await self.start_broadcast(index)
+        self.broadcast = self.broadcasts[0]
         sizes = (LAYOUT.size - 4990, 4990)
         self.ranks = [Publisher(self.node("trainer"), LAYOUT, rank, 2, sizes[rank]) for rank in range(2)]
-        await until(lambda: self.broadcast.ready)
 
-    async def add_replica(self):
-        node, engine = self.node("rollout"), Engine()
+    async def start_broadcast(self, index):
+        node = self.broadcasts[index] = self.node("broadcast")
+        self.serving[index] = asyncio.create_task(broadcast.main(node, self.transport, self.folder))
+        await until(lambda: node.ready)
+
+    async def add_replica(self, staging="whole"):
+        node, engine = self.node("rollout"), Engine(staging)
         add_RolloutServicer_to_server(service := RolloutService(node, engine, LAYOUT, 1, self.folder), node.server)
         await node.serve()
         self.replicas.append((node, engine, service))
@@ -73,18 +86,18 @@ class Job:
         for rank, shards in zip(
             self.ranks, ([(0, data[:10]), (5000, data[5000:])], [(10, data[10:5000])]), strict=True
         ):
-            rank.stage(self.broadcast.member, shards)
-            rank.start(self.broadcast.member, version, f"{version}/{changed}")
+            rank.stage(members := [each.member for each in self.broadcasts], shards)
+            rank.start(members, version, f"{version}/{changed}")
         await asyncio.gather(*(rank.wait() for rank in self.ranks))
         return data
 
     async def publish(self, version, changed=1.0):
         data = await self.send(version, changed)
-        await until(lambda: version in [sync.version for sync in self.broadcast.member.syncs])
+        await until(lambda: all(version in [sync.version for sync in each.member.syncs] for each in self.broadcasts))
         return data, self.broadcast.member.syncs[-1].transport
 
     def all_hold(self, data):
-        return all(engine.weights is not None and torch.equal(engine.weights, data) for _, engine, _ in self.replicas)
+        return all(torch.equal(engine.weights, data) for _, engine, _ in self.replicas)
 
 
 async def until(condition):
@@ -95,11 +108,12 @@ async def until(condition):
 
 @pytest.fixture
 async def job(tmp_path, monkeypatch):
-    monkeypatch.setattr(collective, "BUCKET_BYTES", 400_000)
+    monkeypatch.setattr(collective, "BUCKET_BYTES", blocks.BLOCK_BYTES)
     made = Job(Mesh(tmp_path))
     yield made
-    made.broadcast.stop()
-    await made.serving
+    for each in made.broadcasts:
+        each.stop()
+    await asyncio.gather(*made.serving)
     await asyncio.gather(*(node.close() for node in made.nodes))
 
 
@@ -125,15 +139,15 @@ async def test_a_replica_lost_in_mid_transfer_does_not_hold_up_the_rest(job):
         await job.add_replica()
     await job.publish(0)
     victim = job.replicas[1]
-    seat = victim[2]._collective
-    whole = seat.transfer
+    seat = victim[2].updater._receiver._collectives[0]
+    whole = seat.receive
 
-    async def die_on_the_second_bucket(data):
-        await whole(data[: collective.BUCKET_BYTES])
+    async def die_on_the_second_bucket(_):
+        yield await anext(whole(collective.BUCKET_BYTES))
         job.replicas.remove(victim)
         raise RuntimeError("out of memory")
 
-    seat.transfer = die_on_the_second_bucket
+    seat.receive = die_on_the_second_bucket
     data, used = await job.publish(1)
     assert used == "stream"
     await until(lambda: job.all_hold(data))
@@ -145,7 +159,8 @@ async def test_a_replica_lost_in_mid_transfer_does_not_hold_up_the_rest(job):
 async def test_shards_that_are_not_whole_never_become_a_version(job, fault):
     await job.start("gloo")
     data = torch.ones(LAYOUT.size - (fault == "every byte"), dtype=torch.uint8)
-    header = ShardHeader(manifest=LAYOUT.manifest(), ranks=1, checksum=checksum(data) ^ (fault == "checksum"))
+    checksum = xxhash.xxh3_64_intdigest(data.numpy()) ^ (fault == "checksum")  # as the first release sends it
+    header = ShardHeader(manifest=LAYOUT.manifest(), ranks=1, checksum=checksum)
     async with job.mesh.link("trainer", "broadcast", job.broadcast.member.address).channel as channel:
         with pytest.raises(PeerError, match=fault), calling():
             await BroadcastStub(channel).Publish(
@@ -174,6 +189,64 @@ async def test_only_changes_travel_until_a_replica_lacks_their_base(job, transpo
     await share_sent(4, 0.01)
     await until(lambda: job.replicas[0][0].member.weights.version == 4)
     assert (await share_sent(5, 1))[0] == 1
+
+
+@pytest.mark.parametrize("transport", ["gloo", "stream", "storage"])
+async def test_a_divided_model_reaches_replicas_that_stage_it_and_that_take_buckets(job, transport):
+    await job.start(transport, parts=3)
+    await job.add_replica()
+    for version in (0, 1):
+        data, used = await job.publish(version, 0.01)
+        assert used == transport and job.all_hold(data)
+    assert [0 < each.member.syncs[-1].bytes < LAYOUT.size / 50 for each in job.broadcasts] == [True] * 3
+    await job.add_replica("buckets")
+    await until(lambda: job.replicas[1][0].member.weights.version == 1)
+    assert job.all_hold(data)
+    for version, changed in ((2, 0.01), (3, 0)):
+        data, used = await job.publish(version, changed)
+        await until(lambda version=version: {node.member.weights.version for node, _, _ in job.replicas} == {version})
+        assert job.all_hold(data)
+    sizes = [each.member.syncs[-1].bytes for each in job.broadcasts]
+    assert used == transport and sum(sizes) == LAYOUT.size and max(sizes) <= LAYOUT.size / 3 + blocks.BLOCK_BYTES
+
+
+@pytest.mark.parametrize("transport", ["gloo", "stream"])
+async def test_a_replica_whose_buckets_broke_off_serves_nothing_until_the_lost_part_is_back(job, transport):
+    await job.start(transport, parts=2)
+    links, connect = [], job.broadcasts[1].connect
+    job.broadcasts[1].connect = lambda *args: links.append(link := connect(*args)) or link
+    await job.add_replica("buckets")
+    await job.publish(0)
+    node, engine, _ = job.replicas[0]
+
+    async def lose_the_second_part(offset, data):
+        del engine.load_bucket
+        job.serving[1].cancel()
+        await asyncio.gather(*(link.close() for link in links))
+        await engine.load_bucket(offset, data)
+
+    engine.load_bucket = lose_the_second_part
+    await job.send(1)
+    await until(lambda: not node.member.HasField("weights"))
+    await job.start_broadcast(1)
+    data = await job.send(1, changed=0)
+    await until(lambda: node.member.weights.version == 1)
+    assert job.all_hold(data)
+
+
+async def test_a_replica_of_the_first_release_gets_its_weights(job):
+    await job.start("gloo")
+    await job.add_replica()
+    job.replicas[0][0].member.ClearField("staging")
+    job.replicas[0][2].updater.deliver = functools.partial(without_a_part, job.replicas[0][2].updater.deliver)
+    for version in (0, 1):
+        data, used = await job.publish(version, 0.01)
+        assert used == "gloo" and job.all_hold(data)
+
+
+def without_a_part(deliver, header, rest):
+    header.ClearField("part")
+    return deliver(header, rest)
 
 
 async def test_a_rank_whose_memory_is_out_of_reach_sends_frames_instead(job, monkeypatch):
@@ -229,7 +302,7 @@ async def test_heartbeats_go_on_while_a_copy_to_or_from_the_device_blocks(job, m
     def join_with_a_device(self, *args):
         join(self, *args)
         if self.seat.rank == rank:
-            self._on_device = torch.empty(collective.BUCKET_BYTES, dtype=torch.uint8).as_subclass(OnTheDevice)
+            self._on_device = torch.empty(2, collective.BUCKET_BYTES, dtype=torch.uint8).as_subclass(OnTheDevice)
 
     monkeypatch.setattr(Collective, "_join", join_with_a_device)
     await job.start("gloo")
@@ -242,7 +315,7 @@ async def test_heartbeats_go_on_while_a_copy_to_or_from_the_device_blocks(job, m
     released.set()
     data, used = await publishing
     beating.cancel()
-    assert used == "gloo" and job.all_hold(data) and next(copies) == 5
+    assert used == "gloo" and job.all_hold(data) and next(copies) == 6
 
 
 async def test_with_snapshots_training_goes_on_before_the_shards_are_compared(job, monkeypatch):
@@ -254,8 +327,8 @@ async def test_with_snapshots_training_goes_on_before_the_shards_are_compared(jo
     for version in (0, 1):
         live = job.data + (torch.rand(LAYOUT.size) < 0.01)
         expected = live.clone()
-        publisher.stage(job.broadcast.member, [(0, live)])
-        publisher.start(job.broadcast.member, version, str(version))
+        publisher.stage([job.broadcast.member], [(0, live)])
+        publisher.start([job.broadcast.member], version, str(version))
         live.zero_()  # the next step
         if version:
             go_on.set()

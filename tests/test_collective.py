@@ -5,7 +5,6 @@ import threading
 import uuid
 
 import pytest
-import torch
 
 from kuberl.v1.rollout_pb2 import Seat
 from kuberl.weights import collective
@@ -43,10 +42,8 @@ class Hanging:
 
 async def test_an_abort_does_not_queue_behind_the_call_that_it_ends(pair):
     pair[1]._group = hanging = Hanging()
-    target = torch.zeros(3 * BUCKET, dtype=torch.uint8)
-    receiving = asyncio.create_task(pair[1].transfer(target))
+    receiving = asyncio.ensure_future(anext(pair[1].receive(3 * BUCKET)))
     await asyncio.to_thread(hanging.entered.wait)
     pair[1].close()
     with pytest.raises(RuntimeError, match="aborted"):
         await receiving
-    assert not target.any()

@@ -11,7 +11,7 @@ from kuberl.rollout.sampling import sample
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.weights.layout import Layout
-from tests.support import tiny
+from tests.support import contract, tiny
 from tests.support.contract import PROMPT, EngineContract, Reply, assert_sampled_from, serve_replica
 
 
@@ -23,6 +23,12 @@ def replica(tmp_path_factory):
 
 class TestEmbeddedEngine(EngineContract):
     pass
+
+
+async def test_it_takes_buckets_and_serves_nothing_after_an_update_that_broke_off(tmp_path):
+    options = {"patch": contract.SMALL_BUCKETS, "sizes": {"intermediate_size": 1500}}
+    with serve_replica(tmp_path, rollout={"engine": "transformers", "staging": "buckets"}, **options) as served:
+        await contract.check_buckets(served)
 
 
 def test_the_log_probability_includes_the_temperature_once():

@@ -39,7 +39,8 @@ def agent(base_url, api_key, messages, images, row):
 
     def ask(*more):
         create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
-        return {"role": "assistant", "content": create(model="any", messages=[*messages, *more]).choices[0].message.content}
+        reply = create(model="any", messages=[*messages, *more])
+        return {"role": "assistant", "content": reply.choices[0].message.content}
 
     def showing(url, kind="image_url"):
         return {"role": "user", "content": [{"type": kind, kind: {"url": url}}]}

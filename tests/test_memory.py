@@ -148,8 +148,14 @@ def test_the_large_examples_fit_and_gain_from_their_layouts(example, name):
     assert total(planned(*leanest).trainer.device) < total(planned(*leanest, "trainer.parallelism={}").trainer.device)
 
 
+@pytest.mark.parametrize(("host", "buckets"), [(256, False), (64, True)])
+def test_a_replica_takes_buckets_if_its_host_has_no_room_for_the_model(host, buckets):
+    made = plan(problem("Qwen2.5-32B", 80, "rollout.gpus=2", host=host * GIB)).replica
+    assert made.buckets == buckets and made.host < host * GIB
+
+
 def test_a_refusal_offers_context_parallelism():
-    long = problem("Qwen2.5-7B", 40, "trainer.gpus=8", "rollout.gpus=4", lengths=(200_000, 200_000))
+    long = problem("Qwen2.5-7B", 48, "trainer.gpus=8", "rollout.gpus=4", lengths=(200_000, 200_000))
     assert "trainer.parallelism.context: " in report.refusal(long, plan(long))
 
 

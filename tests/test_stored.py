@@ -18,7 +18,7 @@ def model(request, tmp_path):
 
 def test_they_are_passed_on_as_views_under_the_checkpoints_names(model):
     parameters = {name: each.detach() for name, each in tiny.plain(model.name).named_parameters()}
-    published = dict(source.as_published(source.skeleton(model), parameters.items()))
+    published = dict(source.Publishing(source.skeleton(model)).renamed(parameters.items()))
     torch.testing.assert_close(published, load_file(f"{model.name}/model.safetensors"), atol=0, rtol=0)
     memories = {each.untyped_storage().data_ptr() for each in parameters.values()}
     assert len(published) > len(parameters)

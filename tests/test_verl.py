@@ -87,6 +87,11 @@ def test_a_launch_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch)
             "evaluation",
             {"temperature": 0.6, "samples": 4},
         ),
+        (
+            "A.actor.megatron.router_replay.mode=R3 A.rollout.enable_rollout_routing_replay=True",
+            "algorithm",
+            {"routerReplay": True},
+        ),
         ("trainer.nnodes=4", "rollout", {"replicas": 8, "gpus": 2}),
         (
             "trainer.logger=[wandb,tensorboard]",
@@ -107,6 +112,7 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         "A.rollout.top_p=0.9",
         "A.rollout.multi_turn.enable=True",
         "A.actor.ppo_epochs=2",
+        "A.actor.router_replay.mode=R2",
         "A.actor.kl_loss_type=mse",
         "A.actor.ppo_mini_batch_size=300",
         "A.actor.optim.lr=fast",

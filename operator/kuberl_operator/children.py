@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kuberl.cluster.api import KINDS, Object, owner_reference
-from kuberl.cluster.layout import AGENT_PORT, GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import AGENT_PORT, COLOCATED_PORT, GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
 from kuberl.spec.job import JobSpec
-from kuberl.spec.roles import ELASTIC, workloads
+from kuberl.spec.roles import ELASTIC, pod_workloads
 
 
 def name_of(job: Object, suffix: str) -> str:
@@ -30,7 +30,7 @@ def selector(job: Object, *roles: str) -> Object:
 
 def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = ()) -> Iterator[Object]:
     """All but the Secrets. `stuck` has the role of each pod that cannot start."""
-    replicas = {each.role: each.replicas for each in workloads(spec)}
+    replicas = {each.role: each.replicas for each in pod_workloads(spec)}
     # These are called before they could have registered. The sandbox's name stands for every one of its pods.
     for role in sorted(replicas.keys() & {"coordinator", "environment", "sandbox"}):
         pods = {JOB_LABEL: job["metadata"]["name"], ROLE_LABEL: role}
@@ -41,10 +41,14 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kuberl-operator"}},
     }
+    colocated = spec.rollout.replicas if spec.rollout.colocate else 0
     mesh: list[Object] = [
         {"from": [{"podSelector": selector(job)}, operator], "ports": [{"port": GRPC_PORT}]},
-        {"ports": [{"port": HTTP_PORT, "endPort": HTTP_PORT + spec.trainer.ranks_per_replica - 1}]},
+        {"ports": [{"port": HTTP_PORT, "endPort": HTTP_PORT + spec.trainer.ranks_per_replica + colocated - 1}]},
     ]
+    if colocated:
+        ports = [{"port": COLOCATED_PORT, "endPort": COLOCATED_PORT + colocated - 1}]
+        mesh.append({"from": [{"podSelector": selector(job)}], "ports": ports})
     if "environment" in replicas:
         workers = spec.coordinator.workers
         # Each worker has an agents' endpoint of its own.
@@ -55,7 +59,8 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
         closed = {"podSelector": selector(job, "sandbox"), "policyTypes": ["Egress"]}
         yield child(job, "NetworkPolicy", "egress", spec=closed)
     # Collectives use ephemeral ports.
-    for suffix, members in (("gang", selector(job, "trainer")), ("weights", selector(job, "broadcast", "rollout"))):
+    weights = selector(job, "broadcast", "trainer" if colocated else "rollout")
+    for suffix, members in (("gang", selector(job, "trainer")), ("weights", weights)):
         yield _policy(job, suffix, members, [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}])
     # Allow one eviction at a time. Replicas that cannot start are left out, or they would block a drain forever.
     for role in ELASTIC:

@@ -13,7 +13,7 @@ _GROUP = f"{_PREFIX}/pod-group-name"
 
 
 def is_core(slot: Slot) -> bool:
-    return slot.role == "trainer" or slot.index == 0
+    return slot.role in ("trainer", "broadcast") or slot.index == 0
 
 
 def _group(job: Object, status: Status) -> str:

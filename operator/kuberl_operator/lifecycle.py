@@ -27,7 +27,8 @@ def revision(spec: JobSpec) -> str:
     for key in ("suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"):
         settings.pop(key, None)
     for role in roles.ELASTIC:
-        settings.get(role, {}).pop("replicas", None)
+        if not (role == "rollout" and spec.rollout.colocate):  # those start with the trainer's pod
+            settings.get(role, {}).pop("replicas", None)
     unset = []
     for (section, key), value in _FORMER_DEFAULTS.items():
         if key not in settings.get(section, {}):
@@ -136,7 +137,7 @@ def _with_slots(status: Status, spec: JobSpec, seen: Observed, images: Images, n
     names = seen.job["metadata"]
     known = {(slot.role, slot.index): slot for slot in status.pods}
     suffix = digest([names["uid"], attempt])[:5]
-    places = [(each.role, index) for each in roles.workloads(spec) for index in range(each.replicas)]
+    places = [(each.role, index) for each in roles.pod_workloads(spec) for index in range(each.replicas)]
     slots = [
         known.get((role, index)) or Slot(name=f"{names['name']}-{role}-{index}-{suffix}", role=role, index=index)
         for role, index in places

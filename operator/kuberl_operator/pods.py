@@ -152,17 +152,19 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
 def _volumes(
     owner: Object, job: RLJob, role: str, claims: Mapping[str, Object], step: int
 ) -> tuple[list[Object], list[Object]]:
-    keys = [{"key": key, "path": path} for path, key in certificates.secret_keys(role).items()]
+    def identity(of: str) -> Object:
+        keys = [{"key": key, "path": path} for path, key in certificates.secret_keys(of).items()]
+        return {"secret": {"secretName": children.name_of(owner, "identities"), "items": keys, "defaultMode": 0o440}}
+
     manifest = {"path": "job.yaml", "fieldRef": {"fieldPath": f"metadata.annotations['{MANIFEST}']"}}
     sources: dict[str, tuple[str, Object]] = {
         "job": (f"{POD_ROOT}/job", {"downwardAPI": {"items": [manifest]}}),
-        "identity": (
-            f"{POD_ROOT}/identity",
-            {"secret": {"secretName": children.name_of(owner, "identities"), "items": keys, "defaultMode": 0o440}},
-        ),
+        "identity": (f"{POD_ROOT}/identity", identity(role)),
         "home": (f"{POD_ROOT}/home", {"emptyDir": {}}),
         "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
     }
+    if role == "trainer" and job.spec.rollout.colocate:
+        sources["rollout-identity"] = (layout.ROLLOUT_IDENTITY, identity("rollout"))
     if job.spec.code.config_map:
         sources["code"] = (CODE_FOLDER, {"configMap": {"name": job.spec.code.config_map}})
     if role == "sandbox":

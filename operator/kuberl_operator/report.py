@@ -46,8 +46,11 @@ def with_progress(status: Status, seen: Observed) -> Status:
 
 
 def with_replicas(status: Status, seen: Observed) -> Status:
-    ready = sum(is_ready(seen.pods.get(slot.name)) for slot in status.pods if slot.role == "rollout")
-    return status.but(rollouts=ready, selector=f"{JOB_LABEL}={seen.job['metadata']['name']},{ROLE_LABEL}=rollout")
+    rollout = seen.job["spec"].get("rollout", {})
+    role, in_a_pod = ("trainer", rollout.get("replicas", 1)) if rollout.get("colocate") else ("rollout", 1)
+    ready = sum(is_ready(seen.pods.get(slot.name)) for slot in status.pods if slot.role == role)
+    selector = f"{JOB_LABEL}={seen.job['metadata']['name']},{ROLE_LABEL}={role}"
+    return status.but(rollouts=ready * in_a_pod, selector=selector)
 
 
 def with_phase(status: Status, spec: JobSpec, seen: Observed, why: PendingReason | None, now: datetime) -> Status:
@@ -72,11 +75,11 @@ def _phase(
     waiting = [slot for slot in slots if not (is_ready(pod := seen.pods.get(slot.name)) or has_completed(pod))]
     stuck = (pending.of_pod(seen.pods[slot.name], seen) for slot in waiting if slot.name in seen.pods)
     why = why or next(filter(None, stuck), None)
-    # Any one replica will do, but the trainer needs all of its pods.
+    # Any one replica will do, but the job needs all pods of the trainer and of broadcast.
     absent = [
         each.role
-        for each in roles.workloads(spec)
-        if sum(slot.role == each.role for slot in waiting) >= (1 if each.role == "trainer" else each.replicas)
+        for each in roles.pod_workloads(spec)
+        if sum(slot.role == each.role for slot in waiting) >= (each.replicas if each.role in roles.ELASTIC else 1)
     ]
     if not absent:
         activity = seen.progress.activity if seen.progress else "running"

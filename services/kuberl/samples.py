@@ -17,6 +17,8 @@ Columns = Mapping[str, NDArray[Any]]
 STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
 # A sample with images has this one too. It is true at the first token that each of them fills.
 MEDIA_STARTS = "media_starts"
+# With router replay: the experts that the token before this one went to, layer by layer. The first token has zeros.
+ROUTED_EXPERTS = "routed_experts"
 # The journal and packing have columns of their own with these names.
 _RESERVED = frozenset(
     {"token_ids", "media", "episode_id", "group_id", "task", "row", "epoch", "outcome", "ending", "reward", "scores"}
@@ -95,6 +97,21 @@ class SampleBuilder:
 
     def add_sampled(self, token_ids: Sequence[int], logprobs: ArrayLike, version: int, **more: NDArray[Any]) -> None:
         self._add(token_ids, True, logprobs, version, **more)
+
+    @property
+    def given_at_end(self) -> int:
+        """How many tokens follow the last sampled one."""
+        return sum(len(part["loss_mask"]) for part in self._parts[self._after_last_sampled() :])
+
+    def describe_given(self, columns: Columns) -> None:
+        """Adds columns for those tokens."""
+        _check_lengths(columns, self.given_at_end)
+        first = self._after_last_sampled()
+        self._parts[first:] = [join_columns(self._parts[first:]) | dict(columns)]
+
+    def _after_last_sampled(self) -> int:
+        indices = reversed(range(len(self._parts)))
+        return next((index + 1 for index in indices if self._parts[index]["loss_mask"].any()), 0)
 
     def _add(self, token_ids: Sequence[int], sampled: bool, logprobs: ArrayLike, version: int, **more: Any) -> None:
         count = len(token_ids)

@@ -34,13 +34,14 @@ def wheel(folder):
 
 
 def test_a_submitted_job_brings_its_files_and_packages(space, project):
-    """Also: two ranks in one pod, on a ReadWriteOnce claim that the operator makes."""
+    """Also: two ranks and two colocated replicas in one pod, on a ReadWriteOnce claim that the operator makes."""
     project.write("code/rewards.py", REWARDS)
     project.write("code/helpers.py", "def letters(text):\n    return sum(map(str.islower, text)) / 10\n")
     extra = wheel(project.folder)
     project.manifest(
         tasks=[project.task(rewards=[{"python": "code/rewards.py:score"}])],
         trainer={"processes": 2},
+        rollout={"replicas": 2, "colocate": True},
         code={"include": ["*.whl"], "requirements": [f"./{extra}"]},
         storage={"className": space.name},
     )
@@ -54,6 +55,7 @@ def test_a_submitted_job_brings_its_files_and_packages(space, project):
     assert space.get("rljob/test")["metadata"]["generation"] == 1
 
     assert space.wait(phase="Complete")["restarts"] == 0
+    assert "rollout" not in [pod["role"] for pod in space.get("rljob/test")["status"]["pods"]]
     space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
     assert [line["scores"]["score/extra"] for line in project.lines()] == [7, 7, 7]
     assert len(list(project.run.glob("checkpoints/step-000003/*.distcp"))) == 2
@@ -63,10 +65,12 @@ def test_a_submitted_job_brings_its_files_and_packages(space, project):
 
 
 def test_a_job_with_images_in_its_rows_and_from_a_tool(space, project, vision_models):
+    """Also: two broadcast pods, and buckets."""
     project.model = vision_models["qwen2_5_vl"]
     model = {"name": "/data/model", "dtype": "float32"}
     volumes = {"storage": {"claimName": "data"}, "mounts": [{"claimName": "data", "path": "/data"}]}
-    project.manifest(model=model, tasks=vision.two_tasks(project), checkpoint={"everySteps": 1}, **volumes)
+    sync = {"broadcast": {"replicas": 2}, "rollout": {"staging": "buckets"}}
+    project.manifest(model=model, tasks=vision.two_tasks(project), checkpoint={"everySteps": 1}, **volumes, **sync)
     space.mount({"model": project.model})
     project.kuberl("submit", "job.yaml", "-n", space.name)
     assert space.wait(phase="Complete")["restarts"] == 0

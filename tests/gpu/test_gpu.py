@@ -21,6 +21,7 @@ from kuberl.trainer.learner import Learner
 from tests.support import audit, ranks, reference, shapes, tiny, vision
 from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
+from tests.test_colocation import steps_around_a_pause
 
 GPUS = torch.cuda.device_count()
 
@@ -153,6 +154,22 @@ async def test_a_reward_model_gives_the_cpus_scores(tmp_path):
     assert scores[1] == pytest.approx(scores[0], abs=1e-2)
 
 
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+def test_a_colocated_job_replays_its_routes(project, engine):
+    project.model = tiny.save(project.folder / "mixture", "qwen3_moe", **tiny.EXPERTS | {"num_experts": 8})
+    project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": engine, "colocate": True})
+    project.train("algorithm.routerReplay=true", "sampling.maxNewTokens=200")
+    assert [line["logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in project.lines()] == [True] * 3
+    assert all(len(row["routed_experts"]) == len(row["token_ids"]) for row in project.journal()[3])
+
+
+def test_a_parked_trainer_frees_the_card_and_goes_on(project):
+    spec = project.job("trainer.gpus=1").spec
+    [((before, expected), (parked, found))] = ranks.run(project.folder / "r", 1, steps_around_a_pause, spec, gpus=True)
+    assert before > 0 == parked
+    torch.testing.assert_close(found, expected)
+
+
 @needs(4)
 def test_weights_go_over_nccl(project):
     rollout = {"replicas": 2, "gpus": 1, "engine": "transformers"}
@@ -162,12 +179,14 @@ def test_weights_go_over_nccl(project):
     audit.assert_sampler_is_exact(project)
 
 
-def test_nccl_between_two_processes_on_one_gpu(tmp_path):
+@pytest.mark.parametrize("staging", ["whole", "buckets"])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+def test_nccl_between_two_processes_on_one_gpu(tmp_path, engine, staging):
     """NCCL refuses two ranks on one GPU unless it takes them for different hosts."""
     env = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    rollout = {"engine": "transformers", "gpus": 1}
+    sections = {"rollout": {"engine": engine, "gpus": 1, "staging": staging}, "broadcast": {"gpus": 1}}
     with (
-        serve_replica(tmp_path, env | {"NCCL_HOSTID": "replica"}, rollout=rollout) as served,
+        serve_replica(tmp_path, env | {"NCCL_HOSTID": "replica"}, **sections) as served,
         pytest.MonkeyPatch.context() as patch,
     ):
         for name, value in (env | {"NCCL_HOSTID": "broadcast"}).items():

@@ -7,7 +7,7 @@ import torch
 from kuberl.runs import checkpoints, origin
 from kuberl.runs.export import export
 from kuberl.runs.folder import RunFolder
-from tests.support import tiny, vision
+from tests.support import routes, tiny, vision
 
 
 def _reference(project):
@@ -61,6 +61,7 @@ def assert_trained_as_journalled(project):
     """The final model is what plain AdamW makes of the journal, and the metrics say so."""
     load, of_row = _reference(project)
     spec, model = project.job().spec, load(project.model)
+    of_row = routes.row_logprobs if spec.algorithm.router_replay else of_row
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=spec.training.weight_decay)
     for rows, line in zip(project.journal().values(), project.lines(), strict=True):
         trained = [row for row in rows if row["outcome"] == "trained"]

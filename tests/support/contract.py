@@ -12,15 +12,18 @@ import uuid
 import grpc
 import pytest
 import torch
+import xxhash
 
 from kuberl.mesh.client import PeerError, calling
 from kuberl.models import source
 from kuberl.v1.coordinator_pb2 import WeightsId
-from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
+from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat, UpdateProgress
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
+from kuberl.v1.weights_pb2 import Part
+from kuberl.weights import blocks
 from kuberl.weights.collective import TIMEOUT, Collective, host_rendezvous
 from kuberl.weights.frames import frames
-from kuberl.weights.layout import Layout, checksum
+from kuberl.weights.layout import Layout
 from tests.support import tiny
 from tests.support.jobs import Project
 from tests.support.services import Mesh
@@ -76,12 +79,20 @@ class Replica:
         tensors = [(name, p.detach()) for name, p in model.named_parameters() if name != leave_out]
         buffers = source.stored_buffers(model).items()
         data = torch.cat([tensor.flatten() for _, tensor in (*buffers, *tensors)]).view(torch.uint8)
-        weights = WeightsId(version=next(self._versions), checksum=checksum(data))
-        return LoadHeader(weights=weights, manifest=Layout.of(tensors, "float32", buffers).manifest()), data
+        pieces = (blocks.Bytes(start, block.numpy().data) for start, block in blocks.cut(0, data))
+        weights = WeightsId(version=next(self._versions), checksum=blocks.total(map(blocks.checksum, pieces)))
+        manifest = Layout.of(tensors, "float32", buffers).manifest()
+        return LoadHeader(weights=weights, manifest=manifest, part=Part(count=1)), data
 
     async def send(self, header, sent):
         async with self.stub("broadcast") as stub:
-            return (await stub.Load([LoadPart(header=header), *(LoadPart(frame=frame) for frame in sent)])).version
+            await (call := stub.Update()).write(LoadPart(header=header))
+            async for progress in call:
+                if progress.stage == UpdateProgress.RECEIVING and not header.HasField("seat"):
+                    for frame in sent:
+                        await call.write(LoadPart(frame=frame))
+                    await call.done_writing()
+        return header.weights.version
 
     async def load(self, model):
         header, data = self.weights(model)
@@ -95,7 +106,7 @@ class Replica:
         loading = asyncio.create_task(self.send(header, []))
         with contextlib.closing(Collective(Seat(**seat), "127.0.0.1", store)) as collective:
             if sender_stays:
-                await asyncio.gather(loading, collective.transfer(data))
+                await asyncio.gather(loading, collective.send(data))
         await loading
 
     async def generate(self, prompt=PROMPT, on_chunk=None, **settings):
@@ -118,6 +129,27 @@ def assert_sampled_from(model, reply, prompt=PROMPT, temperature=0.7):
     expected = tiny.logprobs(model, prompt + reply.token_ids, temperature)[len(prompt) :]
     assert reply.token_ids
     torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=1e-4, rtol=0)
+
+
+# Buckets so small that a tiny model takes several, and that tensors lie across them.
+SMALL_BUCKETS = "from kuberl.weights import collective; collective.BUCKET_BYTES = 1 << 20"
+
+
+async def check_buckets(replica):
+    """For a replica with `staging: buckets`, whose model takes more than two."""
+    for model in replica.models:
+        await replica.load(model)
+        assert_sampled_from(model, await replica.generate())
+    for fault, model in zip(("every byte", "checksum"), replica.models, strict=True):
+        header, data = replica.weights(model)
+        assert len(data) > 2 << 20
+        data[1000] ^= fault == "checksum"
+        with pytest.raises(PeerError, match=fault):
+            await replica.send(header, frames(data[: 2 << 20] if fault == "every byte" else data))
+        reply = await replica.generate()
+        assert (reply.token_ids, reply.finish) == ([], Chunk.INTERRUPTED)
+        await replica.load(model)
+        assert_sampled_from(model, await replica.generate())
 
 
 class EngineContract:
@@ -203,6 +235,14 @@ class EngineContract:
         reply = await replica.generate()
         assert reply.versions == {version}
         assert_sampled_from(replica.models[0], reply)
+
+    async def test_a_sender_of_the_first_release_is_understood(self, replica):
+        header, data = replica.weights(replica.models[1])
+        header.ClearField("part")
+        header.weights.checksum = xxhash.xxh3_64_intdigest(data.numpy())
+        async with replica.stub("broadcast") as stub:
+            await stub.Load([LoadPart(header=header), *(LoadPart(frame=frame) for frame in frames(data))])
+        assert_sampled_from(replica.models[1], await replica.generate())
 
     async def test_weights_arrive_over_a_collective_and_a_lost_sender_does_no_harm(self, replica):
         await replica.load(replica.models[0])

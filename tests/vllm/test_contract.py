@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.support import tiny
-from tests.support.contract import LONGEST, EngineContract, assert_sampled_from, serve_replica
+from tests.support import contract, tiny
+from tests.support.contract import LONGEST, EngineContract, serve_replica
 from tests.support.jobs import pretend_gpus
 from tests.vllm.on_cpu import ENV, PLANNED, ROLLOUT
 
@@ -44,18 +44,14 @@ class TestTensorParallel(EngineContract):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("qwen3_moe", TENSOR_PARALLEL), ("mixtral", {"rollout": ROLLOUT})], ids=["two", "one"]
+    ("kind", "settings", "tied"),
+    [("qwen3_moe", TENSOR_PARALLEL, False), ("mixtral", {"patch": "", "rollout": ROLLOUT}, True)],
+    ids=["two", "one"],
 )
-async def test_a_mixture_of_experts_takes_updates(tmp_path, kind, settings):
-    sizes = tiny.EXPERTS | {"num_local_experts": 5, "moe_intermediate_size": 64}
-    with serve_replica(tmp_path, os.environ | ENV, kind=kind, sizes=sizes, **settings) as replica:
-        first, second = replica.models
-        await replica.load(first)
-        assert_sampled_from(first, await replica.generate())
-        before = await replica.generate(temperature=0)
-        for name, parameter in first.named_parameters():
-            if ".experts." in name:
-                parameter.data = second.get_parameter(name).data
-        await replica.load(first)
-        assert_sampled_from(first, await replica.generate())
-        assert (await replica.generate(temperature=0)).logprobs != before.logprobs
+async def test_a_mixture_of_experts_takes_updates_in_buckets(tmp_path, kind, settings, tied):
+    sizes = {"num_local_experts": 5, "moe_intermediate_size": 320, "intermediate_size": 320}
+    sizes = tiny.EXPERTS | sizes | {"tie_word_embeddings": tied}
+    options = {"patch": settings["patch"] + contract.SMALL_BUCKETS, "kind": kind, "sizes": sizes}
+    rollout = settings["rollout"] | {"staging": "buckets"}
+    with serve_replica(tmp_path, os.environ | ENV, rollout=rollout, **options) as replica:
+        await contract.check_buckets(replica)

@@ -48,11 +48,12 @@ def test_a_misspelt_engine_argument_is_refused(project):
     assert "did you mean 'max_num_seqs'?" in project.train("rollout.engineArgs.max_num_seq=4", status=2).stderr
 
 
-def test_adapted_weights_and_fused_experts_reach_vllm(project):
+def test_adapted_weights_and_fused_experts_reach_a_vllm_that_sleeps_in_between(project):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     project.model = tiny.save(project.folder / "experts", "qwen3_moe", **experts)
     project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
-    project.train("model.lora.rank=4")
+    project.train("model.lora.rank=4", "rollout.colocate=true")
+    assert project.log("rollout-0").count("asleep for the trainer's turn") >= 3
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in project.lines())
     audit.assert_sampler_is_exact(project)
 

@@ -936,6 +936,11 @@ spec:
                     type: number
                     minimum: 1
                     default: 2.0
+                  routerReplay:
+                    description: 'For a mixture of experts: the trainer sends each
+                      token to the experts that the sampler chose.'
+                    type: boolean
+                    default: false
                   filterGroups:
                     description: Drops each group whose episodes all did equally well,
                       and draws another. On with `dapo`, or if set.
@@ -1041,6 +1046,7 @@ spec:
                   klCoefficient: 0.0
                   entropyCoefficient: 0.0
                   behaviorWeightCap: 2.0
+                  routerReplay: false
                 x-kubernetes-validations:
                 - rule: self == oldSelf
                   message: cannot change once the job exists
@@ -1350,8 +1356,7 @@ spec:
                     properties:
                       replicate:
                         description: How many copies of the weights and the optimiser
-                          there are (HSDP). FSDP shards each over its part of the
-                          ranks.
+                          there are (HSDP). FSDP shards each over its ranks.
                         type: integer
                         minimum: 1
                         default: 1
@@ -1447,8 +1452,14 @@ spec:
                       last. KubeRL's container is `main`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: Each holds an equal part of the model.
+                    type: integer
+                    minimum: 1
+                    maximum: 256
+                    default: 1
                   gpus:
-                    description: 1 gives it the GPU that NCCL needs.
+                    description: 1 gives each replica the GPU that NCCL needs.
                     type: integer
                     minimum: 0
                     maximum: 1
@@ -1469,6 +1480,7 @@ spec:
                   message: gpus has no effect with this transport
                 default:
                   env: []
+                  replicas: 1
                   gpus: 0
                   transport: auto
               rollout:
@@ -1559,15 +1571,33 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.minReplicas < self.maxReplicas
                       message: maxReplicas must be above minReplicas
+                  staging:
+                    description: '`whole` keeps a copy of the weights in host memory,
+                      and `buckets` none. `auto` is `whole` where that fits.'
+                    type: string
+                    enum:
+                    - auto
+                    - whole
+                    - buckets
+                    default: auto
+                  colocate:
+                    description: The replicas take turns with the trainer on its GPUs.
+                      On a cluster they run in its pod.
+                    type: boolean
+                    default: false
                 x-kubernetes-validations:
                 - rule: self.engine != 'transformers' || self.gpus <= 1
                   message: engine transformers uses one GPU
+                - rule: '!self.colocate || (self.staging != ''buckets'' && !has(self.autoscale))'
+                  message: 'colocate goes with neither staging: buckets nor autoscale'
                 default:
                   env: []
                   replicas: 1
                   gpus: 0
                   engine: auto
                   engineArgs: {}
+                  staging: auto
+                  colocate: false
               reward:
                 description: The service that scores episodes.
                 type: object
@@ -1949,6 +1979,14 @@ spec:
               message: 'broadcast.transport: nccl needs its gpus'
             - rule: self.broadcast.gpus == 0 || self.rollout.gpus > 0
               message: broadcast.gpus has no effect without rollout.gpus
+            - rule: '!self.rollout.colocate || (self.trainer.replicas == 1 && self.broadcast.replicas
+                == 1)'
+              message: rollout.colocate is for one machine, so trainer.replicas and
+                broadcast.replicas must be 1
+            - rule: '!self.rollout.colocate || self.rollout.replicas * self.rollout.gpus
+                <= self.trainer.gpus'
+              message: with rollout.colocate the replicas have only the trainer's
+                GPUs
             - rule: (size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task,
                 task.weight == 1.0)
               message: a task's weight has no effect with one task, or with training.epochs

@@ -2,14 +2,16 @@
 
 import asyncio
 import dataclasses
-import io
 import logging
+import re
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +20,12 @@ from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.node import Node
 from kuberl.runs import files
 from kuberl.v1.coordinator_pb2 import Member, WeightsId
-from kuberl.v1.rollout_pb2 import LoadHeader, LoadPart, Seat
+from kuberl.v1.rollout_pb2 import LoadHeader, LoadPart, Seat, UpdateProgress
 from kuberl.v1.rollout_pb2_grpc import RolloutStub
 from kuberl.v1.weights_pb2 import Frame
+from kuberl.weights.blocks import serial_checksum
 from kuberl.weights.collective import TIMEOUT, Collective, host_rendezvous
-from kuberl.weights.frames import frames, read_frames, write_frames
+from kuberl.weights.frames import frames, take_frames, with_size
 from kuberl.weights.layout import transfer_seconds
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ class WeightUpdate:
 
     @classmethod
     def for_replicas(cls, version: Version, replicas: Sequence["Replica"]) -> "WeightUpdate":
-        return cls(version, version.base is not None and all(each.holds == version.base for each in replicas))
+        return cls(version, version.base is not None and all(each.has_base_of(version) for each in replicas))
 
     @property
     def size(self) -> int:
@@ -47,16 +50,23 @@ class WeightUpdate:
     def header(self, seat: Seat | None) -> LoadHeader:
         version = self.version
         (base, size) = (self.version.base, self.size) if self.as_delta else (None, 0)
-        manifest = version.layout.manifest()
-        return LoadHeader(weights=version.id, manifest=manifest, seat=seat, file=self.file, base=base, frame_bytes=size)
+        return LoadHeader(
+            weights=version.id,
+            manifest=version.layout.manifest(),
+            seat=seat,
+            file=self.file,
+            base=base,
+            frame_bytes=size,
+            part=version.part,
+            publication=version.publication,
+        )
 
     def frames(self) -> Iterator[Frame]:
-        return read_frames(io.BytesIO(self.version.delta)) if self.as_delta else frames(self.version.data)
+        version = self.version
+        return take_frames(version.delta.copy()) if self.as_delta else frames(version.data, version.offset)
 
     def for_collective(self) -> Tensor:
-        return (
-            torch.frombuffer(bytearray(self.version.delta), dtype=torch.uint8) if self.as_delta else self.version.data
-        )
+        return torch.from_numpy(np.frombuffer(self.version.delta, np.uint8)) if self.as_delta else self.version.data
 
 
 class Replica:
@@ -66,42 +76,84 @@ class Replica:
         self.id = member.id
         self.name = member.name
         self.link = link
-        self.holds: WeightsId | None = member.weights if member.HasField("weights") else None
         self.catching_up: asyncio.Task[None] | None = None
         # After a failed load it is sent streams until one succeeds, so that it cannot stall the collective again.
         self.suspect = False
+        self._staging = member.staging
+        self._holds: WeightsId | None = member.weights if member.HasField("weights") else None
+        self._publication = ""
+        self._at_the_gate: grpc.aio.Call | None = None  # a call that still waits for the other parts' calls
 
-    async def load(self, update: WeightUpdate, seat: Seat | None = None) -> None:
-        def parts() -> Iterator[LoadPart]:
-            yield LoadPart(header=update.header(seat))
+    def holds(self, version: Version) -> bool:
+        # An unchanged part is sent again, since the replica takes the other parts only together with it.
+        return self._holds == version.id and (version.part.count == 1 or self._publication == version.publication)
+
+    def has_base_of(self, version: Version) -> bool:
+        return self._staging == "whole" and self._holds == version.base
+
+    def stop_waiting(self) -> None:
+        """Fails a load that the other broadcast replicas have not joined."""
+        if self._at_the_gate:
+            self._at_the_gate.cancel()
+
+    async def load(self, update: WeightUpdate, seat: Seat | None = None, reading: asyncio.Event | None = None) -> None:
+        """Sets `reading` once the replica has come to this part."""
+        version = update.version
+        header = update.header(seat)
+        reading = reading or asyncio.Event()
+
+        async def messages() -> AsyncIterator[LoadPart]:
+            yield LoadPart(header=header)
             if seat is None and not update.file:
-                yield from (LoadPart(frame=frame) for frame in update.frames())
+                await reading.wait()
+                for frame in update.frames():
+                    yield LoadPart(frame=frame)
 
         # A load that is cut short may leave the replica's staging half written, and so no base for the next.
-        version = update.version
-        self.holds = None
+        self._holds = None
+        stub = RolloutStub(self.link.channel)
+        seconds = transfer_seconds(version.layout.size)
         try:
             with calling():
-                stub = RolloutStub(self.link.channel)
-                self.holds = await stub.Load(
-                    parts(), metadata=self.link.metadata, timeout=transfer_seconds(len(version.data))
-                )
+                if self._staging:
+                    call = self._at_the_gate = stub.Update(messages(), metadata=self.link.metadata, timeout=seconds)
+                    await self._follow(call, reading)
+                else:  # a replica of the first release
+                    header.weights.checksum = await asyncio.to_thread(serial_checksum, [version.data])
+                    reading.set()
+                    await stub.Load(messages(), metadata=self.link.metadata, timeout=seconds)
         except PeerError as error:
             log.warning("%s did not load version %d: %s", self.name, version.id.version, error)
             self.suspect = True
             raise
+        self._holds = version.id
+        self._publication = version.publication
         self.suspect = False
+
+    async def _follow(
+        self, call: "grpc.aio.StreamStreamCall[LoadPart, UpdateProgress]", reading: asyncio.Event
+    ) -> None:
+        try:
+            async for progress in call:
+                self._at_the_gate = None
+                if progress.stage == UpdateProgress.RECEIVING:
+                    reading.set()
+        finally:
+            self._at_the_gate = None
+            call.cancel()
 
 
 def store(update: WeightUpdate, folder: Path) -> WeightUpdate:
     """Leaves the files of the version before it too, which a slow replica may still be reading."""
     weights = update.version.id
-    name = f"version-{weights.version:06d}-{weights.checksum:016x}" + ("-delta" if update.as_delta else "")
+    name = f"version-{weights.version:06d}-{update.version.part.index}-{weights.checksum:016x}"
+    name += "-delta" if update.as_delta else ""
     if not (folder / name).exists():
         with files.replacing(folder / name) as file:
-            write_frames(file, update.frames())
+            for frame in update.frames():
+                file.write(with_size(frame))
     for path in folder.iterdir():
-        if not any(f"version-{weights.version - back:06d}-" in path.name for back in (0, 1)):
+        if (found := re.search(r"version-(\d+)-", path.name)) and int(found[1]) < weights.version - 1:
             path.unlink(missing_ok=True)
     return dataclasses.replace(update, file=name)
 
@@ -112,31 +164,37 @@ class Fanout:
     def __init__(self, node: Node, backend: str) -> None:
         self._host = node.placement.host
         self._backend = backend
-        self._collective: Collective | None = None
         self._members: list[str] = []
+        self._seat = Seat()
+        self._store: torch.distributed.Store | None = None
+        self._collective: Collective | None = None
 
     async def push(self, update: WeightUpdate, replicas: Sequence[Replica]) -> bool:
         """Returns whether every replica now serves the version. The first failure ends the push for all."""
-        collective = self._collective_of(replicas)
+        self._seat_all(replicas)
+        reading = [asyncio.Event() for _ in replicas]
 
         async def send() -> None:
+            # The parts before this one may take longer than the collective's time-out.
+            for each in reading:
+                await each.wait()
             started = time.monotonic()
-            await collective.transfer(update.for_collective())
+            self._collective = self._collective or Collective(self._seat, self._host, self._store)
+            await self._collective.send(update.for_collective())
             log.info("sent %d bytes in %.3f s", update.size, time.monotonic() - started)
 
         tasks = [asyncio.create_task(send())]
         for rank, replica in enumerate(replicas, 1):
             seat = Seat()
-            seat.CopyFrom(collective.seat)
+            seat.CopyFrom(self._seat)
             seat.rank = rank
-            tasks.append(asyncio.create_task(replica.load(update, seat)))
+            tasks.append(asyncio.create_task(replica.load(update, seat, reading[rank - 1])))
         # Not a TaskGroup: before Python 3.13 one that fails can leave its parent marked as cancelled.
         try:
             await asyncio.gather(*tasks)
         except (PeerError, RuntimeError) as error:
             log.warning("the %s collective failed, so replicas catch up by stream: %s", self._backend, error)
-            collective.close()
-            self._collective = None
+            self._close()
             return False
         finally:
             for task in tasks:
@@ -144,14 +202,16 @@ class Fanout:
             await asyncio.gather(*tasks, return_exceptions=True)
         return True
 
-    def _collective_of(self, replicas: Sequence[Replica]) -> Collective:
-        members = [replica.id for replica in replicas]
-        if self._collective is None or members != self._members:
-            if self._collective:
-                self._collective.close()
-            store, address = host_rendezvous(self._host, TIMEOUT)
-            seat = Seat(group=uuid.uuid4().hex, backend=self._backend, rendezvous=address, size=len(members) + 1)
-            self._collective = Collective(seat, self._host, store)
+    def _seat_all(self, replicas: Sequence[Replica]) -> None:
+        if (members := [replica.id for replica in replicas]) != self._members:
+            self._close()
+            self._store, address = host_rendezvous(self._host, TIMEOUT)
+            self._seat = Seat(group=uuid.uuid4().hex, backend=self._backend, rendezvous=address, size=len(members) + 1)
             self._members = members
             log.info("built a %s collective with %s", self._backend, ", ".join(replica.name for replica in replicas))
-        return self._collective
+
+    def _close(self) -> None:
+        if self._collective:
+            self._collective.close()
+        self._collective = self._store = None
+        self._members = []

@@ -90,10 +90,19 @@ def _memory(checked: Checked, card: int | None) -> Iterator[str]:
             yield "Add --gpu-memory, as in 24Gi, for the settings that fit a card."
         yield from fit.fit(spec, len(host.visible_gpus()), host.cores()).notes
     elif roles.total_gpus(spec) > 1:
-        alone = fit.fit(spec, 1, host.cores()).spec
-        problem = dataclasses.replace(problem, spec=alone, hardware=fit.hardware(alone, [card], None))
+
+        def on_one_card(alone: JobSpec) -> Problem:
+            return dataclasses.replace(problem, spec=alone, hardware=fit.hardware(alone, [card], None))
+
+        ways = [
+            fit.fit(spec, 1, host.cores()),
+            *([fit.colocated(spec, 1)] if fit.can_colocate(spec, 1, "train") else []),
+        ]
+        problems = [on_one_card(way.spec) for way in ways]
+        problem = next((each for each in problems if plan(each).fits), problems[0])
         made = plan(problem)
-        yield "\nAs `kuberl run` would fit it to a machine with one such GPU:"
+        turns = ", with rollout.colocate" if problem.spec.rollout.colocate else ""
+        yield f"\nAs `kuberl run` would fit it to a machine with one such GPU{turns}:"
         yield from role_lines(problem, made) if made.fits else [f"  {report.refusal(problem, made)}"]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import fcntl
 import os
 import shutil
@@ -18,7 +19,7 @@ from kuberl import host
 from kuberl.cli.progress import Progress, summary
 from kuberl.errors import InputError, JobError
 from kuberl.launch import forks
-from kuberl.launch.fit import fit, hardware
+from kuberl.launch.fit import can_colocate, colocated, fit, hardware
 from kuberl.launch.local import LocalJob
 from kuberl.launch.supervisor import Supervisor
 from kuberl.runs import code, files
@@ -124,11 +125,13 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
     from kuberl.launch import preflight
+    from kuberl.memory.plan import Problem, plan
     from kuberl.memory.report import require_fit
     from kuberl.rollout.engine_selection import choose_engine
     from kuberl.runs import origin
 
-    here = fit(spec, len(host.visible_gpus()), host.cores(), mode)
+    gpus = len(host.visible_gpus())
+    here = fit(spec, gpus, host.cores(), mode)
     engine = choose_engine(here.spec)
     tracking.check(spec)
     checked = preflight.preflight(here.spec, folder, run, mode)
@@ -136,14 +139,23 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     tasks = checked.tasks
     if mode == "train":
         origin.check_rows(spec, run, digests(tasks))
+
+    def problem_of(job: JobSpec) -> Problem:
+        around = hardware(job, [host.gpu_memory(index) for index in range(gpus)], host.memory(), mode)
+        return dataclasses.replace(checked.problem(around, vllm=engine == "vllm", mode=mode), spec=job)
+
+    if can_colocate(spec, gpus, mode) and not plan(problem_of(fitted)).fits:
+        # With the sandbox that the check may have added.
+        in_turns = colocated(spec.model_copy(update={"sandbox": fitted.sandbox}), gpus)
+        if plan(problem_of(in_turns.spec)).fits:
+            here, fitted = in_turns, in_turns.spec
     for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         unused = "; rollout.engineArgs do not apply" if spec.rollout.engine_args else ""
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
     if roles.total_gpus(fitted, mode):
-        cards = [host.gpu_memory(index) for index in range(len(host.visible_gpus()))]
-        problem = checked.problem(hardware(fitted, cards, host.memory(), mode), vllm=engine == "vllm", mode=mode)
+        problem = problem_of(fitted)
         made = require_fit(problem, proven=bool(run.last_step()), warn=_say)
         _say("\n".join(role_lines(problem, made)))
     return fitted, digests(tasks)

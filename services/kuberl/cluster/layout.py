@@ -10,9 +10,11 @@ MAIN = "main"  # our container
 
 GRPC_PORT = 7700
 AGENT_PORT = 7701  # the coordinator's further workers take those after it
-HTTP_PORT = 7800  # a trainer pod's further ranks take those after it
+HTTP_PORT = 7800  # a trainer pod's further ranks take those after it, and then its colocated replicas
+COLOCATED_PORT = 7900  # the first colocated replica's gRPC port
 
 CODE_FOLDER = f"{POD_ROOT}/code"
+ROLLOUT_IDENTITY = f"{POD_ROOT}/rollout-identity"  # in a trainer pod with colocated replicas
 # A ConfigMap's keys cannot name folders, so `kuberl submit` packs its files under this one.
 ARCHIVE = "kuberl-files.tar.gz"
 STORAGE = f"{POD_ROOT}/storage"

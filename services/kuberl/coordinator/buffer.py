@@ -49,7 +49,7 @@ class RolloutBuffer:
             order.remaining(rows, training.epochs or 0, settled) / algorithm.groups_per_step
         )
         self.ledger = Ledger[GroupId](
-            algorithm.groups_per_step, algorithm.max_staleness, journalled + 1, steps if tasks else 0
+            algorithm.groups_per_step, spec.max_staleness, journalled + 1, steps if tasks else 0
         )
         self.groups = order.remaining(rows, training.epochs or 0, set())
         self.schedule_steps = self.ledger.last_step

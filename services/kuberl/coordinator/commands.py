@@ -1,10 +1,11 @@
 """The trainer's next command, which depends only on the job's state.
 
-So it does not matter who restarted: a new trainer is behind the journal, and a new broadcast service lacks the
+So it does not matter who restarted: a new trainer is behind the journal, and a new broadcast replica lacks the
 trainer's version.
 """
 
 from kuberl.coordinator.state import JobState
+from kuberl.mesh.members import ids_of
 from kuberl.spec.job import Checkpoint
 from kuberl.v1.coordinator_pb2 import Order, TrainerState
 
@@ -18,7 +19,7 @@ def next_command(
     replaying = version < max(state.recorded, state.published or 0)
     wanted = state.on_policy or (state.evaluation_owed and version == state.journalled)
     # A trainer that is leaving still publishes, since the step's metrics wait for that.
-    if wanted and not (state.stopping or replaying) and state.broadcast.id not in ("", trainer.published_to):
+    if wanted and not (state.stopping or replaying) and ids_of(state.broadcasts) not in ("", trainer.published_to):
         return Order.PUBLISH
     at_end = state.final and version == state.journalled
     stopping = state.stopping or state.trainer_stopping

@@ -153,11 +153,11 @@ class Coordinator:
         state = self._state
         if state.trainer:
             waits = state.on_policy and not self._node.stopping
-            await self.history.record(state.trainer.reports, state.broadcast.syncs, wait_for_sync=waits)
+            await self.history.record(state.trainer.reports, state.syncs, wait_for_sync=waits)
 
     async def _follow_versions(self) -> None:
         state = self._state
-        syncs = state.broadcast.syncs
+        syncs = state.syncs
         version = syncs[-1].version if syncs else 0
         if state.published is None:
             is_new = bool(syncs or not state.trains) and self._have_gathered(version)

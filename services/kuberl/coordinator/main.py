@@ -82,6 +82,7 @@ async def main(
         needed=[each.role for each in roles.workloads(spec, mode)[1:]],
         trains=mode != "evaluate",
         on_policy=mode != "replay" and not spec.algorithm.supervised,
+        broadcast_replicas=spec.broadcast.replicas,
         changes=node.changes,
     )
     coordinator = await asyncio.to_thread(Coordinator, node, spec, run, tasks, state, runner, timer, fence)

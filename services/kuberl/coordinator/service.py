@@ -25,7 +25,7 @@ from kuberl.v1 import coordinator_pb2 as pb
 from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 COMMAND_WAIT_SECONDS = 2.0
-_PART_TOKENS = 65_536
+_PART_BYTES = 1 << 20
 _PHASES = {pb.Order.TRAIN: "training", pb.Order.PUBLISH: "sync", pb.Order.CHECKPOINT: "checkpoint"}
 
 
@@ -83,7 +83,9 @@ class CoordinatorService(CoordinatorServicer):
             return next_command(request, state, self._spec.checkpoint, time.monotonic() - self._last_checkpoint)
 
         await state.changes.until(lambda: command() != pb.Order.WAIT, COMMAND_WAIT_SECONDS)
-        order = pb.Order(action=command(), recorded=state.recorded, broadcast=state.broadcast)
+        order = pb.Order(action=command(), recorded=state.recorded, broadcasts=state.broadcasts)
+        if order.broadcasts:
+            order.broadcast.CopyFrom(order.broadcasts[0])
         state.trainer_idle = order.action == pb.Order.WAIT
         replays = order.action == pb.Order.TRAIN and request.version < order.recorded
         self._timer.trainer_begins("recovery" if replays else _PHASES.get(order.action))
@@ -130,11 +132,12 @@ def _parts(episodes: Sequence[Episode]) -> Iterator[pb.OrderPart]:
     size = 0
     for episode in episodes:
         for sample in episode.sequences if episode.trained else ():
-            sequence = part.sequences.add(episode=episode.id, advantage=episode.advantage, reward=episode.reward)
-            sequence.MergeFrom(samples.to_proto(sample))
-            size += len(sample.token_ids)
-            if size >= _PART_TOKENS:
+            length = sum(column.nbytes for column in sample.columns.values())
+            if size and size + length > _PART_BYTES:
                 yield part
                 part = pb.OrderPart()
                 size = 0
+            sequence = part.sequences.add(episode=episode.id, advantage=episode.advantage, reward=episode.reward)
+            sequence.MergeFrom(samples.to_proto(sample))
+            size += length
     yield part

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kuberl.coordinator.phases import LONG_STEP
 from kuberl.mesh.members import Members
 from kuberl.mesh.waiting import Changes
-from kuberl.v1.coordinator_pb2 import JobStatus, Member, TrainerState
+from kuberl.v1.coordinator_pb2 import JobStatus, Member, Sync, TrainerState
 
 
 @dataclass
@@ -14,6 +14,7 @@ class JobState:
     needed: Sequence[str] = ()  # the other roles
     trains: bool = True
     on_policy: bool = True  # whether the training data is sampled, so that every version must be published
+    broadcast_replicas: int = 1
 
     # The main loop writes these.
     journalled: int = 0  # the last step in the journal
@@ -46,9 +47,23 @@ class JobState:
         self.changes.notify()
 
     @property
-    def broadcast(self) -> Member:
-        """An empty member if there is none."""
-        return next(iter(self.members.of("broadcast")), Member())
+    def broadcasts(self) -> list[Member]:
+        """In the order of their parts. Empty unless all are there."""
+        present = sorted(self.members.of("broadcast"), key=lambda member: (len(member.name), member.name))
+        return present if len(present) == self.broadcast_replicas else []
+
+    @property
+    def syncs(self) -> list[Sync]:
+        """The latest versions of which every part has gone to the replicas, oldest first."""
+        first, *others = [list(member.syncs) for member in self.broadcasts] or [[]]
+        by_version = [{sync.version: sync for sync in syncs} for syncs in others]
+        joined = []
+        for sync in first:
+            if all(sync.version in syncs for syncs in by_version):
+                parts = [sync, *(syncs[sync.version] for syncs in by_version)]
+                seconds, size = max(part.seconds for part in parts), sum(part.bytes for part in parts)
+                joined.append(Sync(version=sync.version, seconds=seconds, bytes=size, transport=sync.transport))
+        return joined
 
     @property
     def trainer_stopping(self) -> bool:
@@ -73,7 +88,8 @@ class JobState:
 
     def absent(self) -> list[str]:
         """The roles that the job is waiting for. A trainer counts once it has asked for a command."""
-        known = {"sandbox": self.sandboxes, "trainer": self.trainer and self.members.of("trainer")}
+        trainer = self.trainer and self.members.of("trainer")
+        known = {"sandbox": self.sandboxes, "trainer": trainer, "broadcast": self.broadcasts}
         return [role for role in self.needed if not known.get(role, self.members.of(role))]
 
     def activity(self) -> str:
@@ -91,7 +107,7 @@ class JobState:
 
     def status(self) -> JobStatus:
         activity = self.activity()
-        syncs = self.broadcast.syncs
+        syncs = self.syncs
         return JobStatus(
             activity=LONG_STEP + self.overdue_phase if activity == "training" and self.overdue_phase else activity,
             step=self.recorded,

@@ -37,7 +37,10 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
         return Bottleneck(phase, share, "tasks.rewards.timeoutSeconds", advice)
     work = found.get("training", 0)
     waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "sync"))
-    if not (spec.algorithm.max_staleness or spec.algorithm.supervised) and min(work, waits) > 0.2:
+    if (
+        not (spec.algorithm.max_staleness or spec.algorithm.supervised or spec.rollout.colocate)
+        and min(work, waits) > 0.2
+    ):
         advice += " Or raise algorithm.maxStaleness from 0, so that episodes and training overlap."
     return Bottleneck(phase, share, setting, advice)
 

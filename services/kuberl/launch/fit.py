@@ -30,10 +30,11 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
             if unused
             else [],
         )
-    settings = spec.model_dump()
-    trainer, rollout, broadcast = settings["trainer"], settings["rollout"], settings["broadcast"]
-    broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
-    settings["reward"]["gpus"] = 0
+    if gpus and roles.colocates(spec, mode):
+        return colocated(spec, gpus)
+    settings = _with_only_two_roles_on_gpus(spec)
+    trainer, rollout = settings["trainer"], settings["rollout"]
+    rollout["colocate"] = roles.colocates(spec, mode)
     if not gpus:
         trainer.update(offload=None, compile=True)
         for role in (trainer, rollout):
@@ -41,9 +42,43 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
     while roles.total_gpus(fitted := _with_layout(settings, spec.trainer.parallelism), mode) > gpus:
         if not _shrink(rollout, None if mode == "evaluate" else trainer):
             break
+    return _explained(spec, fitted, gpus, mode)
+
+
+def colocated(spec: JobSpec, gpus: int) -> Fit:
+    """The job with its trainer on all of these GPUs that it can use, and its replicas taking turns with it."""
+    settings = _with_only_two_roles_on_gpus(spec)
+    ranks = min(spec.trainer.ranks, gpus)
+    settings["trainer"].update(replicas=1, gpus=ranks, processes=None)
+    settings["broadcast"]["replicas"] = 1
+    rollout = settings["rollout"]
+    rollout.update(colocate=True, staging="auto", autoscale=None, image=None, resources=None, podTemplate=None)
+    rollout["env"] = [{"name": name, "value": value} for name, value in spec.rollout.plain_env.items()]
+    while rollout["replicas"] * rollout["gpus"] > ranks:
+        _shrink(rollout, None)
+    return _explained(spec, _with_layout(settings, spec.trainer.parallelism), gpus, "train")
+
+
+def can_colocate(spec: JobSpec, gpus: int, mode: roles.Mode) -> bool:
+    """Whether taking turns is another way to fit the job to too few GPUs."""
+    too_few = 0 < gpus < roles.total_gpus(spec, mode)
+    return too_few and mode == "train" and bool(spec.trainer.gpus and spec.rollout.gpus)
+
+
+def _with_only_two_roles_on_gpus(spec: JobSpec) -> dict[str, Any]:
+    settings = spec.model_dump()
+    broadcast = settings["broadcast"]
+    broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
+    settings["reward"]["gpus"] = 0
+    return settings
+
+
+def _explained(spec: JobSpec, fitted: JobSpec, gpus: int, mode: roles.Mode) -> Fit:
     shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
     layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
     sharing = ", sharing the GPU" if shares_a_gpu(fitted, gpus, mode) else ""
+    sharing = ", taking turns with the trainer" if roles.colocates(fitted, mode) else sharing
+    asked = roles.total_gpus(spec, mode)
     notes = [f"The job asks for {asked} GPUs and this machine has {gpus}, so it runs as: {layout}{sharing}."]
     if (left := fitted.trainer.parallelism) != spec.trainer.parallelism and mode != "evaluate":
         notes.append(f"With those ranks, trainer.parallelism is: {', '.join(f'{k} {v}' for k, v in left)}.")
@@ -63,7 +98,7 @@ def hardware(fitted: JobSpec, cards: Sequence[int], host_memory: int | None, mod
     """What each role gets of cards of these sizes, which are handed out in the order of the roles."""
     sizes = itertools.cycle(cards)
     smallest = {
-        each.role: min(itertools.islice(sizes, each.replicas * each.gpus), default=None)
+        each.role: min(itertools.islice(cards if each.colocated else sizes, each.replicas * each.gpus), default=None)
         for each in roles.workloads(fitted, mode)
     }
     shared = shares_a_gpu(fitted, len(cards), mode)

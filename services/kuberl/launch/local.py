@@ -159,6 +159,7 @@ class LocalJob:
             coordinator=self.coordinator_address,
             mode=mode,
             shared_gpu=shares_a_gpu(fitted, len(gpus), mode),
+            turns=private / "turns" if roles.colocates(fitted, mode) else None,
             host=HOST,
             exit_with_stdin=True,
             job_name=job.metadata.name,
@@ -171,8 +172,9 @@ class LocalJob:
             "sandbox": {"unconfined": bool(fitted.sandbox and fitted.sandbox.unconfined), "job": None, "dir": None},
         }
         self.processes: list[Process] = []
-        next_gpus = itertools.cycle(gpus)
+        unused_gpus = itertools.cycle(gpus)
         for workload in workloads:
+            next_gpus = iter(gpus) if workload.colocated else unused_gpus  # the trainer has the first
             identity.issue(authority, workload.role, now, lifetime).write(private / workload.role)
             for replica in range(workload.replicas):
                 flags = self._common.but(port=ports.get((workload.role, replica), 0), **own.get(workload.role, {}))
@@ -184,7 +186,8 @@ class LocalJob:
         """Rollout replicas, not yet started. Raises if this machine has no room for them."""
         if (workload := self._rollout) is None:
             raise InputError("this run has no rollout replicas")
-        free = [gpu for gpu in self._gpus if not any(gpu in process.gpus for process in self.processes)]
+        others = [each for each in self.processes if not (workload.colocated and each.role == "trainer")]
+        free = [gpu for gpu in self._gpus if not any(gpu in process.gpus for process in others)]
         if len(free) < len(indices) * workload.gpus:
             raise InputError(f"that takes {len(indices) * workload.gpus} more GPUs, and {len(free)} are free")
         shared = dataclasses.replace(workload, replicas=max(indices, default=0) + 1)

@@ -1,4 +1,7 @@
-"""What a pod does for itself where a local run has a launcher: the job's files, its packages, and a trainer's ranks."""
+"""What a pod does for itself where a local run has a launcher: the job's files, its packages, and a trainer's ranks.
+
+Colocated replicas run beside the ranks.
+"""
 
 import contextlib
 import http.client
@@ -14,15 +17,17 @@ import tempfile
 import threading
 import time
 import venv
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kuberl import restarts
-from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER
-from kuberl.errors import InputError, OutageError
+from kuberl.cluster.layout import ARCHIVE, CODE_FOLDER, COLOCATED_PORT, ROLLOUT_IDENTITY
+from kuberl.errors import STOPPED, InputError, OutageError
 from kuberl.host import default_environment
 from kuberl.restarts import Exit
 from kuberl.spec import manifest, roles
 from kuberl.spec.flags import ServeFlags
+from kuberl.spec.job import JobSpec
 
 _PIP_SECONDS = 3600
 
@@ -37,26 +42,39 @@ def start(flags: ServeFlags) -> tuple[int, str]:
     unpack(Path(CODE_FOLDER), flags.manifest_folder)
     os.chdir(flags.manifest_folder)
     python = install(spec.code.requirements, Path.home() / "venv") if spec.code.requirements else sys.executable
-    count = spec.trainer.ranks_per_replica if flags.role == "trainer" else 1
-    env = {**default_environment(flags.role, count, roles.gpus(spec, flags.role)), **os.environ}
     command = [python, "-P", "-m", "kuberl"]
-    flags = flags.but(pod=False)
-    if count == 1:
-        os.execve(python, [*command, *flags.arguments()], env)
+    services = list(_services(flags.but(pod=False), spec))
+    if len(services) == 1:
+        os.execve(python, [*command, *services[0][0].arguments()], services[0][1])
     exit_files = Path(tempfile.mkdtemp(dir=Path.home()))
-    ranks = {}
-    for n in range(count):
-        # The first takes the pod's ports.
-        own = flags.but(
-            rank=flags.rank * count + n,
-            http_port=flags.http_port + n,
-            port=0 if n else flags.port,
-            exit_file=exit_files / str(n),
-        )
-        rank = ranks[exit_files / str(n)] = subprocess.Popen([*command, *own.arguments()], env=env)
+    started = {}
+    for n, (service, env) in enumerate(services):
+        own = service.but(http_port=flags.http_port + n, exit_file=exit_files / str(n))
+        process = started[exit_files / str(n)] = subprocess.Popen([*command, *own.arguments()], env=env)
         if n:
-            threading.Thread(target=_end_if_frozen, args=(rank, own.host, own.http_port), daemon=True).start()
-    return _blamed_exit(ranks)
+            threading.Thread(target=_end_if_frozen, args=(process, own.host, own.http_port), daemon=True).start()
+    return _blamed_exit(started, replicas=list(started)[spec.trainer.ranks_per_replica :])
+
+
+def _services(flags: ServeFlags, spec: JobSpec) -> Iterator[tuple[ServeFlags, dict[str, str]]]:
+    """The pod's processes, each with its environment. The first takes the pod's ports."""
+    count = spec.trainer.ranks_per_replica if flags.role == "trainer" else 1
+    hosts_replicas = flags.role == "trainer" and spec.rollout.colocate
+    flags = flags.but(turns=Path.home() / "turns") if hosts_replicas else flags
+    env = {**default_environment(flags.role, count, roles.gpus(spec, flags.role)), **os.environ}
+    for n in range(count):
+        yield flags.but(rank=flags.rank * count + n, port=0 if n else flags.port), env
+    rollout = spec.rollout
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(spec.trainer.gpus)))).split(",")
+    for n in range(rollout.replicas if hosts_replicas else 0):
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n * rollout.gpus :][: rollout.gpus])} if rollout.gpus else {}
+        env = {
+            **default_environment("rollout", rollout.replicas, rollout.gpus),
+            **os.environ,
+            **own,
+            **rollout.plain_env,
+        }
+        yield flags.but(role="rollout", rank=n, port=COLOCATED_PORT + n, identity=Path(ROLLOUT_IDENTITY)), env
 
 
 def unpack(config_map: Path, folder: Path) -> None:
@@ -106,10 +124,12 @@ def _end_if_frozen(rank: subprocess.Popen[bytes], host: str, port: int) -> None:
     rank.kill()
 
 
-def _blamed_exit(ranks: dict[Path, subprocess.Popen[bytes]]) -> tuple[int, str]:
-    """`ranks` are keyed by their exit files. The other ranks end with the pod."""
+def _blamed_exit(ranks: dict[Path, subprocess.Popen[bytes]], replicas: Collection[Path] = ()) -> tuple[int, str]:
+    """`ranks` are keyed by their exit files, and include the colocated `replicas`. The others end with the pod."""
+    told = threading.Event()
 
     def pass_on(*_: object) -> None:
+        told.set()
         for rank in ranks.values():
             rank.terminate()
 
@@ -118,6 +138,9 @@ def _blamed_exit(ranks: dict[Path, subprocess.Popen[bytes]]) -> tuple[int, str]:
     while True:
         time.sleep(0.05)
         now = time.monotonic()
+        # A replica that leaves as it should must not cut short the trainer's checkpoint.
+        expected = (0, STOPPED) if told.is_set() else (0,)
+        ranks = {path: each for path, each in ranks.items() if path not in replicas or each.poll() not in expected}
         ended = {path: ended.get(path, now) for path, rank in ranks.items() if rank.poll() is not None}
         exits = [
             Exit(

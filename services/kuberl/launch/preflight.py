@@ -22,7 +22,8 @@ from kuberl.host import reward_workers
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem
 from kuberl.memory.shape import ModelShape
-from kuberl.models import division, image_trial, loading, lora, stored
+from kuberl.mesh.client import MAX_MESSAGE_BYTES
+from kuberl.models import division, image_trial, loading, lora, routing, stored
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
@@ -75,7 +76,21 @@ def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train")
         if model.train_vision and not may_have_images(tasks, chat):
             raise InputError("spec.model.trainVision: has no effect, since the job has no images; remove it")
         image_trial.check_before_loading(built, chat.processor)
+    if spec.algorithm.router_replay and mode != "evaluate":
+        routing.check(built)
+        _check_size_of_routes(built, sequence_lengths(spec, tasks, chat).longest)
     return Checked(spec, tasks, chat, built)
+
+
+def _check_size_of_routes(built: PreTrainedModel, longest: int) -> None:
+    """A sequence travels in one message."""
+    entries = len(routing.routed_layers(built)) * ModelShape.of(built).experts_per_token
+    most = MAX_MESSAGE_BYTES // (entries * routing.entry_type(built)().itemsize + 16)
+    if longest > most:
+        raise InputError(
+            f"spec.algorithm.routerReplay: with this model's routes a sequence may have {most:,} tokens, and the job's "
+            f"may reach {longest:,}; limit them with sampling.maxResponseTokens"
+        )
 
 
 def summary(tasks: Sequence[TaskRows]) -> Iterator[str]:

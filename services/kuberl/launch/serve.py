@@ -13,6 +13,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
+from kuberl.colocation.turn import Turn
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
 from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, visible_gpus
 from kuberl.launch import pod
@@ -129,6 +130,14 @@ def _check_gpus(role: str, spec: JobSpec) -> None:
             )
 
 
+def _turn(flags: ServeFlags) -> Turn | None:
+    if flags.role not in ("trainer", "rollout"):
+        return None
+    if not flags.turns:
+        raise InputError(f"with rollout.colocate, the {flags.role} needs --turns")
+    return Turn(flags.turns, flags.role, flags.rank)
+
+
 async def _run_role(node: "Node", flags: ServeFlags) -> str:
     if flags.role == "sandbox":
         from kuberl.sandbox import main as sandbox
@@ -152,6 +161,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         place = await asyncio.to_thread(files.locate, flags.dir, patient=flags.fitted is not None)
         run = RunFolder(place, flags.neighbours)
     around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None)
+    turn = _turn(flags) if roles.colocates(spec, flags.mode) else None
     match flags.role:
         case "coordinator" if run:
             from google.protobuf.json_format import MessageToJson
@@ -182,8 +192,8 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             gpus = spec.trainer.gpus
             device = torch.device("cuda", flags.rank % gpus) if gpus else torch.device("cpu")
             rank = Rank(flags.gang, flags.rank, spec.trainer.ranks, device)
-            vllm = around.local and flags.mode == "train" and choose_engine(spec) == "vllm"
-            await trainer.main(node, spec, run, rank, around, vllm=vllm)
+            vllm = bool(around.local or turn) and flags.mode == "train" and choose_engine(spec) == "vllm"
+            await trainer.main(node, spec, run, rank, around, turn, vllm=vllm)
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 
@@ -191,7 +201,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         case "rollout":
             from kuberl.rollout import main as rollout
 
-            await rollout.main(node, spec, run, flags.mode, around)
+            await rollout.main(node, spec, run, flags.mode, around, turn)
         case "reward":
             from kuberl.reward import main as reward
 

@@ -17,7 +17,7 @@ HOST_RUNTIME = 2 * GIB
 DEFAULT_MICRO_BATCH_TOKENS = 4096
 # Each reply's keys begin with a copy of its prompt's. On a GPU, packing limits the keys to this many per token.
 MOST_KEYS_PER_TOKEN = 9
-_CUDA_GRAPHS = GIB
+CUDA_GRAPHS = GIB
 # The most that one chunk of the trainer's logits takes, with its temporaries.
 _LOGIT_CHUNK = 5 * GIB // 4
 _WIDTH = {"float32": 4, "bfloat16": 2}
@@ -33,6 +33,8 @@ class TrainerSettings:
     offload: bool
     # Whole weights and gradients stay on each rank, so that an update gathers and reduces them once.
     keeps_gathered: bool
+    # During colocated replicas' turn, its state waits on the host.
+    parks: bool = False
 
     @classmethod
     def unplanned(cls, spec: JobSpec) -> "TrainerSettings":
@@ -93,14 +95,26 @@ def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
     return HOST_RUNTIME + staging + snapshot + _trainer_state(shape, spec) + padding
 
 
-def replica_host(shape: ModelShape, spec: JobSpec, *, vllm: bool) -> int:
+def replica_host(shape: ModelShape, spec: JobSpec, *, vllm: bool, buckets: bool) -> int:
     workers = spec.rollout.gpus if vllm else 0
-    return served_bytes(shape, spec) + HOST_RUNTIME * (1 + workers)
+    return (4 * BUCKET_BYTES if buckets else served_bytes(shape, spec)) + HOST_RUNTIME * (1 + workers)
 
 
 def broadcast_host(shape: ModelShape, spec: JobSpec) -> int:
-    """It holds a second version while a push is slower than a step."""
-    return 2 * served_bytes(shape, spec) + HOST_RUNTIME
+    """Of one replica. Alone, it holds a second version while a push is slower than a step. Else it may hold deltas."""
+    replicas = spec.broadcast.replicas
+    return int((2 if replicas == 1 else 1.25 / replicas) * served_bytes(shape, spec)) + HOST_RUNTIME
+
+
+def trainer_at_rest(shape: ModelShape, spec: JobSpec) -> int:
+    """One rank's state between steps, when it has no gradients."""
+    gradients = _networks(spec) * 4 * _trained(shape, spec) // spec.trainer.ranks_per_copy
+    return _trainer_state(shape, spec) - gradients
+
+
+def arriving_tensors(shape: ModelShape, spec: JobSpec) -> int:
+    """With buckets, each of vLLM's workers puts a layer's tensors together whole, and then takes its part of them."""
+    return _WIDTH[roles.serving_dtype(spec)] * max(shape.block_parameters, shape.vocabulary * shape.hidden)
 
 
 def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_token: int) -> int:
@@ -130,7 +144,7 @@ def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tok
     if vllm:
         # An update builds each layer anew before it overwrites the old one.
         working += width * max(shape.block_parameters, shape.vocabulary * shape.hidden) // gpus
-        working += 0 if arguments.get("enforce_eager") else _CUDA_GRAPHS
+        working += 0 if arguments.get("enforce_eager") else CUDA_GRAPHS
     return {"weights": max(weights, 0), "working memory": working}
 
 

@@ -19,7 +19,7 @@ from kuberl.memory.hardware import Hardware
 from kuberl.memory.needs import CUDA_RUNTIME, GIB, Parts, TrainerSettings
 from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.spec.job import JobSpec
-from kuberl.spec.roles import Mode
+from kuberl.spec.roles import Mode, colocates
 
 # The share of a card that a plan fills. The rest is for fragmentation, and for the error of the estimates.
 FILL = 0.9
@@ -65,6 +65,7 @@ class ReplicaPlan:
     device: Parts  # of each GPU
     host: int
     fits: bool = True
+    buckets: bool = False  # else it stages the whole
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,42 @@ def plan(problem: Problem) -> Plan:
     spec = problem.spec
     shared = problem.hardware.shared
     engine = _Engine(problem) if spec.generates and problem.mode != "replay" else None
+    broadcast = needs.broadcast_host(problem.shape, spec)
+    if engine and colocates(spec, problem.mode):
+        return Plan(*_in_turns(problem, engine), broadcast)
     trainer = None
     if problem.mode != "evaluate":
         trainer = _plan_trainer(problem, engine.claims() if engine and shared else [0])
-    replica = engine.plan(trainer if shared else None) if engine else None
-    return Plan(trainer, replica, needs.broadcast_host(problem.shape, spec))
+    replica = engine.plan(total(trainer.device) if trainer and shared else 0) if engine else None
+    return Plan(trainer, replica, broadcast)
+
+
+def _in_turns(problem: Problem, engine: "_Engine") -> tuple[TrainerPlan, ReplicaPlan]:
+    """Each side has the card, less what the other keeps while it waits."""
+    trainer = _plan_trainer(problem, [engine.kept_asleep])
+    card = problem.hardware.trainer_card if problem.spec.trainer.gpus else None
+    if card is None:
+        return trainer, engine.plan(0)
+    state = 0 if trainer.settings.offload else needs.trainer_at_rest(problem.shape, problem.spec)
+    parked = trainer.host + state
+    has_room = not problem.hardware.host or _on_the_trainers_host(problem, parked) <= problem.hardware.host
+    if state and has_room and CUDA_RUNTIME + state + engine.claims()[0] > FILL * card:
+        trainer = dataclasses.replace(trainer, settings=dataclasses.replace(trainer.settings, parks=True), host=parked)
+        state = 0
+    replica = engine.plan(CUDA_RUNTIME + state)
+    fits = replica.fits and total(replica.device) + CUDA_RUNTIME + state <= card
+    return trainer, dataclasses.replace(replica, fits=fits)
+
+
+def takes_buckets(problem: Problem) -> bool:
+    """With `auto`, only if the host has no room for a whole copy. A replica on a CPU is not planned."""
+    shape, spec, hardware = problem.shape, problem.spec, problem.hardware
+    if spec.rollout.staging != "auto" or spec.rollout.colocate or not (spec.rollout.gpus and hardware.host):
+        return spec.rollout.staging == "buckets"
+    whole = needs.replica_host(shape, spec, vllm=problem.vllm, buckets=False)
+    if hardware.local:
+        whole = _on_the_trainers_host(problem, needs.trainer_host(shape, spec, offload=False), whole)
+    return whole > FILL * hardware.host
 
 
 def allocator_share(problem: Problem, made: Plan, role: str) -> float:
@@ -101,12 +133,17 @@ def allocator_share(problem: Problem, made: Plan, role: str) -> float:
 
 def host_for_offload(problem: Problem) -> int:
     """What the trainer's host would have to hold."""
+    return _on_the_trainers_host(problem, needs.trainer_host(problem.shape, problem.spec, offload=True))
+
+
+def _on_the_trainers_host(problem: Problem, rank: int, replica: int | None = None) -> int:
+    """`rank` and `replica` are what one of each holds."""
     shape, spec = problem.shape, problem.spec
-    rank = needs.trainer_host(shape, spec, offload=True)
-    if not problem.hardware.local:
+    if not (problem.hardware.local or spec.rollout.colocate):
         return spec.trainer.ranks_per_replica * rank
-    replicas = spec.rollout.replicas * needs.replica_host(shape, spec, vllm=problem.vllm)
-    return spec.trainer.ranks * rank + (replicas + needs.broadcast_host(shape, spec) if spec.generates else 0)
+    replica = replica or needs.replica_host(shape, spec, vllm=problem.vllm, buckets=takes_buckets(problem))
+    broadcast = spec.broadcast.replicas * needs.broadcast_host(shape, spec) if problem.hardware.local else 0
+    return spec.trainer.ranks * rank + (spec.rollout.replicas * replica + broadcast if spec.generates else 0)
 
 
 def total(parts: Parts) -> int:
@@ -170,7 +207,8 @@ class _Engine:
         self._spec = spec
         self._card = card
         self._vllm = vllm
-        self._host = needs.replica_host(shape, spec, vllm=vllm)
+        self._buckets = takes_buckets(problem)
+        self._host = needs.replica_host(shape, spec, vllm=vllm, buckets=self._buckets)
         self._token = needs.cache_bytes(shape, spec, 1)
         self._context = int(self._given("max_model_len") or lengths.longest)
         if vllm:
@@ -188,9 +226,15 @@ class _Engine:
             self._least = lengths.expected * self._token
             self._most = max(EMBEDDED_CACHE_TOKENS * self._token, self._least)
         self._parts = needs.replica_device(shape, spec, sequences, batched, vllm=vllm)
+        if self._buckets and vllm:
+            self._parts["working memory"] += needs.arriving_tensors(shape, spec)
         if card:
             # With NCCL the replica's own process has a context too, beside vLLM's worker.
             self._parts["CUDA"] = CUDA_RUNTIME * (1 + (vllm and spec.broadcast.gpus > 0))
+            # And each further part of the model comes by a communicator of its own.
+            self._parts["CUDA"] += spec.broadcast.gpus * (spec.broadcast.replicas - 1) * CUDA_RUNTIME // 4
+        graphs = vllm and not spec.rollout.engine_args.get("enforce_eager")
+        self.kept_asleep = self._parts.get("CUDA", 0) + graphs * needs.CUDA_GRAPHS
 
     def claims(self) -> list[int]:
         """How much of a shared card it takes: what it would like, then ever less, down to the least."""
@@ -202,10 +246,12 @@ class _Engine:
         caches = [max(wanted >> halvings, self._least) for halvings in range(5)] + [self._least]
         return [max(total(self._parts) + cache, checked) for cache in (caches if given is None else [given])]
 
-    def plan(self, beside: TrainerPlan | None) -> ReplicaPlan:
+    def plan(self, beside: int) -> ReplicaPlan:
+        """`beside` is what the trainer has of its card."""
         if self._card is None:
-            return ReplicaPlan({}, EMBEDDED_CACHE_TOKENS, self._parts | {"KV cache": self._least}, self._host)
-        left = int(FILL * self._card) - total(self._parts) - (total(beside.device) if beside else 0)
+            parts = self._parts | {"KV cache": self._least}
+            return ReplicaPlan({}, EMBEDDED_CACHE_TOKENS, parts, self._host, buckets=self._buckets)
+        left = int(FILL * self._card) - total(self._parts) - beside
         given = self._given_cache()
         # What vLLM does not need for open sequences keeps prefixes, such as those of episodes that are calling a tool.
         usable = left if self._vllm else min(left, self._most)
@@ -221,7 +267,7 @@ class _Engine:
             arguments["gpu_memory_utilization"] = max(math.floor(100 * share), 1) / 100
         own = self._spec.rollout.engine_args
         planned = {name: value for name, value in arguments.items() if self._vllm and own.get(name) is None}
-        return ReplicaPlan(planned, cache // self._token, parts, self._host, fits)
+        return ReplicaPlan(planned, cache // self._token, parts, self._host, fits, self._buckets)
 
     def _given_cache(self) -> int | None:
         assert self._card

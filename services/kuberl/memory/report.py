@@ -24,7 +24,7 @@ def describe(problem: Problem, made: Plan, role: str) -> list[str]:
     """Nothing for a role that holds no model."""
     spec = problem.spec
     if role == "broadcast":
-        return [f"up to {size(made.broadcast_host)} of host memory"]
+        return [f"up to {size(made.broadcast_host)} of host memory{' in each' * (spec.broadcast.replicas > 1)}"]
     if role == "trainer" and (trainer := made.trainer):
         settings = trainer.settings
         chosen = [
@@ -32,6 +32,7 @@ def describe(problem: Problem, made: Plan, role: str) -> list[str]:
             f"gradientCheckpointing {str(settings.gradient_checkpointing).lower()}",
             f"offload {str(settings.offload).lower()}",
             f"weights gathered for each {'update' if settings.keeps_gathered else 'micro-batch'}",
+            *["state on the host during the replicas' turn"] * settings.parks,
         ]
         lines = [*_figures(trainer.device, trainer.host, bool(spec.trainer.gpus), "rank"), ", ".join(chosen)]
         if trainer.longest < problem.lengths.longest:
@@ -41,7 +42,8 @@ def describe(problem: Problem, made: Plan, role: str) -> list[str]:
             )
         return lines
     if role == "rollout" and (replica := made.replica):
-        arguments = ", ".join(f"{name} {value}" for name, value in replica.engine_args.items())
+        chosen = [f"{name} {value}" for name, value in replica.engine_args.items()]
+        arguments = ", ".join(chosen + ["staging buckets"] * replica.buckets)
         return [*_figures(replica.device, replica.host, bool(spec.rollout.gpus), "replica"), *filter(None, [arguments])]
     return []
 

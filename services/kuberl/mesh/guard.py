@@ -29,6 +29,7 @@ CALLERS: dict[str, Collection[str]] = {
     "/kuberl.v1.Broadcast/Publish": ["trainer"],
     "/kuberl.v1.Rollout/Generate": ["coordinator"],
     "/kuberl.v1.Rollout/Load": ["broadcast"],
+    "/kuberl.v1.Rollout/Update": ["broadcast"],
     "/kuberl.v1.Reward/Score": ["coordinator"],
     **{
         f"/kuberl.v1.Environment/{method}": ["coordinator"]

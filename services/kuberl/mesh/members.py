@@ -1,6 +1,7 @@
 """The job's live processes, tracked by their heartbeats. The clock is passed in."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kuberl.v1.coordinator_pb2 import Member
@@ -58,6 +59,10 @@ class Members:
 
     def of(self, *roles: str) -> list[Member]:
         return [heartbeat.member for role in roles for heartbeat in self._latest[role].values()]
+
+
+def ids_of(members: Iterable[Member]) -> str:
+    return ",".join(member.id for member in members)
 
 
 def _limit(ages: list[float]) -> float:

@@ -149,20 +149,25 @@ def weights(built: PreTrainedModel) -> dict[str, torch.Tensor]:
     return stored_buffers(built) | dict(built.named_parameters())
 
 
-def as_published(
-    built: PreTrainedModel, parameters: Iterable[tuple[str, torch.Tensor]]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Under the names of the model's checkpoints, which vLLM loads by. These may split a parameter, as with experts."""
-    whole = weights(built)
-    keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
-    for _, together in itertools.groupby(parameters, lambda pair: neighbourhood(pair[0])):
-        rest = {}
-        for name, tensor in together:
-            if key := keys.get(id(whole[name])):
-                yield key, tensor
-            else:
-                rest[name] = tensor
-        yield from published_parts(built, rest).items() if rest else ()
+class Publishing:
+    """Puts parameters under the names of the model's checkpoints, which vLLM loads by."""
+
+    def __init__(self, built: PreTrainedModel) -> None:
+        self._built = built
+        whole = weights(built)
+        keys = {id(tensor): key for key, tensor in revert_weight_conversion(built, dict(whole)).items()}
+        self._keys = {name: keys.get(id(tensor)) for name, tensor in whole.items()}
+
+    def renamed(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """This may split a parameter, as with experts, or join neighbours."""
+        for _, together in itertools.groupby(parameters, lambda pair: neighbourhood(pair[0])):
+            rest = {}
+            for name, tensor in together:
+                if key := self._keys[name]:
+                    yield key, tensor
+                else:
+                    rest[name] = tensor
+            yield from published_parts(self._built, rest).items() if rest else ()
 
 
 def neighbourhood(name: str) -> str:

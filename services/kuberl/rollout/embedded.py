@@ -5,6 +5,7 @@ Between any two steps finished requests leave and waiting ones join.
 
 import asyncio
 import functools
+import itertools
 import random
 from collections import deque
 from collections.abc import AsyncGenerator
@@ -15,11 +16,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kuberl.colocation.vacancy import Vacancy
 from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
 from kuberl.models import source, trial
 from kuberl.models.forward import fuse_norms
 from kuberl.rollout.engine import NewTokens
 from kuberl.rollout.images import ImageInputs
+from kuberl.rollout.routes import with_routes
 from kuberl.rollout.rows import Asked, PackedRows, PlainRows
 from kuberl.rollout.sampling import sample
 from kuberl.samples import PlacedImage
@@ -37,8 +40,8 @@ class _Request:
     prompt: Asked
     random: random.Random
     sampled: list[int] = field(default_factory=list)
-    # A token and its log-probability, or None at the end.
-    output: asyncio.Queue[tuple[int, float] | None] = field(default_factory=asyncio.Queue)
+    # None at the end.
+    output: asyncio.Queue[NewTokens | None] = field(default_factory=asyncio.Queue)
     done: bool = False
 
 
@@ -55,6 +58,9 @@ class EmbeddedEngine:
         layout: Layout,
         cache_tokens: int = EMBEDDED_CACHE_TOKENS,
         settings: Model | None = None,
+        *,
+        buckets: bool = False,
+        routes: bool = False,
     ) -> None:
         """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to.
 
@@ -62,9 +68,11 @@ class EmbeddedEngine:
         """
         self.capacity = MAX_ROWS
         self._cache_tokens = cache_tokens
-        self.staging = torch.empty(layout.size, dtype=torch.uint8)
+        self.staging = None if buckets else torch.empty(layout.size, dtype=torch.uint8)
         self._model = model.requires_grad_(False)
         self._layout = layout
+        self._weights = source.weights(model)
+        self._asleep: Vacancy | None = None
         path = trial.path_of(model)
         self._images = settings and ImageInputs(settings, lambda _, inputs, __: inputs)
         for layer in set(model.modules()) - set(source.tower_modules(model)) if model.device.type == "cpu" else ():
@@ -77,7 +85,9 @@ class EmbeddedEngine:
         self._work = asyncio.Event()
         # Only the engine's thread changes these.
         self._rows: list[_Request] = []
-        self._computed = PackedRows(model, cache_tokens) if path.packs else PlainRows(model, caches=path.caches)
+        self._computed = (
+            PackedRows(model, cache_tokens, routes=routes) if path.packs else PlainRows(model, caches=path.caches)
+        )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         shown = await self._images.of(request) if self._images else []
@@ -89,12 +99,19 @@ class EmbeddedEngine:
         self._work.set()
         try:
             while piece := await waiting.output.get():
-                yield NewTokens([piece[0]], [piece[1]])
+                yield piece
         finally:
             waiting.done = True
 
     async def load(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._load))
+        assert self.staging is not None
+        await self.load_bucket(0, self.staging)
+
+    async def load_bucket(self, offset: int, data: Tensor) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._load, offset, data))
+
+    async def sleep(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._sleep))
 
     async def run(self) -> None:
         while True:
@@ -103,9 +120,10 @@ class EmbeddedEngine:
             if not joining and all(request.done for request in self._rows):
                 self._work.clear()
                 continue
-            for request, token, logprob in await asyncio.wrap_future(self._thread.submit(self._step, joining)):
-                request.output.put_nowait((token, logprob))
-                if token in request.asked.stop_token_ids or len(request.sampled) == request.asked.max_new_tokens:
+            for request, new in await asyncio.wrap_future(self._thread.submit(self._step, joining)):
+                request.output.put_nowait(new)
+                stops = new.token_ids[0] in request.asked.stop_token_ids
+                if stops or len(request.sampled) == request.asked.max_new_tokens:
                     request.done = True
                     request.output.put_nowait(None)
 
@@ -131,7 +149,7 @@ class EmbeddedEngine:
         return joining
 
     @torch.inference_mode()
-    def _step(self, joining: list[_Request]) -> list[tuple[_Request, int, float]]:
+    def _step(self, joining: list[_Request]) -> list[tuple[_Request, NewTokens]]:
         """A first token for those that join; or, if there are none, the next token for all."""
         self._drop_finished()
         requests = joining or list(self._rows)
@@ -145,8 +163,13 @@ class EmbeddedEngine:
         settings = [(r.asked.temperature, r.asked.top_p, r.random.random()) for r in requests]
         temperatures, top_ps, uniforms = torch.tensor(settings, dtype=torch.float64, device=scores.device).unbind(1)
         tokens, logprobs = sample(scores, temperatures.float(), top_ps.float(), uniforms)
-        results = list(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))
-        for request, token, _ in results:
+        results = []
+        for request, token, logprob, routes in itertools.zip_longest(
+            requests, tokens.tolist(), logprobs.tolist(), self._computed.routes
+        ):
+            new = NewTokens([token], [logprob])
+            given = request.asked.given_tokens if joining else 0
+            results.append((request, new if routes is None else with_routes(new, routes, given)))
             request.sampled.append(token)
         return results
 
@@ -157,8 +180,18 @@ class EmbeddedEngine:
                 self._rows[row] = self._rows[-1]
                 self._rows.pop()
 
-    def _load(self) -> None:
-        weights = source.weights(self._model)
-        for name, tensor in self._layout.views(self.staging):
-            weights[name].copy_(tensor)
+    def _load(self, offset: int, data: Tensor) -> None:
+        if self._asleep:
+            self._asleep.end()
+            self._asleep = None
+        for name, elements, values in self._layout.slices(offset, data):
+            self._weights[name].view(-1)[elements].copy_(values)
+        if data.is_cuda:
+            torch.cuda.current_stream().synchronize()  # before the bucket is used again
         self._computed.forget_prompts()
+
+    @torch.inference_mode()
+    def _sleep(self) -> None:
+        self._drop_finished()  # the cache goes with its last row
+        self._computed.forget_prompts()
+        self._asleep = Vacancy(self._weights.values(), keep=False)

@@ -14,11 +14,13 @@ class NewTokens(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     columns: Columns = MappingProxyType({})  # anything else about each token, which becomes columns of the sample
+    given: Columns = MappingProxyType({})  # with the first tokens: the same about the request's given tokens
 
 
 class Engine(Protocol):
     # Host memory in which the next version is put together, laid out as the model's Layout says.
-    staging: Tensor
+    # None if the engine takes buckets instead.
+    staging: Tensor | None
     # How many requests it runs at once.
     capacity: int
 
@@ -27,6 +29,15 @@ class Engine(Protocol):
 
     async def load(self) -> None:
         """Takes its weights from `staging`, and forgets all that it has cached. No request is open meanwhile."""
+
+    async def load_bucket(self, offset: int, data: Tensor) -> None:
+        """Takes these bytes of a version, which come in order. A bucket at 0 begins anew, even after a broken update.
+
+        By the last bucket it has forgotten all that it had cached. No request is open from the first on.
+        """
+
+    async def sleep(self) -> None:
+        """Frees its cache and its weights until the next `load`. No request is open."""
 
     async def run(self) -> None:
         """Runs for as long as the engine is sound, and raises when it is not."""

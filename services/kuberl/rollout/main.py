@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kuberl import host
+from kuberl.colocation.turn import Turn
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import EMBEDDED_CACHE_TOKENS, ReplicaPlan
 from kuberl.memory.process import plan_here
@@ -36,7 +37,8 @@ def build_engine(
 ) -> Engine:
     """Unless `pretrained`, the engine has no weights until it is sent some, like any replica that joins later."""
     name = choose_engine(spec)
-    log.info("engine %s, %s", name, layout.dtype)
+    buckets = planned.buckets if planned else spec.rollout.staging == "buckets"
+    log.info("engine %s, %s%s", name, layout.dtype, ", loading bucket by bucket" * buckets)
     if name == "vllm":
         # Left to itself, vLLM reaches for outside addresses. And a process that has used gRPC must not fork.
         os.environ.update(
@@ -44,10 +46,13 @@ def build_engine(
         )
         from kuberl.rollout.vllm_engine import VllmEngine
 
-        return VllmEngine(spec, layout, planned.engine_args if planned else {}, pretrained=pretrained, images=images)
+        arguments = planned.engine_args if planned else {}
+        return VllmEngine(spec, layout, arguments, pretrained=pretrained, images=images, buckets=buckets)
     model = (loading.pretrained if pretrained else loading.uninitialised)(spec.model, layout.torch_dtype)
     torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
-    return EmbeddedEngine(model, layout, planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS, spec.model)
+    cache_tokens = planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS
+    routes = spec.algorithm.router_replay and not pretrained
+    return EmbeddedEngine(model, layout, cache_tokens, spec.model, buckets=buckets, routes=routes)
 
 
 async def _model_files(node: Node) -> Path:
@@ -73,13 +78,15 @@ async def _plan(
     if not spec.rollout.gpus:
         return None
     card = await asyncio.to_thread(lambda: min(map(host.gpu_memory, range(spec.rollout.gpus))))
-    trainer_card = card if around.shared else None
+    trainer_card = card if around.shared or roles.colocates(spec, mode) else None
     hardware = dataclasses.replace(around, trainer_card=trainer_card, rollout_card=card, host=host.memory())
     made = await plan_here(node, spec, skeleton, hardware, vllm=choose_engine(spec) == "vllm", mode=mode)
     return made.replica
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode, around: Hardware) -> None:
+async def main(
+    node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode, around: Hardware, turn: Turn | None
+) -> None:
     """`run` is for the storage transport, and for evaluating another run's weights.
 
     `around` says what it shares with other roles.
@@ -94,6 +101,8 @@ async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mod
     planned = await _plan(node, spec, skeleton, mode, around)
     images = choose_engine(spec) == "vllm" and await _may_get_images(node, skeleton)
     address = node.placement.host
+    if turn:
+        await turn.take()
     engine = await asyncio.to_thread(build_engine, spec, layout, address, planned, pretrained=alone, images=images)
     try:
         node.member.capacity = engine.capacity
@@ -103,7 +112,8 @@ async def main(node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mod
         service = RolloutService(node, engine, layout, vocabulary, run.weights if run else None)
         add_RolloutServicer_to_server(service, node.server)
         await node.serve("kuberl.v1.Rollout")
-        await first_of(engine.run(), service.watch(), node.heartbeats())
+        turns = [service.updater.take_turns(turn)] if turn else []
+        await first_of(engine.run(), service.updater.watch(), node.heartbeats(), *turns)
         await service.interrupt()
     finally:
         engine.close()

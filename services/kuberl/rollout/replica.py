@@ -2,33 +2,24 @@
 
 import asyncio
 import copy
-import io
-import logging
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
-from typing import IO
 
 import grpc
-import torch
 import xxhash
-from torch import Tensor
 
 from kuberl.mesh.guard import Context, RefusedError
 from kuberl.mesh.node import Node
 from kuberl.rollout.engine import Engine
+from kuberl.rollout.updates import Updater
 from kuberl.samples import encode_column
 from kuberl.telemetry import metrics
 from kuberl.v1.coordinator_pb2 import WeightsId
-from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadHeader, LoadPart, Seat
+from kuberl.v1.rollout_pb2 import Chunk, GenerateRequest, LoadPart, UpdateProgress
 from kuberl.v1.rollout_pb2_grpc import RolloutServicer
-from kuberl.weights.collective import Collective
-from kuberl.weights.frames import place, read_frames
-from kuberl.weights.layout import Layout, checksum, covers
-
-log = logging.getLogger(__name__)
+from kuberl.weights.layout import Layout
 
 # Minimum interval between chunks.
 CHUNK_SECONDS = 0.1
@@ -37,25 +28,23 @@ CHUNK_SECONDS = 0.1
 class RolloutService(RolloutServicer):
     def __init__(self, node: Node, engine: Engine, layout: Layout, vocabulary: int, folder: Path | None = None) -> None:
         """`folder` is where the storage transport leaves its files."""
-        self._folder = folder
+        self.updater = Updater(node, engine, layout, self, folder)
+        self.open = 0  # replies, whether sampling or paused
         self._node = node
         self._engine = engine
-        self._layout = layout
         self._vocabulary = vocabulary
         self._sampling: dict[asyncio.Task[None], None] = {}  # ordered, so the oldest resumes first
         self._unpaused = asyncio.Event()
         self._unpaused.set()
-        self._receiving = asyncio.Lock()
-        self._staged: WeightsId | None = None  # what the staging memory holds, if it is whole
-        self._swap: asyncio.Task[None] | None = None
-        self._collective: Collective | None = None
-        self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         metrics.ROLLOUT_VERSION().set(0 if node.member.HasField("weights") else -1)
         metrics.ROLLOUT_REQUESTS().set_function(lambda: len(self._sampling))
 
-    async def watch(self) -> None:
-        """Raises once a load has failed half-way: the engine may look sound, but must never serve again."""
-        await self._broken
+    async def pause(self) -> None:
+        self._unpaused.clear()
+        await self.interrupt()
+
+    def resume(self) -> None:
+        self._unpaused.set()
 
     async def interrupt(self) -> None:
         """Stops all sampling. If the replica is stopping too, each stream then ends with the tokens that it has."""
@@ -73,6 +62,7 @@ class RolloutService(RolloutServicer):
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, "a request needs a start for each of its images")
         unsent = deque[Chunk]()
         reply = asyncio.create_task(self._reply(request, unsent))
+        self.open += 1
         try:
             while unsent or not reply.done():
                 await asyncio.wait([reply], timeout=max(CHUNK_SECONDS, request.chunk_seconds))
@@ -80,6 +70,7 @@ class RolloutService(RolloutServicer):
                     yield unsent.popleft()
             reply.result()
         finally:
+            self.open -= 1
             reply.cancel()
 
     async def _reply(self, request: GenerateRequest, unsent: deque[Chunk]) -> None:
@@ -107,7 +98,7 @@ class RolloutService(RolloutServicer):
         """Until a swap cancels it. It leaves `request` asking for whatever is still to come."""
         asked = copy.copy(request)
         async with aclosing(self._engine.generate(asked)) as pieces:
-            async for token_ids, logprobs, columns in pieces:
+            async for token_ids, logprobs, columns, given in pieces:
                 if not token_ids:
                     continue
                 if not unsent or unsent[-1].version != version:
@@ -118,6 +109,9 @@ class RolloutService(RolloutServicer):
                     encoded = encode_column(column)
                     encoded.data = unsent[-1].columns[name].data + encoded.data
                     unsent[-1].columns[name].CopyFrom(encoded)
+                for name, column in given.items() if request.given_tokens else ():
+                    unsent[-1].given_columns[name].CopyFrom(encode_column(column))
+                request.given_tokens = 0
                 request.token_ids.extend(token_ids)
                 request.max_new_tokens -= len(token_ids)
                 metrics.ROLLOUT_TOKENS().inc(len(token_ids))
@@ -128,82 +122,17 @@ class RolloutService(RolloutServicer):
         if request.max_new_tokens:  # the engine's own limit on a sequence
             unsent.append(Chunk(version=version, finish=Chunk.LENGTH))
 
+    async def Update(
+        self, request_iterator: AsyncIterator[LoadPart], context: Context
+    ) -> AsyncIterator[UpdateProgress]:
+        messages = aiter(request_iterator)
+        async with aclosing(self.updater.deliver((await anext(messages)).header, messages)) as stages:
+            async for progress in stages:
+                yield progress
+
     async def Load(self, request_iterator: AsyncIterator[LoadPart], context: Context) -> WeightsId:
-        parts = aiter(request_iterator)
-        header = (await anext(parts)).header
-        if difference := self._layout.difference(Layout.from_manifest(header.manifest)):
-            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, f"these weights do not fit the model: {difference}")
-        staging = self._engine.staging
-        async with self._receiving:
-            if self._swap:
-                await asyncio.shield(self._swap)
-            if header.HasField("base") and header.base != self._staged:
-                raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "the base of these frames is not here")
-            # Generation goes on meanwhile: the engine does not look at its staging memory until the swap.
-            self._staged = None
-            if not covers(await self._stage(header, parts), len(staging)):
-                raise RefusedError(grpc.StatusCode.DATA_LOSS, "the frames do not hold every byte exactly once")
-            if await asyncio.to_thread(checksum, staging) != header.weights.checksum:
-                raise RefusedError(grpc.StatusCode.DATA_LOSS, "the weights fail their checksum")
-            self._staged = header.weights
-            # Once begun, a swap is finished whether or not the caller stays.
-            self._swap = asyncio.create_task(self._swap_in(header.weights))
-            await asyncio.shield(self._swap)
+        messages = aiter(request_iterator)
+        header = (await anext(messages)).header
+        async for _ in self.updater.deliver(header, messages):
+            pass
         return header.weights
-
-    async def _stage(self, header: LoadHeader, parts: AsyncIterator[LoadPart]) -> list[tuple[int, int]]:
-        """Returns the ranges that it has written."""
-        staging = self._engine.staging
-        base = staging if header.HasField("base") else None
-        if header.HasField("seat") and base is None:
-            await self._receive(header.seat, staging)
-            return [(0, len(staging))]
-        if header.HasField("seat"):
-            await self._receive(header.seat, received := torch.empty(header.frame_bytes, dtype=torch.uint8))
-            source: IO[bytes] = io.BytesIO(received.numpy().data)
-        elif not header.file:
-            return [place(part.frame, staging, base) async for part in parts]
-        elif self._folder:
-            source = await asyncio.to_thread(lambda path: path.open("rb"), self._folder / Path(header.file).name)
-        else:
-            raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "this replica has no run folder to read from")
-        # A frame at a time, so that a call that is given up does not go on writing under the next.
-        with source:
-            found = read_frames(source)
-            ranges = []
-            while frame := await asyncio.to_thread(next, found, None) if header.file else next(found, None):
-                ranges.append(place(frame, staging, base))
-                await asyncio.sleep(0)
-            return ranges
-
-    async def _receive(self, seat: Seat, target: Tensor) -> None:
-        if self._collective is None or self._collective.seat != seat:
-            self._leave_collective()
-            self._collective = Collective(seat, self._node.placement.host)
-        try:
-            await self._collective.transfer(target)
-        except BaseException:
-            self._leave_collective()
-            raise
-
-    def _leave_collective(self) -> None:
-        if self._collective:
-            self._collective.close()
-        self._collective = None
-
-    async def _swap_in(self, weights: WeightsId) -> None:
-        started = time.monotonic()
-        self._unpaused.clear()
-        await self.interrupt()
-        try:
-            await self._engine.load()
-        except Exception as error:
-            self._broken.set_exception(error)
-            raise
-        self._node.member.weights.CopyFrom(weights)
-        self._unpaused.set()
-        metrics.ROLLOUT_VERSION().set(weights.version)
-        metrics.ROLLOUT_PAUSE().inc(pause := time.monotonic() - started)
-        log.info("serving version %d after a pause of %.3f s", weights.version, pause)
-        # Before the sender hears of it, so that the coordinator knows of all replicas when it admits new groups.
-        await self._node.announce()

@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from kuberl.models import vision
 from kuberl.models.forward import hidden_states, logits
 from kuberl.models.plain import Decoding
+from kuberl.models.routing import Recorder
 from kuberl.models.splice import Placed, Splice
 from kuberl.models.vision import Encoded
 from kuberl.rollout.cache import Cache, Prefill, Prompt
@@ -58,12 +61,16 @@ class _Computed(NamedTuple):
     kept: Prompt
     logits: Tensor
     shift: int  # of later positions, by its images
+    routes: NDArray[Any] | None
 
 
 class PackedRows:
     """All rows go through the model together, and each distinct prompt is computed once."""
 
-    def __init__(self, model: PreTrainedModel, cache_tokens: int) -> None:
+    def __init__(self, model: PreTrainedModel, cache_tokens: int, *, routes: bool = False) -> None:
+        # With `routes`, those of the tokens that the last call gave each row.
+        self.routes: Sequence[NDArray[Any] | None] = ()
+        self._recorder = Recorder(model) if routes else None
         self._model = model
         self._cache_tokens = cache_tokens
         self._cache = Cache(cache_tokens)
@@ -84,6 +91,7 @@ class PackedRows:
             self._shifts.append(self._prompts[prompt].shift)
             self._lengths.append(len(prompt))
         scores = torch.stack([self._prompts[prompt].logits for prompt in prompts])
+        self.routes = [self._prompts[prompt].routes for prompt in prompts]
         while len(self._prompts) > 1 and self._keeps_too_much():
             del self._prompts[next(iter(self._prompts))]
         return scores
@@ -93,7 +101,9 @@ class PackedRows:
         tokens, places, shifts = torch.tensor([token_ids, self._lengths, self._shifts], device=self._model.device)
         self._lengths = [length + 1 for length in self._lengths]
         self._cache.begin_step(places)
-        return logits(self._model, hidden_states(self._model, tokens, places + shifts, self._cache))
+        hidden = hidden_states(self._model, tokens, places + shifts, self._cache)
+        self.routes = self._recorded([1] * len(token_ids))
+        return logits(self._model, hidden)
 
     def remove(self, row: int) -> None:
         """The last row takes its place."""
@@ -109,6 +119,13 @@ class PackedRows:
     def forget_prompts(self) -> None:
         self._prompts.clear()
         self._tower = _Tower(self._model)
+
+    def _recorded(self, lengths: list[int]) -> Sequence[NDArray[Any] | None]:
+        return (
+            np.split(self._recorder.take(), np.cumsum(lengths[:-1], dtype=int))
+            if self._recorder
+            else [None] * len(lengths)
+        )
 
     def _keeps_too_much(self) -> bool:
         with_states = sum(bool(prompt.kept.states) for prompt in self._prompts.values())
@@ -126,10 +143,11 @@ class PackedRows:
         with splice.shown_to(model):
             hidden = hidden_states(model, splice.token_ids, prefill.packed.positions, splice.attention(prefill))
         scores = logits(model, hidden[torch.tensor(lengths, device=model.device).cumsum(0) - 1])
-        for prompt, kept, first, own in zip(prompts, prefill.prompts, scores, images, strict=True):
+        results = zip(prompts, prefill.prompts, scores, images, self._recorded(lengths), strict=True)
+        for prompt, kept, first, own, routes in results:
             # Without the processor's output, which is large.
             self._prompts[Asked(prompt.token_ids, prompt.images)] = _Computed(
-                kept, first, sum(each.shift for each, _ in own)
+                kept, first, sum(each.shift for each, _ in own), routes
             )
 
 
@@ -138,6 +156,7 @@ class PlainRows:
 
     def __init__(self, model: PreTrainedModel, *, caches: bool) -> None:
         self._model = model
+        self.routes: Sequence[NDArray[Any] | None] = ()
         self._caches = caches
         self._rows: list[Decoding] = []
         self._tower = _Tower(model)

@@ -1,16 +1,21 @@
 """vLLM as the engine. New weights reach its workers through shared memory and its own weight-update life cycle."""
 
 import asyncio
+import copy
 import dataclasses
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import grpc
+import torch
+import xxhash
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -18,40 +23,85 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from kuberl.errors import InputError
 from kuberl.mesh.guard import RefusedError
-from kuberl.models import quantisation, source
+from kuberl.models import quantisation, routing, source
 from kuberl.rollout import vllm_worker
 from kuberl.rollout.engine import NewTokens
+from kuberl.rollout.routes import with_routes
 from kuberl.rollout.vllm_images import ImagePrompts
+from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
 from kuberl.text import suggest
 from kuberl.v1.rollout_pb2 import GenerateRequest
-from kuberl.weights import shared
+from kuberl.weights import collective, shared
 from kuberl.weights.layout import Layout
 
 log = logging.getLogger(__name__)
 
+# vLLM gives routes only at a request's end. So a reply is made of requests this long, and a swap loses at most one.
+ROUTED_TOKENS = 256
+
 
 class VllmEngine:
     def __init__(
-        self, spec: JobSpec, layout: Layout, planned: Mapping[str, Any], *, pretrained: bool, images: bool = False
+        self,
+        spec: JobSpec,
+        layout: Layout,
+        planned: Mapping[str, Any],
+        *,
+        pretrained: bool,
+        images: bool,
+        buckets: bool,
     ) -> None:
         arguments = _arguments(spec, layout.dtype, planned, pretrained, images)
         # With no context vLLM runs 128 sequences at once. In this one it chooses for throughput, by the card.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._images = None if arguments.skip_tokenizer_init else ImagePrompts(spec.model, self._llm.renderer)
+        self._routed_layers = None
+        if spec.algorithm.router_replay and not pretrained:
+            self._routed_layers = routing.routed_layers(source.skeleton(spec.model))
         scheduler = self._llm.vllm_config.scheduler_config
         self.capacity: int = scheduler.max_num_seqs
         log.info("vLLM runs up to %d sequences and %d tokens at once", self.capacity, scheduler.max_num_batched_tokens)
-        self.staging, memory = shared.allocate(layout.size)
-        assert memory
-        self._source: dict[str, Any] | None = {
-            "path": str(shared.path_of(memory)),
+        size = min(collective.BUCKET_BYTES, layout.size) if buckets else layout.size
+        if buckets and roles.transport(spec) == "nccl":
+            self._inbox = torch.empty(size, dtype=torch.uint8, device="cuda")
+            where = {"path": "", "handle": bytes(ForkingPickler.dumps(self._inbox)).hex()}  # by CUDA IPC
+        else:
+            self._inbox, memory = shared.allocate(size)
+            assert memory
+            where = {"path": str(shared.path_of(memory)), "handle": ""}
+        self.staging = None if buckets else self._inbox
+        self._size = layout.size
+        self._updating = False
+        self._asleep = False
+        self._source: dict[str, Any] | None = where | {
+            "size": size,
+            "whole": not buckets,
             "manifest": layout.manifest().SerializeToString().hex(),
             "model": spec.model.model_dump_json(),
         }
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+        return self._generate(request) if self._routed_layers is None else self._in_stretches(request)
+
+    async def _in_stretches(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+        request = copy.copy(request)
+        left = request.max_new_tokens
+        while left:
+            request.max_new_tokens = min(left, ROUTED_TOKENS)
+            (new,) = [each async for each in self._generate(request)]
+            yield new
+            request.token_ids.extend(new.token_ids)
+            is_full = len(request.token_ids) >= self._llm.model_config.max_model_len
+            if is_full or len(new.token_ids) < request.max_new_tokens or new.token_ids[-1] in request.stop_token_ids:
+                return
+            left -= len(new.token_ids)
+            request.given_tokens = 0
+            request.seed = xxhash.xxh3_64_intdigest(f"{request.seed}/{left}".encode()) >> 1
+
+    async def _generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+        layers = self._routed_layers
         parameters = SamplingParams(
             temperature=request.temperature,
             top_p=request.top_p,
@@ -61,7 +111,8 @@ class VllmEngine:
             ignore_eos=True,  # only the request's stop tokens count
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
+            output_kind=RequestOutputKind.DELTA if layers is None else RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=max(len(request.token_ids) - request.given_tokens - 1, 0) if layers else 0,
         )
         prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
         if request.images and not self._images:
@@ -81,21 +132,53 @@ class VllmEngine:
                     first = False
                     new = output.outputs[0]
                     pairs = zip(new.token_ids, new.logprobs or (), strict=True)
-                    yield NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
+                    tokens = NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
+                    if layers and tokens.token_ids:
+                        routes = new.routed_experts[:, layers]  # it has a row for dense layers too
+                        tokens = with_routes(tokens, routes.reshape(len(routes), -1), request.given_tokens)
+                    yield tokens
         except EngineDeadError:
             # A lost replica, not a bad request: the episode goes on elsewhere.
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "vLLM's engine has died") from None
 
     async def load(self) -> None:
+        await self._update(0, self._size)
+
+    async def load_bucket(self, offset: int, data: torch.Tensor) -> None:
+        def copy() -> None:
+            if self._inbox[: len(data)].copy_(data).is_cuda:
+                torch.cuda.current_stream().synchronize()
+
+        await asyncio.to_thread(copy)
+        await self._update(offset, len(data))
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=2)  # which drops the weights too
+        self._asleep = True
+
+    async def _update(self, offset: int, length: int) -> None:
+        """The workers take these bytes of a version from the inbox."""
+        if offset == 0:
+            await self._begin_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest({"offset": offset, "length": length}))
+        if offset + length == self._size:
+            await self._llm.finish_weight_update()
+            self._updating = False
+            await self._llm.resume_generation()
+
+    async def _begin_update(self) -> None:
         if self._source is not None:
             await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(self._source))
             self._source = None
+        if self._asleep:
+            await self._llm.wake_up()
+            self._asleep = False
+        if self._updating:  # the last one broke off
+            await self._llm.finish_weight_update()
         # An update by itself leaves the prefix cache full of the old weights' keys and values.
         await self._llm.pause_generation(mode="abort", clear_cache=True)
         await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest({}))
-        await self._llm.finish_weight_update()
-        await self._llm.resume_generation()
+        self._updating = True
 
     async def run(self) -> None:
         while True:
@@ -127,6 +210,10 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
         for key in needed.keys() & chosen:
             raise InputError(f"spec.rollout.engineArgs.{key}: KubeRL sets it for images; use model.processorArgs")
         chosen |= needed
+    if spec.algorithm.router_replay and not pretrained:
+        chosen["enable_return_routed_experts"] = True
+    if spec.rollout.colocate and not pretrained and current_platform.is_sleep_mode_available():
+        chosen["enable_sleep_mode"] = True
     if quantisation.settings(config) and not pretrained:
         # The trainer's weights are not quantised, whatever the published ones were.
         unquantised: dict[str, Any] = {"quantization_config": None}

@@ -56,6 +56,7 @@ class Generator:
                 token_ids=tokens.token_ids,
                 images=[images[name] for name, _ in tokens.images],
                 image_starts=[first for _, first in tokens.images],
+                given_tokens=tokens.given_at_end,
                 max_new_tokens=decoding.max_new_tokens - sampled,
                 temperature=decoding.temperature,
                 top_p=decoding.top_p,
@@ -88,6 +89,8 @@ class Generator:
             try:
                 async for chunk in call:
                     cut = self._through_stop(tokens.token_ids, start, chunk.token_ids, stop) if stop else None
+                    if chunk.given_columns:
+                        tokens.describe_given(decode_columns(chunk.given_columns))
                     more = {name: column[:cut] for name, column in decode_columns(chunk.columns).items()}
                     tokens.add_sampled(chunk.token_ids[:cut], chunk.logprobs[:cut], chunk.version, **more)
                     if cut is not None or chunk.finish in (Chunk.STOP, Chunk.LENGTH):

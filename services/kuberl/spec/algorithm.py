@@ -105,6 +105,8 @@ class Algorithm(Section):
     """How the tokens' losses become one number."""
     behavior_weight_cap: float = Field(2.0, ge=1)
     """The cap on a token's importance weight: its probability under the trainer over that under the sampler."""
+    router_replay: bool = False
+    """For a mixture of experts: the trainer sends each token to the experts that the sampler chose."""
     filter_groups: FilterGroups | None = None
     """Drops each group whose episodes all did equally well, and draws another. On with `dapo`, or if set."""
     overlong_buffer: OverlongBuffer | None = None
@@ -144,7 +146,9 @@ class Algorithm(Section):
         preset = PRESETS[self.name]
         reason = f"with {self.name}"
         if self.supervised:
-            unused = "group_size max_staleness behavior_weight_cap filter_groups overlong_buffer advantage"
+            unused = (
+                "group_size max_staleness behavior_weight_cap router_replay filter_groups overlong_buffer advantage"
+            )
             for field in unused.split():
                 self.refuse(field, reason)
         self.refuse("advantage" if self.name == "ppo" else "critic", reason)

@@ -42,6 +42,7 @@ class ServeFlags:
     exit_file: Path | None = _flag(
         None, "where to write the error that ends it, or the coordinator's last status", type=Path
     )
+    turns: Path | None = _flag(None, "with rollout.colocate: a folder that the ranks and replicas share", type=Path)
     job_name: str = _flag("", "for logs and metrics", metavar="NAME")
     json_logs: bool = _switch("log JSON lines")
     # Between a launcher or the operator and the processes that they start.

@@ -140,6 +140,12 @@ class JobSpec(Section):
     CEL: ClassVar = {
         "self.broadcast.transport != 'nccl' || self.broadcast.gpus > 0": "broadcast.transport: nccl needs its gpus",
         "self.broadcast.gpus == 0 || self.rollout.gpus > 0": "broadcast.gpus has no effect without rollout.gpus",
+        "!self.rollout.colocate || (self.trainer.replicas == 1 && self.broadcast.replicas == 1)": (
+            "rollout.colocate is for one machine, so trainer.replicas and broadcast.replicas must be 1"
+        ),
+        "!self.rollout.colocate || self.rollout.replicas * self.rollout.gpus <= self.trainer.gpus": (
+            "with rollout.colocate the replicas have only the trainer's GPUs"
+        ),
         "(size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task, task.weight == 1.0)": (
             "a task's weight has no effect with one task, or with training.epochs"
         ),
@@ -207,6 +213,11 @@ class JobSpec(Section):
         return self.evaluation is not None or not self.algorithm.supervised
 
     @property
+    def max_staleness(self) -> int:
+        """Nothing is sampled while a colocated trainer steps, so stale samples would save no time."""
+        return 0 if self.rollout.colocate and not self.algorithm.supervised else self.algorithm.max_staleness
+
+    @property
     def interacts(self) -> bool:
         return any(task.interacts for _, task, _ in self.all_tasks())
 
@@ -250,7 +261,18 @@ class JobSpec(Section):
             raise FieldError(("broadcast", "transport"), "nccl needs broadcast.gpus and rollout.gpus")
         if self.broadcast.gpus and not self.rollout.gpus:
             raise FieldError(("broadcast", "gpus"), "has no effect unless the replicas have GPUs; remove it")
+        if self.rollout.colocate:
+            self._check_colocation()
         return self
+
+    def _check_colocation(self) -> None:
+        for name, role in (("trainer", self.trainer), ("broadcast", self.broadcast)):
+            if role.replicas > 1:
+                raise FieldError((name, "replicas"), "must be 1 with rollout.colocate, which is for one machine")
+        wanted, there = self.rollout.replicas * self.rollout.gpus, self.trainer.gpus
+        if wanted > there or (there and not wanted):
+            problem = f"with colocate the replicas run on the trainer's {there} GPUs, but they ask for {wanted}"
+            raise FieldError(("rollout", "gpus"), problem)
 
     def _check_tasks(self) -> None:
         for place, task, evaluation in self.all_tasks():

@@ -20,24 +20,39 @@ class Workload:
     replicas: int = 1
     gpus: int = 0  # per replica
     processes: int = 1  # per replica
+    colocated: bool = False  # on the trainer's GPUs, and in its pod
 
 
 def workloads(spec: JobSpec, mode: Mode = "train") -> list[Workload]:
     training = [
         Workload("trainer", spec.trainer, spec.trainer.replicas, spec.trainer.gpus, spec.trainer.ranks_per_replica),
-        *([Workload("broadcast", spec.broadcast, gpus=spec.broadcast.gpus)] if spec.generates else []),
+        *(
+            [Workload("broadcast", spec.broadcast, spec.broadcast.replicas, spec.broadcast.gpus)]
+            if spec.generates
+            else []
+        ),
     ]
     scores = any(task.rewards for _, task, _ in spec.all_tasks())
     sandbox = spec.sandbox_in_use
+    rollout = Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus, 1, colocates(spec, mode))
     every = [
         Workload("coordinator", spec.coordinator),
         *([] if mode == "evaluate" else training),
-        *([Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus)] if spec.generates else []),
+        *([rollout] if spec.generates else []),
         *([Workload("reward", spec.reward, spec.reward.replicas, spec.reward.gpus)] if scores else []),
         *([Workload("environment", spec.environment, spec.environment.replicas)] if spec.interacts else []),
         *([Workload("sandbox", sandbox, sandbox.replicas)] if sandbox else []),
     ]
     return every[:2] if mode == "replay" else every
+
+
+def colocates(spec: JobSpec, mode: Mode = "train") -> bool:
+    return spec.rollout.colocate and mode == "train"
+
+
+def pod_workloads(spec: JobSpec) -> list[Workload]:
+    """Those that have pods of their own."""
+    return [each for each in workloads(spec) if not each.colocated]
 
 
 def gpus(spec: JobSpec, role: str) -> int:
@@ -46,7 +61,7 @@ def gpus(spec: JobSpec, role: str) -> int:
 
 
 def total_gpus(spec: JobSpec, mode: Mode = "train") -> int:
-    return sum(workload.replicas * workload.gpus for workload in workloads(spec, mode))
+    return sum(each.replicas * each.gpus for each in workloads(spec, mode) if not each.colocated)
 
 
 def uses_run_folder(spec: JobSpec, role: str) -> bool:

@@ -77,7 +77,7 @@ class ReplicatedRole(Role):
 
 class Parallelism(Section):
     replicate: int = Field(1, ge=1)
-    """How many copies of the weights and the optimiser there are (HSDP). FSDP shards each over its part of the ranks."""
+    """How many copies of the weights and the optimiser there are (HSDP). FSDP shards each over its ranks."""
     tensor: int = Field(1, ge=1)
     """How many ranks divide the heads and the MLP of each block, and take the same tokens."""
     context: int = Field(1, ge=1)
@@ -177,7 +177,12 @@ class Autoscale(Section):
 
 
 class Rollout(ReplicatedRole):
-    CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
+    CEL: ClassVar = {
+        "self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU",
+        "!self.colocate || (self.staging != 'buckets' && !has(self.autoscale))": (
+            "colocate goes with neither staging: buckets nor autoscale"
+        ),
+    }
 
     gpus: int = Field(0, ge=0)
     """GPUs per replica: vLLM's tensor-parallel size."""
@@ -187,6 +192,10 @@ class Rollout(ReplicatedRole):
     """vLLM's own engine arguments, such as `max_num_seqs`. Those that set its memory are planned, unless given."""
     autoscale: Autoscale | None = None
     """Adds replicas while the trainer waits for them, and removes idle ones. `replicas` is the number to start with."""
+    staging: Literal["auto", "whole", "buckets"] = "auto"
+    """`whole` keeps a copy of the weights in host memory, and `buckets` none. `auto` is `whole` where that fits."""
+    colocate: bool = False
+    """The replicas take turns with the trainer on its GPUs. On a cluster they run in its pod."""
 
     @property
     def prefers_vllm(self) -> bool:
@@ -199,6 +208,14 @@ class Rollout(ReplicatedRole):
             self.refuse("engine_args", "with engine transformers")
             if self.gpus > 1:
                 raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
+        if self.colocate:
+            if self.staging == "buckets":
+                raise FieldError(("staging",), "a colocated engine wakes from its whole copy; remove it, or colocate")
+            self.refuse("autoscale", "with colocate, where the replicas have only the trainer's GPUs")
+            for field in ("image", "resources", "pod_template"):
+                self.refuse(field, "with colocate, where the replicas run in the trainer's pod")
+            if len(self.plain_env) < len({each.name for each in self.env}):
+                raise FieldError(("env",), "with colocate, a variable with valueFrom belongs in trainer.env")
         for key in self.engine_args.keys() & RESERVED_ENGINE_ARGS.keys():
             fix = f"use {RESERVED_ENGINE_ARGS[key]}" if RESERVED_ENGINE_ARGS[key] else "remove it"
             raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {fix}")
@@ -208,8 +225,10 @@ class Rollout(ReplicatedRole):
 class Broadcast(Role):
     CEL: ClassVar = {"self.gpus == 0 || self.transport in ['auto', 'nccl']": "gpus has no effect with this transport"}
 
+    replicas: int = Field(1, ge=1, le=256)
+    """Each holds an equal part of the model."""
     gpus: int = Field(0, ge=0, le=1)
-    """1 gives it the GPU that NCCL needs."""
+    """1 gives each replica the GPU that NCCL needs."""
     transport: Literal["auto", "nccl", "gloo", "stream", "storage"] = "auto"
     """How weights reach the replicas. `auto` is `nccl` if this role and the replicas have GPUs, else `gloo`."""
 

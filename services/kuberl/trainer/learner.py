@@ -1,6 +1,7 @@
 """One rank's networks and optimisers, and a step on them. Every method is collective."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import statistics
@@ -16,10 +17,11 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from kuberl.algorithms import advantages, functions, losses
+from kuberl.colocation.vacancy import Vacancy
 from kuberl.memory.needs import TrainerSettings
 from kuberl.models import loading, lora
 from kuberl.runs.checkpoints import for_torch
-from kuberl.samples import MEDIA_STARTS
+from kuberl.samples import MEDIA_STARTS, ROUTED_EXPERTS
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.trainer import networks
@@ -28,7 +30,7 @@ from kuberl.trainer.objective import SUMS, Tokens, objective
 from kuberl.trainer.optimiser import Optimiser
 from kuberl.trainer.packing import MicroBatch, Share
 from kuberl.trainer.parallel.dims import ParallelDims
-from kuberl.trainer.parallel.shards import complete_gradients
+from kuberl.trainer.parallel.shards import complete_gradients, local
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 Watcher = Callable[[MicroBatch], None]
@@ -105,7 +107,8 @@ class Learner:
             precomputed.proximal = gather(self._policy, later)
         if settings.kl_coefficient:
             with lora.disabled(self._policy) if self._spec.model.lora else contextlib.nullcontext():
-                precomputed.reference = gather(self._policy if self._spec.model.lora else self._reference, every)
+                unrouted = [dataclasses.replace(batch, routes=None) for batch in every]  # it chooses its own experts
+                precomputed.reference = gather(self._policy if self._spec.model.lora else self._reference, unrouted)
         if self._critic and every:
             # An episode's sequences may be on several ranks.
             values = self.dims.data.summed(gather(self._critic, every))
@@ -123,7 +126,7 @@ class Learner:
         function = functions.loss_of(self._spec.algorithm, settings.loss)
         total = torch.zeros(len(SUMS), dtype=torch.float64, device=self._device)
         for batch in self._watched(update):
-            unread = ("loss_mask", "versions", MEDIA_STARTS)
+            unread = ("loss_mask", "versions", MEDIA_STARTS, ROUTED_EXPERTS)
             columns = {name: self._tensor(each) for name, each in batch.columns.items() if name not in unread}
             places = columns.pop("places")
             advantages = columns.pop("advantages")
@@ -185,7 +188,9 @@ class Learner:
         return values
 
     def _inputs(self, batch: MicroBatch) -> networks.Inputs:
-        return networks.Inputs(self._tensor(batch.token_ids), batch.groups, self._tensor(batch.sources), batch.images)
+        token_ids, sources = self._tensor(batch.token_ids), self._tensor(batch.sources)
+        routes = None if batch.routes is None else self._tensor(batch.routes.astype("int32"))
+        return networks.Inputs(token_ids, batch.groups, sources, batch.images, routes)
 
     def _watched(self, batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
         for batch in batches:
@@ -232,6 +237,17 @@ class Learner:
             if part.numel():
                 served = part.to(self.layout.torch_dtype).flatten().view(torch.uint8)
                 yield start + first * (end - start) // shape[0], served
+
+    def park(self) -> Vacancy:
+        """Gives the GPU's memory back, and that of its state too if the plan says so."""
+        if not self.planned.parks:
+            return Vacancy([], keep=True)
+        held = (self._policy, self._critic, self.__dict__.get("_reference"))
+        weights = [each for network in held if network for each in network.parameters()]
+        moments = [
+            each for optimiser in (self.optimiser, self._critic_optimiser) if optimiser for each in optimiser.moments()
+        ]
+        return Vacancy(map(local, [*weights, *moments]), keep=True)
 
     def save(self, path: Path) -> None:
         # Buffers never change, so they are saved for the export and are not loaded again.

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from torch.distributed.checkpoint.api import CheckpointException
 
 from kuberl import host, samples
+from kuberl.colocation.turn import Turn
+from kuberl.colocation.vacancy import Vacancy
 from kuberl.errors import JobError
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.needs import MOST_KEYS_PER_TOKEN, TrainerSettings
@@ -52,12 +54,16 @@ class Command:
 
 
 class Trainer:
-    def __init__(self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner) -> None:
+    def __init__(
+        self, node: Node, spec: JobSpec, run: RunFolder, gang: Gang, learner: Learner, turn: Turn | None
+    ) -> None:
         self._node = node
         self._spec = spec
         self._run = run
         self._gang = gang
         self._learner = learner
+        self._turn = turn
+        self._parked: Vacancy | None = None
         rank = gang.rank
         on_gpu = rank.device.type == "cuda"
         self._publisher = Publisher(node, learner.layout, rank.index, rank.size, learner.shard_bytes, snapshots=on_gpu)
@@ -71,15 +77,34 @@ class Trainer:
             command = await self._gang.scatter(await self._next_commands() if self._gang.leads else None)
             match command.order.action:
                 case Order.TRAIN:
+                    await self._take_turn()
                     await self._train(command)
                 case Order.PUBLISH:
+                    await self._take_turn()
                     await self._publish(command)
+                    await self._end_turn()
                 case Order.CHECKPOINT:
+                    if self._learner.planned.parks:  # else saving needs no more of the GPU than it keeps anyway
+                        await self._take_turn()
                     await self._checkpoint()
+                    await self._end_turn()
+                case Order.WAIT:
+                    await self._end_turn()
                 case Order.EXPORT if self._gang.leads:
                     await self._export()
                 case Order.STOP:
                     return
+
+    async def _take_turn(self) -> None:
+        if self._turn and self._parked:
+            await self._turn.take()
+            await self._gang.call(self._parked.end)
+            self._parked = None
+
+    async def _end_turn(self) -> None:
+        if self._turn and not self._parked:
+            self._parked = await self._gang.call(self._learner.park)
+            self._turn.give_up()
 
     async def _restore(self) -> None:
         gang = self._gang
@@ -160,8 +185,8 @@ class Trainer:
     async def _publish(self, command: Command) -> None:
         started = time.monotonic()
         await self._publisher.wait()
-        await self._gang.call(self._publisher.stage, command.order.broadcast, self._learner.shards())
-        self._publisher.start(command.order.broadcast, self._state.version, command.id)
+        await self._gang.call(self._publisher.stage, command.order.broadcasts, self._learner.shards())
+        self._publisher.start(command.order.broadcasts, self._state.version, command.id)
         log.info("staged version %d in %.3f s", self._state.version, time.monotonic() - started)
 
     async def _checkpoint(self) -> None:
@@ -215,14 +240,17 @@ async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: b
     # Ranks must agree on their collectives, so all plan for the smallest card and host among them.
     card = await gang.least(await gang.call(host.gpu_memory, gang.rank.device.index))
     memory = await gang.least(host.memory())
-    hardware = dataclasses.replace(around, trainer_card=card, rollout_card=card if around.shared else None, host=memory)
+    beside = around.shared or spec.rollout.colocate
+    hardware = dataclasses.replace(around, trainer_card=card, rollout_card=card if beside else None, host=memory)
     skeleton = await gang.call(source.skeleton, spec.model)
     made = await plan_here(node, spec, skeleton, hardware, vllm=vllm)
     assert made.trainer
     return made.trainer.settings
 
 
-async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, *, vllm: bool) -> None:
+async def main(
+    node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, turn: Turn | None, *, vllm: bool
+) -> None:
     """`around` is the hardware that it shares with other roles. `vllm` is whether the replicas run vLLM."""
 
     async def train() -> None:
@@ -230,9 +258,11 @@ async def main(node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Ha
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
         planned = await _plan(node, resolved, gang, around, vllm)
+        if turn:
+            await turn.take()
         learner = await gang.call(Learner, resolved, rank.device, planned, functools.partial(media.read, run))
         log.info("%s", learner.path)
-        await Trainer(node, resolved, run, gang, learner).run()
+        await Trainer(node, resolved, run, gang, learner, turn).run()
 
     async def heartbeats() -> None:
         await node.heartbeats()

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from kuberl.memory.needs import TrainerSettings
 from kuberl.memory.shape import ModelShape
-from kuberl.models import attention, division, loading, lora, plain, source, trial
+from kuberl.models import attention, division, loading, lora, plain, routing, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.splice import Splice
@@ -43,6 +43,7 @@ class Inputs(NamedTuple):
     groups: list[PrefixGroup]
     sources: Tensor
     images: Sequence[PlacedImage]
+    routes: Tensor | None = None
 
 
 class Network(nn.Module):
@@ -55,6 +56,7 @@ class Network(nn.Module):
         self.dims = dims
         self.has_compiled_blocks = False
         self.shards: dict[str, Shard] = {}
+        self.replayer: routing.Replayer | None = None
         self._images = images
         # Modules and not parameters, since FSDP swaps those.
         self._learning_tower = [each for each in source.tower_modules(model) if _own_learning(each)]
@@ -79,6 +81,8 @@ class Network(nn.Module):
             token_ids, groups = pad(token_ids, (0, padding)), [*groups, PrefixGroup(padding)]
         count = len(token_ids) // ranks.size
         part = slice(ranks.index * count, (ranks.index + 1) * count)
+        if self.replayer:
+            self.replayer.routes = None if batch.routes is None else pad(batch.routes, (0, 0, 0, padding))[part]
         packed = Packed(groups, token_ids.device)
         splice = Splice(packed, token_ids, self._images.encode(self.model, batch.images), part)
         causal = packed.flash if self.has_compiled_blocks else packed
@@ -158,6 +162,8 @@ class Builder:
         self.skeleton = loading.checked_skeleton(spec.model)
         self.path = trial.path_of(self.skeleton)
         division.check(self.skeleton, dims.layout)
+        if spec.algorithm.router_replay:
+            routing.check(self.skeleton)
         self.images = ImageEncoder(
             spec.model, read_image, packs=self.path.packs, recomputes=settings.gradient_checkpointing
         )
@@ -179,6 +185,7 @@ class Builder:
 
     def policy(self) -> Policy:
         network = Policy(self._body(torch.float32), self.path.packs, self.images, self._dims, self._head)
+        network.replayer = routing.Replayer(network.model) if self._spec.algorithm.router_replay else None
         self._shard_and_fill(network)
         self._wrap_blocks(network)
         return network
@@ -211,7 +218,7 @@ class Builder:
         return lora.adapt(model, adapters).eval() if adapters else model
 
     def _wrap_blocks(self, network: Network) -> None:
-        """Inside FSDP's hooks, so that the compiler does not meet them, and recomputation does not gather a block again."""
+        """Inside FSDP's hooks, so that the compiler does not meet them, and recomputation gathers nothing again."""
         for block in blocks(network.model):
             if experts := [each for each in block.modules() if isinstance(each, nn.ModuleList)]:
                 block.forward = functools.partial(_with_every_gradient, block.forward, experts)

@@ -69,6 +69,9 @@ class Optimiser:
         self.updates += 1
         return norm
 
+    def moments(self) -> list[Tensor]:
+        return [each for moment in self._moments.values() for each in moment.values()]
+
     def state(self, prefix: str = "") -> dict[str, Tensor]:
         """What a checkpoint holds, in place. Frozen weights are not part of it."""
         parts = {"model": self.parameters, **self._moments}

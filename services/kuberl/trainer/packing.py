@@ -5,14 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import PrefixGroup
-from kuberl.samples import Columns, PlacedImage, Sample, join_columns
+from kuberl.samples import ROUTED_EXPERTS, Columns, PlacedImage, Sample, join_columns
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 
@@ -36,6 +36,7 @@ class MicroBatch:
     columns: Columns  # the samples' own, and PACKING_COLUMNS
     episodes: list[str]  # of each sample
     learns: bool  # False if there is no gradient, on any rank, so that no backward pass is needed
+    routes: NDArray[Any] | None = None  # the experts that each of token_ids went to, with router replay
 
 
 # A token's advantage, its weight in the loss, its index among the step's trained tokens, and its sample's index.
@@ -69,6 +70,11 @@ class _Placed(NamedTuple):
     @property
     def prompt_images(self) -> list[PlacedImage]:
         return [image for image in self.sample.placed_media() if image.start < self.prompt_length]
+
+    @property
+    def routes(self) -> NDArray[Any]:
+        """Of each token but the last. Empty without router replay."""
+        return self.sample.columns.get(ROUTED_EXPERTS, np.empty(0))[1:]
 
 
 def divide(
@@ -134,8 +140,11 @@ def _balance(samples: Sequence[_Placed], ranks: int, max_tokens: int, keys_per_t
 
     by_prompt: dict[Hashable, _Part] = defaultdict(list)
     for placed in samples:
-        # Two images of one size have the same ids.
-        by_prompt[placed.sample.token_ids[: placed.prompt_length].tobytes(), *placed.prompt_images].append(placed)
+        prompt = slice(placed.prompt_length)
+        # Two images of one size have the same ids. And two engines may have routed the same ids differently.
+        by_prompt[
+            placed.sample.token_ids[prompt].tobytes(), placed.routes[prompt].tobytes(), *placed.prompt_images
+        ].append(placed)
     limit = min(max_tokens, math.ceil(sum(map(cost, by_prompt.values())) / ranks))
     parts = sorted(
         (part for whole in by_prompt.values() for part in _split(whole, limit, keys_per_token)), key=cost, reverse=True
@@ -172,6 +181,7 @@ def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]
 def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBatch:
     groups = []
     inputs = []
+    routes = []
     images = []
     sources = [np.empty(0, np.int64)]
     offset = 0
@@ -179,10 +189,12 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
         prompt = part[0].prompt_length
         groups.append(PrefixGroup(prompt, tuple(placed.reply_inputs for placed in part)))
         inputs.append(part[0].sample.token_ids[:prompt])
+        routes.append(part[0].routes[:prompt])
         images += [PlacedImage(name, offset + start) for name, start in part[0].prompt_images]
         prompt_end = offset = offset + prompt
         for placed in part:
             inputs.append(placed.sample.token_ids[prompt:-1])
+            routes.append(placed.routes[prompt:])
             own = placed.sample.placed_media()[len(placed.prompt_images) :]
             images += [PlacedImage(name, offset + start - prompt) for name, start in own]
             before_each = np.concatenate([[prompt_end - 1], offset + np.arange(placed.reply_inputs)])
@@ -200,6 +212,7 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
         join_columns([no_entries, *(_trained_entries(placed, index) for index, placed in enumerate(members))]),
         [placed.episode.id for placed in members],
         learns,
+        np.concatenate(routes) if routes and routes[0].size else None,
     )
 
 

@@ -1,19 +1,21 @@
-"""Sending this rank's shards to the broadcast service, in the background."""
+"""Sending this rank's shards to the broadcast replicas, in the background. Each gets those of its part."""
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import grpc
 from torch import Tensor
 
 from kuberl.mesh.client import Link, PeerError, calling
+from kuberl.mesh.members import ids_of
 from kuberl.mesh.node import Node
 from kuberl.trainer.staging import Piece, Staging, snapshot
 from kuberl.v1.broadcast_pb2 import PublishPart, ShardHeader, SharedRange
-from kuberl.v1.broadcast_pb2_grpc import BroadcastStub
 from kuberl.v1.coordinator_pb2 import Member
-from kuberl.weights.layout import Layout, checksum, transfer_seconds
+from kuberl.v1.weights_pb2 import Part
+from kuberl.weights import blocks, wire
+from kuberl.weights.layout import Layout, transfer_seconds
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +40,13 @@ class Publisher:
         self._shares_memory = self._staging.memory is not None
         self._sending: asyncio.Task[None] | None = None
         self._sent: tuple[int, str] | None = None
-        self._taken = ("", "")  # a broadcast service's id, and its publication that is in our staging
-        self._base = ""
-        self._link: Link | None = None
+        # By a broadcast replica's id, its publication that is in our staging.
+        self._taken = dict[str, str]()
+        self._bases = dict[str, str]()
+        self._links = dict[int, Link]()  # by part
 
     def sent_to(self, version: int) -> str:
-        """The id of the broadcast service that has this version or is being sent it, if any."""
+        """The ids of the broadcast replicas that have this version or are being sent it, if any."""
         return self._sent[1] if self._sent and self._sent[0] == version else ""
 
     async def wait(self) -> None:
@@ -51,65 +54,69 @@ class Publisher:
         if self._sending:
             await self._sending
 
-    def stage(self, broadcast: Member, shards: Iterable[tuple[int, Tensor]]) -> None:
+    def stage(self, broadcasts: Sequence[Member], shards: Iterable[tuple[int, Tensor]]) -> None:
         """Blocks. It is all that training waits for."""
-        self._base = self._taken[1] if self._taken[0] == broadcast.id else ""
-        self._taken = ("", "")
+        self._bases = {each.id: self._taken[each.id] for each in broadcasts if each.id in self._taken}
+        self._taken = {}
         if self._snapshots:
             self._snapshot = snapshot(shards)
         else:
-            self._pieces = self._staging.update(shards, compare=bool(self._base))
+            self._pieces = self._staging.update(shards, compare=bool(self._bases))
 
-    def start(self, broadcast: Member, version: int, publication: str) -> None:
-        beside = self._shares_memory and broadcast.address.rpartition(":")[0].strip("[]") == self._node.placement.host
-        header = ShardHeader(
-            version=version,
-            manifest=self._layout.manifest(),
-            rank=self._rank,
-            ranks=self._ranks,
-            publication=publication,
-            base=self._base,
-            memory=self._staging.memory if beside else None,
-        )
-        self._sent = (version, broadcast.id)
-        self._sending = asyncio.create_task(self._send(broadcast, header))
+    def start(self, broadcasts: Sequence[Member], version: int, publication: str) -> None:
+        self._sent = (version, ids_of(broadcasts))
+        self._sending = asyncio.create_task(self._send(broadcasts, version, publication))
 
-    def _parts(self, header: ShardHeader) -> Iterator[PublishPart]:
-        yield PublishPart(header=header)
-        for piece in self._pieces:
-            if piece.delta:
-                yield PublishPart(frame=piece.delta)
-            elif header.HasField("memory"):
-                yield PublishPart(shared=SharedRange(offset=piece.offset, length=piece.length, source=piece.source))
-            else:
-                # Filled in place, since each constructor would copy it again.
-                (part := PublishPart()).frame.offset = piece.offset
-                part.frame.data = self._staging.data.numpy()[piece.source : piece.source + piece.length].tobytes()
-                yield part
-
-    async def _send(self, broadcast: Member, header: ShardHeader) -> None:
+    async def _send(self, broadcasts: Sequence[Member], version: int, publication: str) -> None:
         if self._snapshots:
-            self._pieces = await asyncio.to_thread(self._staging.update, self._snapshot, compare=bool(self._base))
+            self._pieces = await asyncio.to_thread(self._staging.update, self._snapshot, compare=bool(self._bases))
             self._snapshot = []
-        header.checksum = await asyncio.to_thread(checksum, self._staging.data)
-        if self._link and self._link.address != broadcast.address:
-            await self._hang_up()
-        link = self._link = self._link or self._node.connect("broadcast", broadcast.address)
-        try:
-            with calling():
-                await BroadcastStub(link.channel).Publish(
-                    self._parts(header), metadata=link.metadata, timeout=transfer_seconds(self._layout.size)
-                )
-            self._taken = (broadcast.id, header.publication)
-        except PeerError as error:
-            log.warning("version %d was not published: %s", header.version, error)
-            self._shares_memory &= error.code is not grpc.StatusCode.NOT_FOUND
-            await self._hang_up()  # a new link has any new certificate
+        calls = []
+        for index, broadcast in enumerate(broadcasts):
+            beside = broadcast.address.rpartition(":")[0].strip("[]") == self._node.placement.host
+            header = ShardHeader(
+                version=version,
+                manifest=self._layout.manifest(),
+                rank=self._rank,
+                ranks=self._ranks,
+                publication=publication,
+                base=self._bases.get(broadcast.id, ""),
+                memory=self._staging.memory if beside and self._shares_memory else None,
+                part=Part(index=index, count=len(broadcasts)),
+            )
+            calls.append(self._send_part(broadcast, header))
+        await asyncio.gather(*calls)
+        if len(self._taken) < len(broadcasts):
             # The coordinator then asks for it again. The pause keeps that from becoming a busy loop.
             await asyncio.sleep(1)
             self._sent = None
 
-    async def _hang_up(self) -> None:
-        if link := self._link:
-            self._link = None
-            await link.close()
+    async def _send_part(self, broadcast: Member, header: ShardHeader) -> None:
+        index = header.part.index
+        span = blocks.span(header.part, self._layout.size)
+        pieces = [piece for piece in self._pieces if piece.offset in span]
+        header.checksum = blocks.total(piece.checksum for piece in pieces)
+        if index in self._links and self._links[index].address != broadcast.address:
+            await self._links.pop(index).close()
+        link = self._links[index] = self._links.get(index) or self._node.connect("broadcast", broadcast.address)
+        publish = link.channel.stream_unary(wire.METHOD, wire.encode, bytes)
+        try:
+            with calling():
+                seconds = transfer_seconds(self._layout.size)
+                await publish(self._messages(header, pieces), metadata=link.metadata, timeout=seconds)
+            self._taken[broadcast.id] = header.publication
+        except PeerError as error:
+            log.warning("version %d was not published to %s: %s", header.version, broadcast.name, error)
+            self._shares_memory &= error.code is not grpc.StatusCode.NOT_FOUND
+            await self._links.pop(index).close()  # a new link has any new certificate
+
+    def _messages(self, header: ShardHeader, pieces: Iterable[Piece]) -> Iterator[PublishPart | blocks.Bytes]:
+        yield PublishPart(header=header)
+        staged = self._staging.data.numpy().data
+        for piece in pieces:
+            if piece.delta and header.base:
+                yield PublishPart(frame=piece.delta)
+            elif header.HasField("memory"):
+                yield PublishPart(shared=SharedRange(offset=piece.offset, length=piece.length, source=piece.source))
+            else:
+                yield blocks.Bytes(piece.offset, staged[piece.source : piece.source + piece.length])

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kuberl.v1.weights_pb2 import Frame
-from kuberl.weights import shared
+from kuberl.weights import blocks, shared
 from kuberl.weights.collective import BUCKET_BYTES
-from kuberl.weights.frames import FRAME_BYTES, delta
+from kuberl.weights.frames import delta
 
-_FRAMES_AHEAD = BUCKET_BYTES // FRAME_BYTES // 2
+_FRAMES_AHEAD = BUCKET_BYTES // blocks.BLOCK_BYTES // 2
 _MOST_THREADS = 8
 
 
@@ -22,6 +22,7 @@ class Piece:
     source: int  # in the copy
     length: int
     delta: Frame | None
+    checksum: int
 
 
 class Staging:
@@ -34,9 +35,8 @@ class Staging:
         source = 0
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
             for offset, data in shards:
-                for start in range(0, len(data), FRAME_BYTES):
-                    new = data[start : start + FRAME_BYTES]
-                    pieces.append(threads.submit(self._write, new, offset + start, source, compare))
+                for start, new in blocks.cut(offset, data):
+                    pieces.append(threads.submit(self._write, new, start, source, compare))
                     source += len(new)
                     if len(pieces) > _FRAMES_AHEAD:
                         pieces[-1 - _FRAMES_AHEAD].result()
@@ -47,7 +47,7 @@ class Staging:
         frame = delta(old, new, offset) if compare else None
         if frame is None or frame.changed:
             old.numpy()[:] = new.numpy()
-        return Piece(offset, source, len(new), frame)
+        return Piece(offset, source, len(new), frame, blocks.checksum(blocks.Bytes(offset, old.numpy().data)))
 
 
 def snapshot(shards: Iterable[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:

@@ -26,7 +26,7 @@ from kuberl.v1 import coordinator_pb2 as kuberl_dot_v1_dot_coordinator__pb2
 from kuberl.v1 import weights_pb2 as kuberl_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kuberl/v1/broadcast.proto\x12\tkuberl.v1\x1a\x1bkuberl/v1/coordinator.proto\x1a\x17kuberl/v1/weights.proto\"\x8c\x01\n\x0bPublishPart\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kuberl.v1.ShardHeaderH\x00\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.kuberl.v1.FrameH\x00\x12(\n\x06shared\x18\x03 \x01(\x0b\x32\x16.kuberl.v1.SharedRangeH\x00\x42\x06\n\x04part\"\xc0\x01\n\x0bShardHeader\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.kuberl.v1.Manifest\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\x12\x13\n\x0bpublication\x18\x06 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x07 \x01(\t\x12\'\n\x06memory\x18\x08 \x01(\x0b\x32\x17.kuberl.v1.SharedMemory\"=\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\"=\n\x0bSharedRange\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06length\x18\x02 \x01(\x03\x12\x0e\n\x06source\x18\x03 \x01(\x03\x32\x46\n\tBroadcast\x12\x39\n\x07Publish\x12\x16.kuberl.v1.PublishPart\x1a\x14.kuberl.v1.WeightsId(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kuberl/v1/broadcast.proto\x12\tkuberl.v1\x1a\x1bkuberl/v1/coordinator.proto\x1a\x17kuberl/v1/weights.proto\"\x8c\x01\n\x0bPublishPart\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kuberl.v1.ShardHeaderH\x00\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.kuberl.v1.FrameH\x00\x12(\n\x06shared\x18\x03 \x01(\x0b\x32\x16.kuberl.v1.SharedRangeH\x00\x42\x06\n\x04part\"\xdf\x01\n\x0bShardHeader\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.kuberl.v1.Manifest\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\x12\x13\n\x0bpublication\x18\x06 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x07 \x01(\t\x12\'\n\x06memory\x18\x08 \x01(\x0b\x32\x17.kuberl.v1.SharedMemory\x12\x1d\n\x04part\x18\t \x01(\x0b\x32\x0f.kuberl.v1.Part\"=\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\"=\n\x0bSharedRange\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06length\x18\x02 \x01(\x03\x12\x0e\n\x06source\x18\x03 \x01(\x03\x32\x46\n\tBroadcast\x12\x39\n\x07Publish\x12\x16.kuberl.v1.PublishPart\x1a\x14.kuberl.v1.WeightsId(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,11 +36,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUBLISHPART']._serialized_start=95
   _globals['_PUBLISHPART']._serialized_end=235
   _globals['_SHARDHEADER']._serialized_start=238
-  _globals['_SHARDHEADER']._serialized_end=430
-  _globals['_SHAREDMEMORY']._serialized_start=432
-  _globals['_SHAREDMEMORY']._serialized_end=493
-  _globals['_SHAREDRANGE']._serialized_start=495
-  _globals['_SHAREDRANGE']._serialized_end=556
-  _globals['_BROADCAST']._serialized_start=558
-  _globals['_BROADCAST']._serialized_end=628
+  _globals['_SHARDHEADER']._serialized_end=461
+  _globals['_SHAREDMEMORY']._serialized_start=463
+  _globals['_SHAREDMEMORY']._serialized_end=524
+  _globals['_SHAREDRANGE']._serialized_start=526
+  _globals['_SHAREDRANGE']._serialized_end=587
+  _globals['_BROADCAST']._serialized_start=589
+  _globals['_BROADCAST']._serialized_end=659
 # @@protoc_insertion_point(module_scope)

@@ -59,11 +59,12 @@ class ShardHeader(_message.Message):
     PUBLICATION_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     rank: _builtins.int
     ranks: _builtins.int
     checksum: _builtins.int
-    """XXH3-64 of the bytes that this rank's parts stand for, in the order sent."""
+    """With `part`, framewise over the ranges sent. Without, XXH3-64 of the bytes that they stand for, in the order sent."""
     publication: _builtins.str
     """The same on every rank, and different for each attempt to publish."""
     base: _builtins.str
@@ -73,6 +74,10 @@ class ShardHeader(_message.Message):
     @_builtins.property
     def memory(self) -> Global___SharedMemory:
         """Where its shared ranges are. NOT_FOUND if the service cannot open that."""
+
+    @_builtins.property
+    def part(self) -> _weights_pb2.Part:
+        """Unset: the whole version."""
 
     def __init__(
         self,
@@ -85,10 +90,11 @@ class ShardHeader(_message.Message):
         publication: _builtins.str = ...,
         base: _builtins.str = ...,
         memory: Global___SharedMemory | None = ...,
+        part: _weights_pb2.Part | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "memory", b"memory", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "checksum", b"checksum", "manifest", b"manifest", "memory", b"memory", "publication", b"publication", "rank", b"rank", "ranks", b"ranks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "checksum", b"checksum", "manifest", b"manifest", "memory", b"memory", "part", b"part", "publication", b"publication", "rank", b"rank", "ranks", b"ranks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

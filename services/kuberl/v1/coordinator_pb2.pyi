@@ -35,6 +35,7 @@ class Member(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     WORKING_ON_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    STAGING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique to one start of one process."""
     role: _builtins.str
@@ -50,6 +51,8 @@ class Member(_message.Message):
     """Trainer: it has been told to stop, and would like its gang to save first."""
     capacity: _builtins.int
     """Rollout: how many requests its engine runs at once. 0 leaves that to the coordinator."""
+    staging: _builtins.str
+    """Rollout: "whole" or "buckets". Empty from a replica of the first release, which has only Load."""
     @_builtins.property
     def weights(self) -> Global___WeightsId:
         """Rollout: the weights that it serves."""
@@ -77,10 +80,11 @@ class Member(_message.Message):
         stopping: _builtins.bool = ...,
         working_on: _abc.Iterable[_builtins.str] | None = ...,
         capacity: _builtins.int = ...,
+        staging: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "staging", b"staging", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,7 +190,7 @@ class TrainerState(_message.Message):
     saved: _builtins.int
     """The step of its newest checkpoint, or 0."""
     published_to: _builtins.str
-    """The id of the broadcast service that has, or is being sent, this version."""
+    """The ids of the broadcast replicas that have, or are being sent, this version, joined by commas."""
     exported: _builtins.bool
     """Whether it has written this version as the run's final model."""
     incarnation: _builtins.int
@@ -288,6 +292,7 @@ class Order(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     BROADCAST_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_PER_MICRO_BATCH_FIELD_NUMBER: _builtins.int
+    BROADCASTS_FIELD_NUMBER: _builtins.int
     action: Global___Order.Action.ValueType
     recorded: _builtins.int
     """The last step in metrics.jsonl."""
@@ -299,7 +304,11 @@ class Order(_message.Message):
 
     @_builtins.property
     def broadcast(self) -> Global___Member:
-        """For PUBLISH."""
+        """The first of `broadcasts`."""
+
+    @_builtins.property
+    def broadcasts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """For PUBLISH, in the order of their parts."""
 
     def __init__(
         self,
@@ -309,10 +318,11 @@ class Order(_message.Message):
         settings: Global___StepSettings | None = ...,
         broadcast: Global___Member | None = ...,
         max_tokens_per_micro_batch: _builtins.int = ...,
+        broadcasts: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "broadcast", b"broadcast", "max_tokens_per_micro_batch", b"max_tokens_per_micro_batch", "recorded", b"recorded", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "broadcast", b"broadcast", "broadcasts", b"broadcasts", "max_tokens_per_micro_batch", b"max_tokens_per_micro_batch", "recorded", b"recorded", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

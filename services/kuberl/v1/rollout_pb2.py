@@ -27,7 +27,7 @@ from kuberl.v1 import image_pb2 as kuberl_dot_v1_dot_image__pb2
 from kuberl.v1 import weights_pb2 as kuberl_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/rollout.proto\x12\tkuberl.v1\x1a\x1bkuberl/v1/coordinator.proto\x1a\x15kuberl/v1/image.proto\x1a\x17kuberl/v1/weights.proto\"\xea\x01\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x13\n\x0bmin_version\x18\x07 \x01(\x03\x12\x15\n\rchunk_seconds\x18\x08 \x01(\x01\x12 \n\x06images\x18\t \x03(\x0b\x32\x10.kuberl.v1.Image\x12\x14\n\x0cimage_starts\x18\n \x03(\x05\"\x9a\x02\n\x05\x43hunk\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\'\n\x06\x66inish\x18\x04 \x01(\x0e\x32\x17.kuberl.v1.Chunk.Finish\x12.\n\x07\x63olumns\x18\x05 \x03(\x0b\x32\x1d.kuberl.v1.Chunk.ColumnsEntry\x1a\x41\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.kuberl.v1.Column:\x02\x38\x01\"?\n\x06\x46inish\x12\x0e\n\nUNFINISHED\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0f\n\x0bINTERRUPTED\x10\x03\"^\n\x08LoadPart\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x15.kuberl.v1.LoadHeaderH\x00\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.kuberl.v1.FrameH\x00\x42\x06\n\x04part\"\xc0\x01\n\nLoadHeader\x12%\n\x07weights\x18\x01 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.kuberl.v1.Manifest\x12\x1d\n\x04seat\x18\x03 \x01(\x0b\x32\x0f.kuberl.v1.Seat\x12\x0c\n\x04\x66ile\x18\x04 \x01(\t\x12\"\n\x04\x62\x61se\x18\x05 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12\x13\n\x0b\x66rame_bytes\x18\x06 \x01(\x03\"V\n\x04Seat\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x0c\n\x04size\x18\x05 \x01(\x05\x32z\n\x07Rollout\x12:\n\x08Generate\x12\x1a.kuberl.v1.GenerateRequest\x1a\x10.kuberl.v1.Chunk0\x01\x12\x33\n\x04Load\x12\x13.kuberl.v1.LoadPart\x1a\x14.kuberl.v1.WeightsId(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/rollout.proto\x12\tkuberl.v1\x1a\x1bkuberl/v1/coordinator.proto\x1a\x15kuberl/v1/image.proto\x1a\x17kuberl/v1/weights.proto\"\x80\x02\n\x0fGenerateRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\x05\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x13\n\x0bmin_version\x18\x07 \x01(\x03\x12\x15\n\rchunk_seconds\x18\x08 \x01(\x01\x12 \n\x06images\x18\t \x03(\x0b\x32\x10.kuberl.v1.Image\x12\x14\n\x0cimage_starts\x18\n \x03(\x05\x12\x14\n\x0cgiven_tokens\x18\x0b \x01(\x05\"\x9d\x03\n\x05\x43hunk\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\'\n\x06\x66inish\x18\x04 \x01(\x0e\x32\x17.kuberl.v1.Chunk.Finish\x12.\n\x07\x63olumns\x18\x05 \x03(\x0b\x32\x1d.kuberl.v1.Chunk.ColumnsEntry\x12\x39\n\rgiven_columns\x18\x06 \x03(\x0b\x32\".kuberl.v1.Chunk.GivenColumnsEntry\x1a\x41\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.kuberl.v1.Column:\x02\x38\x01\x1a\x46\n\x11GivenColumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.kuberl.v1.Column:\x02\x38\x01\"?\n\x06\x46inish\x12\x0e\n\nUNFINISHED\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0f\n\x0bINTERRUPTED\x10\x03\"^\n\x08LoadPart\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x15.kuberl.v1.LoadHeaderH\x00\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.kuberl.v1.FrameH\x00\x42\x06\n\x04part\"f\n\x0eUpdateProgress\x12.\n\x05stage\x18\x01 \x01(\x0e\x32\x1f.kuberl.v1.UpdateProgress.Stage\"$\n\x05Stage\x12\x0c\n\x08GATHERED\x10\x00\x12\r\n\tRECEIVING\x10\x01\"\xf4\x01\n\nLoadHeader\x12%\n\x07weights\x18\x01 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.kuberl.v1.Manifest\x12\x1d\n\x04seat\x18\x03 \x01(\x0b\x32\x0f.kuberl.v1.Seat\x12\x0c\n\x04\x66ile\x18\x04 \x01(\t\x12\"\n\x04\x62\x61se\x18\x05 \x01(\x0b\x32\x14.kuberl.v1.WeightsId\x12\x13\n\x0b\x66rame_bytes\x18\x06 \x01(\x03\x12\x1d\n\x04part\x18\x07 \x01(\x0b\x32\x0f.kuberl.v1.Part\x12\x13\n\x0bpublication\x18\x08 \x01(\t\"V\n\x04Seat\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x0c\n\x04size\x18\x05 \x01(\x05\x32\xb8\x01\n\x07Rollout\x12:\n\x08Generate\x12\x1a.kuberl.v1.GenerateRequest\x1a\x10.kuberl.v1.Chunk0\x01\x12\x33\n\x04Load\x12\x13.kuberl.v1.LoadPart\x1a\x14.kuberl.v1.WeightsId(\x01\x12<\n\x06Update\x12\x13.kuberl.v1.LoadPart\x1a\x19.kuberl.v1.UpdateProgress(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +36,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHUNK_COLUMNSENTRY']._loaded_options = None
   _globals['_CHUNK_COLUMNSENTRY']._serialized_options = b'8\001'
+  _globals['_CHUNK_GIVENCOLUMNSENTRY']._loaded_options = None
+  _globals['_CHUNK_GIVENCOLUMNSENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=116
-  _globals['_GENERATEREQUEST']._serialized_end=350
-  _globals['_CHUNK']._serialized_start=353
-  _globals['_CHUNK']._serialized_end=635
-  _globals['_CHUNK_COLUMNSENTRY']._serialized_start=505
-  _globals['_CHUNK_COLUMNSENTRY']._serialized_end=570
-  _globals['_CHUNK_FINISH']._serialized_start=572
-  _globals['_CHUNK_FINISH']._serialized_end=635
-  _globals['_LOADPART']._serialized_start=637
-  _globals['_LOADPART']._serialized_end=731
-  _globals['_LOADHEADER']._serialized_start=734
-  _globals['_LOADHEADER']._serialized_end=926
-  _globals['_SEAT']._serialized_start=928
-  _globals['_SEAT']._serialized_end=1014
-  _globals['_ROLLOUT']._serialized_start=1016
-  _globals['_ROLLOUT']._serialized_end=1138
+  _globals['_GENERATEREQUEST']._serialized_end=372
+  _globals['_CHUNK']._serialized_start=375
+  _globals['_CHUNK']._serialized_end=788
+  _globals['_CHUNK_COLUMNSENTRY']._serialized_start=586
+  _globals['_CHUNK_COLUMNSENTRY']._serialized_end=651
+  _globals['_CHUNK_GIVENCOLUMNSENTRY']._serialized_start=653
+  _globals['_CHUNK_GIVENCOLUMNSENTRY']._serialized_end=723
+  _globals['_CHUNK_FINISH']._serialized_start=725
+  _globals['_CHUNK_FINISH']._serialized_end=788
+  _globals['_LOADPART']._serialized_start=790
+  _globals['_LOADPART']._serialized_end=884
+  _globals['_UPDATEPROGRESS']._serialized_start=886
+  _globals['_UPDATEPROGRESS']._serialized_end=988
+  _globals['_UPDATEPROGRESS_STAGE']._serialized_start=952
+  _globals['_UPDATEPROGRESS_STAGE']._serialized_end=988
+  _globals['_LOADHEADER']._serialized_start=991
+  _globals['_LOADHEADER']._serialized_end=1235
+  _globals['_SEAT']._serialized_start=1237
+  _globals['_SEAT']._serialized_end=1323
+  _globals['_ROLLOUT']._serialized_start=1326
+  _globals['_ROLLOUT']._serialized_end=1510
 # @@protoc_insertion_point(module_scope)

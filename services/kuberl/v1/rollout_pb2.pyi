@@ -36,6 +36,7 @@ class GenerateRequest(_message.Message):
     CHUNK_SECONDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     IMAGE_STARTS_FIELD_NUMBER: _builtins.int
+    GIVEN_TOKENS_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
@@ -45,6 +46,8 @@ class GenerateRequest(_message.Message):
     """A replica with older weights ends the stream at once, as INTERRUPTED."""
     chunk_seconds: _builtins.float
     """Minimum interval between chunks, if over 0.1 s. The end of a stream is sent at once."""
+    given_tokens: _builtins.int
+    """How many tokens at the end of `token_ids` were given, and not sampled, since the last that was."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -68,10 +71,11 @@ class GenerateRequest(_message.Message):
         chunk_seconds: _builtins.float = ...,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
         image_starts: _abc.Iterable[_builtins.int] | None = ...,
+        given_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_seconds", b"chunk_seconds", "image_starts", b"image_starts", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_seconds", b"chunk_seconds", "given_tokens", b"given_tokens", "image_starts", b"image_starts", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,11 +125,33 @@ class Chunk(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class GivenColumnsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _coordinator_pb2.Column: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _coordinator_pb2.Column | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
+    GIVEN_COLUMNS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     finish: Global___Chunk.Finish.ValueType
     @_builtins.property
@@ -138,6 +164,10 @@ class Chunk(_message.Message):
     def columns(self) -> _containers.MessageMap[_builtins.str, _coordinator_pb2.Column]:
         """Anything else that the engine reports about each of these tokens, by name."""
 
+    @_builtins.property
+    def given_columns(self) -> _containers.MessageMap[_builtins.str, _coordinator_pb2.Column]:
+        """In the first chunk: what the engine reports about each of the request's `given_tokens`."""
+
     def __init__(
         self,
         *,
@@ -146,10 +176,11 @@ class Chunk(_message.Message):
         version: _builtins.int = ...,
         finish: Global___Chunk.Finish.ValueType = ...,
         columns: _abc.Mapping[_builtins.str, _coordinator_pb2.Column] | None = ...,
+        given_columns: _abc.Mapping[_builtins.str, _coordinator_pb2.Column] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "finish", b"finish", "logprobs", b"logprobs", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "finish", b"finish", "given_columns", b"given_columns", "logprobs", b"logprobs", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,6 +213,42 @@ class LoadPart(_message.Message):
 Global___LoadPart: _TypeAlias = LoadPart  # noqa: Y015
 
 @_typing.final
+class UpdateProgress(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Stage:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[UpdateProgress._Stage.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        GATHERED: UpdateProgress._Stage.ValueType  # 0
+        """Every part's call has arrived."""
+        RECEIVING: UpdateProgress._Stage.ValueType  # 1
+        """This part is being read."""
+
+    class Stage(_Stage, metaclass=_StageEnumTypeWrapper): ...
+    GATHERED: UpdateProgress.Stage.ValueType  # 0
+    """Every part's call has arrived."""
+    RECEIVING: UpdateProgress.Stage.ValueType  # 1
+    """This part is being read."""
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    stage: Global___UpdateProgress.Stage.ValueType
+    def __init__(
+        self,
+        *,
+        stage: Global___UpdateProgress.Stage.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stage", b"stage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateProgress: _TypeAlias = UpdateProgress  # noqa: Y015
+
+@_typing.final
 class LoadHeader(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -191,12 +258,18 @@ class LoadHeader(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     FRAME_BYTES_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    PUBLICATION_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     """In the run folder's weights/. It holds frames, each after its size as 4 little-endian bytes."""
     frame_bytes: _builtins.int
     """With a base, the collective carries this many bytes of frames, laid out as in a file."""
+    publication: _builtins.str
+    """The same for parts that belong together."""
     @_builtins.property
-    def weights(self) -> _coordinator_pb2.WeightsId: ...
+    def weights(self) -> _coordinator_pb2.WeightsId:
+        """With `part`, its checksum is framewise over the part's blocks. Without, it is XXH3-64 of the whole."""
+
     @_builtins.property
     def manifest(self) -> _weights_pb2.Manifest: ...
     @_builtins.property
@@ -204,6 +277,10 @@ class LoadHeader(_message.Message):
     @_builtins.property
     def base(self) -> _coordinator_pb2.WeightsId:
         """The base of the frames, if any. FAILED_PRECONDITION if the replica does not have it."""
+
+    @_builtins.property
+    def part(self) -> _weights_pb2.Part:
+        """Unset: the whole version."""
 
     def __init__(
         self,
@@ -214,10 +291,12 @@ class LoadHeader(_message.Message):
         file: _builtins.str = ...,
         base: _coordinator_pb2.WeightsId | None = ...,
         frame_bytes: _builtins.int = ...,
+        part: _weights_pb2.Part | None = ...,
+        publication: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "manifest", b"manifest", "part", b"part", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "file", b"file", "frame_bytes", b"frame_bytes", "manifest", b"manifest", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "file", b"file", "frame_bytes", b"frame_bytes", "manifest", b"manifest", "part", b"part", "publication", b"publication", "seat", b"seat", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

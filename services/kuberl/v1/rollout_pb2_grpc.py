@@ -45,6 +45,11 @@ class RolloutStub:
                 request_serializer=kuberl_dot_v1_dot_rollout__pb2.LoadPart.SerializeToString,
                 response_deserializer=kuberl_dot_v1_dot_coordinator__pb2.WeightsId.FromString,
                 _registered_method=True)
+        self.Update = channel.stream_stream(
+                '/kuberl.v1.Rollout/Update',
+                request_serializer=kuberl_dot_v1_dot_rollout__pb2.LoadPart.SerializeToString,
+                response_deserializer=kuberl_dot_v1_dot_rollout__pb2.UpdateProgress.FromString,
+                _registered_method=True)
 
 
 class RolloutServicer:
@@ -65,6 +70,14 @@ class RolloutServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request_iterator, context):
+        """The same for one part of a version. The replica waits for a call for each part, and then reads them in order.
+        All those calls end together, once the version is served or has failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +90,11 @@ def add_RolloutServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=kuberl_dot_v1_dot_rollout__pb2.LoadPart.FromString,
                     response_serializer=kuberl_dot_v1_dot_coordinator__pb2.WeightsId.SerializeToString,
+            ),
+            'Update': grpc.stream_stream_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=kuberl_dot_v1_dot_rollout__pb2.LoadPart.FromString,
+                    response_serializer=kuberl_dot_v1_dot_rollout__pb2.UpdateProgress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +151,33 @@ class Rollout:
             '/kuberl.v1.Rollout/Load',
             kuberl_dot_v1_dot_rollout__pb2.LoadPart.SerializeToString,
             kuberl_dot_v1_dot_coordinator__pb2.WeightsId.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kuberl.v1.Rollout/Update',
+            kuberl_dot_v1_dot_rollout__pb2.LoadPart.SerializeToString,
+            kuberl_dot_v1_dot_rollout__pb2.UpdateProgress.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,10 @@ class RolloutStub:
     """
     Load: _grpc.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]
     """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
+    Update: _grpc.StreamStreamMultiCallable[_rollout_pb2.LoadPart, _rollout_pb2.UpdateProgress]
+    """The same for one part of a version. The replica waits for a call for each part, and then reads them in order.
+    All those calls end together, once the version is served or has failed.
+    """
 
 @_typing.type_check_only
 class RolloutAsyncStub(RolloutStub):
@@ -48,6 +52,10 @@ class RolloutAsyncStub(RolloutStub):
     """
     Load: _aio.StreamUnaryMultiCallable[_rollout_pb2.LoadPart, _coordinator_pb2.WeightsId]  # type: ignore[assignment]
     """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
+    Update: _aio.StreamStreamMultiCallable[_rollout_pb2.LoadPart, _rollout_pb2.UpdateProgress]  # type: ignore[assignment]
+    """The same for one part of a version. The replica waits for a call for each part, and then reads them in order.
+    All those calls end together, once the version is served or has failed.
+    """
 
 class RolloutServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -67,5 +75,15 @@ class RolloutServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_coordinator_pb2.WeightsId, _abc.Awaitable[_coordinator_pb2.WeightsId]]:
         """Takes new weights: a header, then frames unless it names a collective or a file. Returns once they are served."""
+
+    @_abc_1.abstractmethod
+    def Update(
+        self,
+        request_iterator: _MaybeAsyncIterator[_rollout_pb2.LoadPart],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rollout_pb2.UpdateProgress], _abc.AsyncIterator[_rollout_pb2.UpdateProgress]]:
+        """The same for one part of a version. The replica waits for a call for each part, and then reads them in order.
+        All those calls end together, once the version is served or has failed.
+        """
 
 def add_RolloutServicer_to_server(servicer: RolloutServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/weights.proto\x12\tkuberl.v1\"B\n\x08Manifest\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.kuberl.v1.TensorEntry\"9\n\x0bTensorEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\"W\n\x05\x46rame\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\x05\x12\x0f\n\x07\x63hanges\x18\x05 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kuberl/v1/weights.proto\x12\tkuberl.v1\"B\n\x08Manifest\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.kuberl.v1.TensorEntry\"9\n\x0bTensorEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\"$\n\x04Part\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\"W\n\x05\x46rame\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\x05\x12\x0f\n\x07\x63hanges\x18\x05 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFEST']._serialized_end=104
   _globals['_TENSORENTRY']._serialized_start=106
   _globals['_TENSORENTRY']._serialized_end=163
-  _globals['_FRAME']._serialized_start=165
-  _globals['_FRAME']._serialized_end=252
+  _globals['_PART']._serialized_start=165
+  _globals['_PART']._serialized_end=201
+  _globals['_FRAME']._serialized_start=203
+  _globals['_FRAME']._serialized_end=290
 # @@protoc_insertion_point(module_scope)

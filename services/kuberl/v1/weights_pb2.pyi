@@ -73,6 +73,34 @@ class TensorEntry(_message.Message):
 Global___TensorEntry: _TypeAlias = TensorEntry  # noqa: Y015
 
 @_typing.final
+class Part(_message.Message):
+    """The bytes that one of `count` broadcast replicas holds. A version has B blocks of 1 MiB, of which the last may be
+    shorter, and part i begins at block B * i / count, rounded down.
+
+    A header with a part has framewise checksums: the sum, modulo 2^64, of each piece's XXH3-64 with its offset as the seed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    count: _builtins.int
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "index", b"index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
 class Frame(_message.Message):
     """One range of a version: its bytes, or else how they differ from those of an earlier version, the base."""
 

@@ -57,7 +57,15 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
         section["entropyCoefficient"] = entropy
     if config.get("algorithm.rollout_correction.rollout_is", ""):
         section["behaviorWeightCap"] = config.get("algorithm.rollout_correction.rollout_is_threshold", 2.0)
+    section |= _router_replay(config)
     return section | _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config, longest)
+
+
+def _router_replay(config: Config) -> Section:
+    key = config.spelling(*(f"{ACTOR}.{engine}router_replay.mode" for engine in ("", "megatron.", "veomni.")))
+    config.drop(f"{ROLLOUT}.enable_rollout_routing_replay", "engines give routes whenever the trainer replays them")
+    config.expect(key, ["disabled", "R3"], "only the sampler's routes are replayed, which is R3")
+    return {"routerReplay": True} if config.get(key, "disabled") == "R3" else {}
 
 
 def _preset(config: Config) -> str:

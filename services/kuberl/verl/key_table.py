@@ -25,7 +25,6 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     f"{ACTOR}.optim.min_lr_ratio": ([0], "a decay goes to 0"),
     f"{ACTOR}.optim.num_cycles": ([0.5], "a cosine is half a cycle"),
     f"{ACTOR}.optim.lr_decay_style": (["constant"], f"set {ACTOR}.optim.lr_scheduler_type instead"),
-    f"{ACTOR}.router_replay.mode": (["disabled"], "the trainer routes tokens afresh"),
     f"{ROLLOUT}.top_p": ([1], _ONLY_TEMPERATURE),
     f"{ROLLOUT}.top_k": ([-1, 0], _ONLY_TEMPERATURE),
     f"{ROLLOUT}.do_sample": ([True], _ONLY_TEMPERATURE),

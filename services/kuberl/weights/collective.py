@@ -7,10 +7,10 @@ import asyncio
 import os
 import socket
 import threading
-from collections import deque
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,11 @@ def join_rendezvous(address: str, timeout: timedelta) -> dist.TCPStore:
     return dist.TCPStore(host, int(port), is_master=False, timeout=timeout)
 
 
+class Bucket(NamedTuple):
+    on_host: Tensor
+    arrived: Tensor  # the same bytes where they came in, which with NCCL is on the GPU
+
+
 class Collective:
     """All that can block, every use of a GPU included, runs in a thread of its own and writes only to its own buckets.
 
@@ -47,27 +52,33 @@ class Collective:
         self.seat = seat
         self._thread = ThreadPoolExecutor(1, "collective")
         self._group: Any = None
-        self._buckets = torch.empty(0)  # on the host
         self._on_device: Tensor | None = None  # for NCCL
         self._closed = False
         self._joined = self._thread.submit(self._join, host, store)
 
-    async def transfer(self, data: Tensor) -> None:
-        """Rank 0's `data` replaces everyone else's, a bucket at a time."""
+    async def send(self, data: Tensor) -> None:
+        """Only rank 0 sends."""
         await asyncio.wrap_future(self._joined)
-        sends = self.seat.rank == 0
-        crossing = deque[tuple[Future[None], Tensor, Tensor]]()
-        for index, part in enumerate([*data.split(BUCKET_BYTES), None]):
-            if part is not None:
-                # A sender's data is only read, so the thread can have it as it is.
-                bucket = part if sends else self._buckets[index % 2][: len(part)]
-                crossing.append((self._thread.submit(self._broadcast, bucket), part, bucket))
-            # One bucket is copied out while the other crosses.
-            if index:
-                crossed, target, bucket = crossing.popleft()
-                await asyncio.wrap_future(crossed)
-                if not sends:
-                    target.copy_(bucket)
+        for start in range(0, len(data), BUCKET_BYTES):
+            await asyncio.wrap_future(self._thread.submit(self._send, data[start : start + BUCKET_BYTES]))
+
+    async def receive(self, size: int) -> AsyncGenerator[Bucket, None]:
+        """A bucket is the caller's until it asks for the next, which crosses meanwhile."""
+        await asyncio.wrap_future(self._joined)
+        sizes = [min(BUCKET_BYTES, size - start) for start in range(0, size, BUCKET_BYTES)]
+        on_host = await asyncio.wrap_future(self._thread.submit(self._two_buckets, min(size, BUCKET_BYTES)))
+
+        def ask(index: int) -> Future[Bucket] | None:
+            if index == len(sizes):
+                return None
+            return self._thread.submit(self._receive, on_host[index % 2][: sizes[index]], index % 2)
+
+        index = 0
+        crossing = ask(index)
+        while crossing:
+            bucket = await asyncio.wrap_future(crossing)
+            crossing = ask(index := index + 1)
+            yield bucket
 
     def close(self) -> None:
         """Returns at once. The abort has a thread of its own, since the call that it ends holds the other."""
@@ -84,7 +95,7 @@ class Collective:
             torch.cuda.set_device(0)
             # On the default stream, an engine's kernels would wait for the broadcast too.
             torch.cuda.set_stream(torch.cuda.Stream())
-            self._on_device = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cuda")
+            self._on_device = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, device="cuda")
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = TIMEOUT
             self._group = dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)
@@ -93,22 +104,24 @@ class Collective:
             gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
             gloo._timeout = TIMEOUT
             self._group = dist.ProcessGroupGloo(store, seat.rank, seat.size, gloo)
-        if seat.rank:
-            self._buckets = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, pin_memory=nccl)
+
+    def _two_buckets(self, size: int) -> Tensor:
+        return torch.empty(2, size, dtype=torch.uint8, pin_memory=self.seat.backend == "nccl")
+
+    def _send(self, bucket: Tensor) -> None:
+        self._broadcast(bucket if self._on_device is None else self._on_device[0][: len(bucket)].copy_(bucket))
+
+    def _receive(self, on_host: Tensor, slot: int) -> Bucket:
+        arrived = on_host if self._on_device is None else self._on_device[slot][: len(on_host)]
+        self._broadcast(arrived)
+        if arrived is not on_host:
+            on_host.copy_(arrived)  # which also waits until the broadcast has ended on the GPU
+        return Bucket(on_host, arrived)
 
     def _broadcast(self, bucket: Tensor) -> None:
         if self._closed:  # else a broadcast queued behind a failed one would wait for its own time-out
             raise RuntimeError("the collective was closed")
-        if self._on_device is None:
-            self._group.broadcast(bucket, 0).wait(TIMEOUT)
-            return
-        on_device = self._on_device[: len(bucket)]
-        sends = self.seat.rank == 0
-        if sends:
-            on_device.copy_(bucket)
-        self._group.broadcast(on_device, 0).wait(TIMEOUT)
-        if not sends:
-            bucket.copy_(on_device)
+        self._group.broadcast(bucket, 0).wait(TIMEOUT)
 
     def _leave(self) -> None:
         wait([self._joined])

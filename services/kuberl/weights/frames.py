@@ -1,7 +1,7 @@
 """Frames: ranges of a version, as their bytes or, where that is much smaller, as their changes from a base."""
 
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kuberl.v1.weights_pb2 import Frame
+from kuberl.weights.blocks import Bytes, cut
 
-FRAME_BYTES = 1 << 20
 # With more of its words changed, a range goes as it is: encoding would cost more time than it saves.
 MOST_CHANGED = 1 / 3
 _SAMPLE_STRIDE = 257
@@ -18,9 +18,7 @@ _SAMPLE_STRIDE = 257
 
 def frames(data: Tensor, offset: int = 0) -> Iterator[Frame]:
     """`data` cut into frames, which place it at `offset`."""
-    view = data.numpy().data
-    for start in range(0, len(view), FRAME_BYTES):
-        yield Frame(offset=offset + start, data=bytes(view[start : start + FRAME_BYTES]))
+    return (Frame(offset=start, data=piece.numpy().tobytes()) for start, piece in cut(offset, data))
 
 
 def delta(base: Tensor, data: Tensor, offset: int) -> Frame | None:
@@ -37,37 +35,31 @@ def delta(base: Tensor, data: Tensor, offset: int) -> Frame | None:
     return frame if len(changes) < len(data) else None
 
 
-def place(frame: Frame, data: Tensor, base: Tensor | None = None) -> tuple[int, int]:
-    """Writes a frame to where it belongs, and returns that range. `base` may be `data` itself."""
-    content = frame.data
-    start, end = frame.offset, frame.offset + (frame.length or len(content))
-    if not 0 <= start <= end <= len(data):
-        raise ValueError(f"a frame of bytes {start} to {end} lies outside weights of {len(data)} bytes")
-    target = data.numpy()[start:end]
-    if not frame.length:
-        target.data[:] = content
-        return start, end
-    if base is None or not 0 <= frame.changed <= frame.length:
-        raise ValueError(f"the frame at byte {start} holds changes that fit no base")
-    if base is not data:
-        target[:] = base.numpy()[start:end]
-    if count := frame.changed:
-        planes = np.frombuffer(pa.decompress(frame.changes, 6 * count, "zstd"), np.uint8).reshape(6, count)
+def opened(frame: Frame) -> Frame | Bytes:
+    """Its bytes, unless it is a delta."""
+    return frame if frame.length else Bytes(frame.offset, memoryview(frame.data))
+
+
+def apply(delta: Frame, target: NDArray[np.uint8]) -> None:
+    """`target` holds the base's bytes of the delta's range."""
+    if count := delta.changed:
+        planes = np.frombuffer(pa.decompress(delta.changes, 6 * count, "zstd"), np.uint8).reshape(6, count)
         gaps = planes[:4].T.copy().view("<u4")[:, 0]
         differences = planes[4:].T.copy().view("<u2")[:, 0]
         target.view("<u2")[gaps.cumsum(dtype=np.int64)] += differences
-    return start, end
 
 
-def write_frames(file: IO[bytes], parts: Iterable[Frame]) -> None:
-    for frame in parts:
-        file.write(frame.ByteSize().to_bytes(4, "little"))
-        file.write(frame.SerializeToString())
+def with_size(frame: Frame) -> bytes:
+    """As frames lie in a file, or in a collective's buckets."""
+    encoded = frame.SerializeToString()
+    return len(encoded).to_bytes(4, "little") + encoded
 
 
-def read_frames(file: IO[bytes]) -> Iterator[Frame]:
-    while size := file.read(4):
-        yield Frame.FromString(file.read(int.from_bytes(size, "little")))
+def take_frames(pending: bytearray) -> Iterator[Frame]:
+    """Removes each whole frame from the front of such bytes."""
+    while len(pending) >= (end := 4 + int.from_bytes(pending[:4], "little")):
+        yield Frame.FromString(bytes(pending[4:end]))
+        del pending[:end]
 
 
 def _planes(numbers: NDArray[Any]) -> bytes:

@@ -1,12 +1,12 @@
 """A version of the weights is one run of bytes, so a shard, a frame and a bucket are each just a range of it."""
 
+import bisect
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
-import xxhash
 from torch import Tensor
 
 from kuberl.v1.weights_pb2 import Manifest, TensorEntry
@@ -58,6 +58,22 @@ class Layout:
             yield name, shape, start, end
             start = end
 
+    @functools.cached_property
+    def _ranges(self) -> list[tuple[str, tuple[int, ...], int, int]]:
+        return list(self.ranges())
+
+    def slices(self, offset: int, data: Tensor) -> Iterator[tuple[str, slice, Tensor]]:
+        """For each tensor that these bytes of a version reach into: which of its flat elements they hold, and those."""
+        first = bisect.bisect(self._ranges, offset, key=lambda each: each[3])
+        for name, _, start, end in self._ranges[first:]:
+            low, high = max(start, offset), min(end, offset + len(data))
+            if low > high:
+                return
+            if low < high:
+                values = data[low - offset : high - offset].view(self.dtype_of(name))
+                index = (low - start) // values.itemsize
+                yield name, slice(index, index + len(values)), values
+
     def views(self, data: Tensor) -> Iterator[tuple[str, Tensor]]:
         for name, shape, start, end in self.ranges():
             yield name, data[start:end].view(self.dtype_of(name)).view(shape)
@@ -71,10 +87,6 @@ class Layout:
             if mine.get(name) != theirs.get(name):
                 return f"{name} is {theirs.get(name, 'missing')}, and should be {mine.get(name, 'absent')}"
         return None if other == self else "their tensors come in another order or precision"
-
-
-def checksum(data: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(data.numpy().data)
 
 
 def transfer_seconds(size: int) -> float:

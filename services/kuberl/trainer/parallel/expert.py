@@ -42,5 +42,5 @@ def _dispatched(own: Experts, owners: Group, count: int, hidden: Tensor, chosen:
     # With one row more, a rank whose experts nobody chose still takes part in the backward pass.
     rows, wanted = pad(rows, (0, 0, 0, 1)), pad(wanted, (0, 1))[:, None]
     results = own(rows, wanted, weights.new_ones(wanted.shape))[:-1]
-    returned = owners.exchanged(results, received, sent)[order.argsort()].unflatten(0, chosen.shape)
+    returned: Tensor = owners.exchanged(results, received, sent)[order.argsort()].unflatten(0, chosen.shape)
     return (returned * weights[..., None]).sum(1).to(hidden.dtype)

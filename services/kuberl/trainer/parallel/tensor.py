@@ -13,7 +13,7 @@ from kuberl.trainer.parallel.collectives import Group
 
 def dimensions(region: Region) -> Iterator[tuple[nn.Parameter, int | None]]:
     """The dimension along which each parameter is divided. With None, each rank has a part of its gradient instead."""
-    found = {}
+    found = dict[nn.Parameter, int]()
     for layer in region.first:
         found |= {each: 0 for name, each in layer.named_parameters() if "lora_A" not in name}
     found |= {each: 1 for name, each in region.last.named_parameters() if each.dim() == 2 and "lora_B" not in name}

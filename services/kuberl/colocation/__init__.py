@@ -1,0 +1,1 @@
+"""Trainer and replicas that take turns on the same GPUs."""
