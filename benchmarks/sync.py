@@ -26,7 +26,7 @@ from kuberl.weights.collective import BUCKET_BYTES
 from tests.support import ranks, tiny
 from tests.support.jobs import Project, own_memory
 
-MODEL, PARAMETERS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008, 6
+MODEL, PARAMETERS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008, 4
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "num_attention_heads": 32}
 LARGE |= {"num_key_value_heads": 8, "head_dim": 64, "initializer_range": 0.02}
 # Billions of parameters, broadcast replicas and trainer pods.
@@ -91,13 +91,13 @@ def measure(folder: Path, model: dict, rate: float, patch: str = "", **roles: di
     """Medians over the versions after the first; and each process's peak memory over that of an idle one."""
     with contextlib.closing(Project(folder, model["name"])) as project:
         project.write(
-            "noise.py", "import zlib\ndef score(completion):\n    return zlib.crc32(completion.encode()) % 99"
+            "noise.py", "import zlib\ndef score(completion):\n    return zlib.crc32(completion.encode()) % 9973"
         )
         project.manifest(
             model=model,
             tasks=[project.task(rewards=[{"python": "noise.py:score"}])],
-            algorithm={"groupSize": 4, "groupsPerStep": 1, "maxStaleness": 0},
-            sampling={"maxNewTokens": 4, "temperature": 1.5},
+            algorithm={"groupSize": 2, "groupsPerStep": 1, "maxStaleness": 0},
+            sampling={"maxNewTokens": 2, "temperature": 1.5},
             training={"steps": STEPS + 100, "learningRate": rate},
             **roles,
         )

@@ -142,8 +142,8 @@ async def test_a_replica_lost_in_mid_transfer_does_not_hold_up_the_rest(job):
     seat = victim[2].updater._receiver._collectives[0]
     whole = seat.receive
 
-    async def die_on_the_second_bucket(_):
-        yield await anext(whole(collective.BUCKET_BYTES))
+    async def die_on_the_second_bucket(_, spare):
+        yield await anext(whole(collective.BUCKET_BYTES, spare))
         job.replicas.remove(victim)
         raise RuntimeError("out of memory")
 
@@ -289,7 +289,7 @@ async def test_a_version_is_written_over_the_last_unless_a_replica_still_reads_t
 @pytest.mark.parametrize("rank", [0, 1], ids=["broadcast", "replica"])
 async def test_heartbeats_go_on_while_a_copy_to_or_from_the_device_blocks(job, monkeypatch, rank):
     """On a GPU the copy of a bucket waits for the broadcast before it, and so for a peer that may have frozen."""
-    copies, blocked, released, join = itertools.count(1), threading.Event(), threading.Event(), Collective._join
+    copies, blocked, released = itertools.count(1), threading.Event(), threading.Event()
 
     class OnTheDevice(torch.Tensor):
         @classmethod
@@ -299,12 +299,11 @@ async def test_heartbeats_go_on_while_a_copy_to_or_from_the_device_blocks(job, m
                 assert released.wait(30), "the event loop was held up"
             return super().__torch_function__(func, types, args, kwargs)
 
-    def join_with_a_device(self, *args):
-        join(self, *args)
-        if self.seat.rank == rank:
-            self._on_device = torch.empty(2, collective.BUCKET_BYTES, dtype=torch.uint8).as_subclass(OnTheDevice)
+    def on_device(self):
+        bucket = torch.empty(collective.BUCKET_BYTES, dtype=torch.uint8)
+        return bucket.as_subclass(OnTheDevice) if self.seat.rank == rank else None
 
-    monkeypatch.setattr(Collective, "_join", join_with_a_device)
+    monkeypatch.setattr(Collective, "_on_device", on_device)
     await job.start("gloo")
     await job.add_replica()
     beating = asyncio.create_task(job.replicas[0][0].heartbeats())

@@ -42,8 +42,9 @@ class Hanging:
 
 async def test_an_abort_does_not_queue_behind_the_call_that_it_ends(pair):
     pair[1]._group = hanging = Hanging()
-    receiving = asyncio.ensure_future(anext(pair[1].receive(3 * BUCKET)))
+    receiving = asyncio.ensure_future(anext(pair[1].receive(3 * BUCKET, spare := [])))
     await asyncio.to_thread(hanging.entered.wait)
     pair[1].close()
     with pytest.raises(RuntimeError, match="aborted"):
         await receiving
+    assert not spare

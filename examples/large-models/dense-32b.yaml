@@ -1,4 +1,4 @@
-# A dense model of 32B with replies of up to 30,000 tokens, on 49 GPUs of 80 GB.
+# A dense model of 32B with replies of up to 30,000 tokens, on 50 GPUs of 80 GB.
 # IT HAS NOT BEEN RUN. The layout and the memory are estimates.
 apiVersion: kuberl.dev/v1alpha1
 kind: RLJob
@@ -23,5 +23,5 @@ spec:
     resources:
       requests: {memory: 256Gi}
       limits: {rdma/ib: 1}  # as your cluster's device plugin names it
-  broadcast: {gpus: 1, resources: {requests: {memory: 160Gi}}}
+  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}}}
   rollout: {replicas: 8, gpus: 4, resources: {requests: {memory: 96Gi}}}

@@ -1,4 +1,4 @@
-# A mixture of experts of 30B, on 49 GPUs of 80 GB.
+# A mixture of experts of 30B, on 50 GPUs of 80 GB.
 # IT HAS NOT BEEN RUN. The layout and the memory are estimates.
 apiVersion: kuberl.dev/v1alpha1
 kind: RLJob
@@ -11,7 +11,7 @@ spec:
       data: {hub: openai/gsm8k, subset: main, promptField: question}
       systemPrompt: Solve the problem step by step, and put the final number in \boxed{}.
       rewards: [{builtin: math}]
-  algorithm: {groupSize: 8, groupsPerStep: 128, maxStaleness: 1}
+  algorithm: {groupSize: 8, groupsPerStep: 128, maxStaleness: 1, routerReplay: true}
   sampling: {maxNewTokens: 16000}
   training: {steps: 300, learningRate: 1e-6}
   checkpoint: {everySteps: 20, keep: 2}
@@ -23,5 +23,5 @@ spec:
     resources:
       requests: {memory: 256Gi}
       limits: {rdma/ib: 1}  # as your cluster's device plugin names it
-  broadcast: {gpus: 1, resources: {requests: {memory: 160Gi}}}
-  rollout: {replicas: 16, gpus: 2, resources: {requests: {memory: 96Gi}}}
+  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}}}
+  rollout: {replicas: 16, gpus: 2, staging: buckets, resources: {requests: {memory: 16Gi}}}

@@ -11,6 +11,7 @@ import PIL.Image
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -110,6 +111,9 @@ def save(folder, kind, seed=0, template=TEMPLATE, **changes):
     for parameter in model.parameters() if seed else ():
         parameter.data += torch.randn(parameter.shape, generator=draw) / 20
     model.save_pretrained(folder)
+    if kind == "gemma3":  # under the names that Google published
+        tensors = load_file(file := folder / "model.safetensors").items()
+        save_file({key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in tensors}, file)
     tokenizer = tiny.tokenizer(template.replace("IMAGE", placeholder), ("<|im_start|>", "<|im_end|>", *special))
     tokenizer.add_tokens(["\n", "\n\n", "\n\n\n", "\n\n\n\n"])  # Gemma's images begin and end with line breaks
     tokenizer.pad_token = tokenizer.eos_token

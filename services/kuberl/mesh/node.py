@@ -30,6 +30,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SERVER_OPTIONS = (
+    *CHANNEL_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    # A fixed window. Left to itself, gRPC reads over 100 MB ahead of a stream of weights.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.max_frame_size", 2 << 20),
+)
+
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
@@ -67,7 +76,7 @@ class Node:
         self.stopping = False
         self.finished = False  # whether it stops because the job is over
         self.ready = False
-        self.server = grpc.aio.server(interceptors=[Guard()], options=(*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
+        self.server = grpc.aio.server(interceptors=[Guard()], options=_SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._http: web.AppRunner | None = None
         self.incarnation = 0

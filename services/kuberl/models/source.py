@@ -16,7 +16,8 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from kuberl.errors import InputError, check_reachable
 from kuberl.models import quantisation
@@ -108,7 +109,15 @@ def _make_frozen_biases_buffers(built: PreTrainedModel) -> None:
 def skeleton(model: Model) -> PreTrainedModel:
     """The model with names and shapes but no memory."""
     with torch.device("meta"):
-        return build(model, torch.float32)
+        built = build(model, torch.float32)
+    # Published checkpoints and vLLM have `vision_model` in a CLIP or SigLIP tower's names. transformers puts it back
+    # only for a model that it has loaded itself.
+    built._weight_conversions = [  # type: ignore[assignment]
+        each
+        for each in get_model_conversion_mapping(built, add_legacy=False)
+        if not isinstance(each, PrefixChange) or each.prefix_to_remove == "vision_model"
+    ] or None
+    return built
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:

@@ -72,6 +72,7 @@ class Receiver:
         self._host = host
         self._folder = folder
         self._collectives: dict[int, Collective] = {}  # by part
+        self._spare: list[Bucket] = []  # shared by the parts, which come one after another
 
     async def stage(self, delivery: Delivery, staging: Tensor) -> None:
         """Writes the part to its place in a whole copy, and verifies it."""
@@ -155,7 +156,7 @@ class Receiver:
             self._collectives[index] = Collective(seat, self._host)
         delivery.report(UpdateProgress.RECEIVING)
         try:
-            async for bucket in self._collectives[index].receive(size):
+            async for bucket in self._collectives[index].receive(size, self._spare):
                 yield bucket
         except BaseException:
             self._collectives.pop(index).close()

@@ -52,7 +52,7 @@ class Collective:
         self.seat = seat
         self._thread = ThreadPoolExecutor(1, "collective")
         self._group: Any = None
-        self._on_device: Tensor | None = None  # for NCCL
+        self._outgoing: Tensor | None = None  # for NCCL
         self._closed = False
         self._joined = self._thread.submit(self._join, host, store)
 
@@ -62,16 +62,21 @@ class Collective:
         for start in range(0, len(data), BUCKET_BYTES):
             await asyncio.wrap_future(self._thread.submit(self._send, data[start : start + BUCKET_BYTES]))
 
-    async def receive(self, size: int) -> AsyncGenerator[Bucket, None]:
-        """A bucket is the caller's until it asks for the next, which crosses meanwhile."""
+    async def receive(self, size: int, spare: list[Bucket]) -> AsyncGenerator[Bucket, None]:
+        """A bucket is the caller's until it asks for the next, which crosses meanwhile.
+
+        It takes its two buckets from `spare`, and puts them back only if nothing can still write to them.
+        """
         await asyncio.wrap_future(self._joined)
         sizes = [min(BUCKET_BYTES, size - start) for start in range(0, size, BUCKET_BYTES)]
-        on_host = await asyncio.wrap_future(self._thread.submit(self._two_buckets, min(size, BUCKET_BYTES)))
+        pair = [
+            spare.pop() if spare else await asyncio.wrap_future(self._thread.submit(self._bucket)) for _ in range(2)
+        ]
 
         def ask(index: int) -> Future[Bucket] | None:
             if index == len(sizes):
                 return None
-            return self._thread.submit(self._receive, on_host[index % 2][: sizes[index]], index % 2)
+            return self._thread.submit(self._receive, pair[index % 2], sizes[index])
 
         index = 0
         crossing = ask(index)
@@ -79,6 +84,7 @@ class Collective:
             bucket = await asyncio.wrap_future(crossing)
             crossing = ask(index := index + 1)
             yield bucket
+        spare += pair
 
     def close(self) -> None:
         """Returns at once. The abort has a thread of its own, since the call that it ends holds the other."""
@@ -95,7 +101,6 @@ class Collective:
             torch.cuda.set_device(0)
             # On the default stream, an engine's kernels would wait for the broadcast too.
             torch.cuda.set_stream(torch.cuda.Stream())
-            self._on_device = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, device="cuda")
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = TIMEOUT
             self._group = dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)
@@ -104,17 +109,22 @@ class Collective:
             gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
             gloo._timeout = TIMEOUT
             self._group = dist.ProcessGroupGloo(store, seat.rank, seat.size, gloo)
+        self._outgoing = None if seat.rank else self._on_device()
 
-    def _two_buckets(self, size: int) -> Tensor:
-        return torch.empty(2, size, dtype=torch.uint8, pin_memory=self.seat.backend == "nccl")
+    def _on_device(self) -> Tensor | None:
+        return torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cuda") if self.seat.backend == "nccl" else None
+
+    def _bucket(self) -> Bucket:
+        on_host = torch.empty(BUCKET_BYTES, dtype=torch.uint8, pin_memory=self.seat.backend == "nccl")
+        return Bucket(on_host, on_host if (on_device := self._on_device()) is None else on_device)
 
     def _send(self, bucket: Tensor) -> None:
-        self._broadcast(bucket if self._on_device is None else self._on_device[0][: len(bucket)].copy_(bucket))
+        self._broadcast(bucket if self._outgoing is None else self._outgoing[: len(bucket)].copy_(bucket))
 
-    def _receive(self, on_host: Tensor, slot: int) -> Bucket:
-        arrived = on_host if self._on_device is None else self._on_device[slot][: len(on_host)]
+    def _receive(self, into: Bucket, size: int) -> Bucket:
+        on_host, arrived = (each[:size] for each in into)
         self._broadcast(arrived)
-        if arrived is not on_host:
+        if into.arrived is not into.on_host:
             on_host.copy_(arrived)  # which also waits until the broadcast has ended on the GPU
         return Bucket(on_host, arrived)
 
@@ -128,4 +138,4 @@ class Collective:
         if self._group is not None:
             self._group.abort()
         self._thread.shutdown()
-        self._group = self._on_device = None
+        self._group = self._outgoing = None
