@@ -18,7 +18,7 @@ help:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) pip
-	$(BIN)/python $(INSTALL) --editable '.[train,s3,tracking,operator]' --group dev
+	$(BIN)/python $(INSTALL) --editable '.[train,s3,gcs,tracking,operator]' --group dev
 	touch $@
 
 # vLLM needs another torch and an older transformers, so it has pins of its own.
@@ -144,7 +144,7 @@ images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 image-operator image-cpu image-cuda: image-%:
 	$(BUILDER) build $(BUILD_OPTIONS) --tag $(REGISTRY)/kuberl-$*:$(TAG) $(RECIPE_$*) .
 RECIPE_operator := --file images/services.Dockerfile --build-arg EXTRA=operator
-RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3,tracking
+RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3,gcs,tracking
 RECIPE_cuda := --file images/cuda.Dockerfile
 
 push: ## Push the images
@@ -181,8 +181,8 @@ check-generated: install
 RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --no-config --no-annotate --python-platform x86_64-manylinux_2_36 \
   --custom-compile-command 'make constraints'
 # Each is pinned for the Python of its image.
-NEEDS_constraints.txt := --extra train --extra s3 --extra tracking --extra operator --group dev --group trl
-NEEDS_constraints-vllm.txt := --extra vllm --extra s3 --extra tracking --group test
+NEEDS_constraints.txt := --extra train --extra s3 --extra gcs --extra tracking --extra operator --group dev --group trl
+NEEDS_constraints-vllm.txt := --extra vllm --extra s3 --extra gcs --extra tracking --group test
 PYTHON_constraints.txt := 3.11
 PYTHON_constraints-vllm.txt := 3.12
 PINS := constraints.txt constraints-vllm.txt

@@ -7,7 +7,7 @@ ARG PIP_OPTIONS=""
 COPY pyproject.toml constraints-vllm.txt README.md LICENSE /src/
 COPY services /src/services
 COPY operator /src/operator
-RUN python3 -m pip install --no-cache-dir --constraint /src/constraints-vllm.txt ${PIP_OPTIONS} "/src[vllm,s3,tracking]" \
+RUN python3 -m pip install --no-cache-dir --constraint /src/constraints-vllm.txt ${PIP_OPTIONS} "/src[vllm,s3,gcs,tracking]" \
  && rm -r /src
 USER 10001
 ENTRYPOINT []

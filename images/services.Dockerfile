@@ -1,4 +1,4 @@
-# The operator (EXTRA=operator), or the services for CPUs (EXTRA=train,s3,tracking). BASE is Debian with Python 3.11+.
+# The operator (EXTRA=operator), or the services for CPUs (EXTRA=train,s3,gcs,tracking). BASE is Debian with Python 3.11+.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

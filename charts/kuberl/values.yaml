@@ -4,7 +4,8 @@ images:
   # Unset: the chart's appVersion.
   tag: ""
 
-# The namespaces whose RLJobs this release runs, and the only ones where it has rights. Empty: all.
+# The namespaces whose RLJobs this release runs, and the only ones where it has rights.
+# Empty: all. The right to make pods in every namespace amounts to being the cluster's admin.
 namespaces: []
 
 crd:
@@ -12,7 +13,9 @@ crd:
   install: true
 
 operator:
-  # How often every job is looked at, whether or not anything has changed.
+  # One acts, and another takes over within half a minute if it is lost.
+  replicas: 2
+  # How often the operator checks that its watches have missed nothing.
   resyncSeconds: 300
   resources:
     requests: {cpu: 100m, memory: 192Mi}

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kuberl.cluster.api import KINDS, Object, owner_reference
-from kuberl.cluster.layout import AGENT_PORT, COLOCATED_PORT, GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
+from kuberl.cluster.layout import AGENT_PORT, CHECK, COLOCATED_PORT, GRPC_PORT, HTTP_PORT, JOB_LABEL, ROLE_LABEL
 from kuberl.spec.job import JobSpec
-from kuberl.spec.roles import ELASTIC, pod_workloads
+from kuberl.spec.roles import ELASTIC, ROLES, pod_workloads
 
 
 def name_of(job: Object, suffix: str) -> str:
@@ -28,7 +28,7 @@ def selector(job: Object, *roles: str) -> Object:
     return {"matchLabels": {JOB_LABEL: job["metadata"]["name"]}} | ({"matchExpressions": among} if roles else {})
 
 
-def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = ()) -> Iterator[Object]:
+def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = (), *, denies_egress: bool = False) -> Iterator[Object]:
     """All but the Secrets. `stuck` has the role of each pod that cannot start."""
     replicas = {each.role: each.replicas for each in pod_workloads(spec)}
     # These are called before they could have registered. The sandbox's name stands for every one of its pods.
@@ -58,6 +58,12 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
     if "sandbox" in replicas:
         closed = {"podSelector": selector(job, "sandbox"), "policyTypes": ["Egress"]}
         yield child(job, "NetworkPolicy", "egress", spec=closed)
+    # A policy would close all other ways out, so it is written only where they are closed already.
+    if denies_egress:
+        dns = [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]
+        egress = [{"to": [{"podSelector": selector(job)}]}, {"ports": dns}]
+        callers = selector(job, CHECK, *(role for role in ROLES if role != "sandbox"))
+        yield child(job, "NetworkPolicy", "calls", spec={"podSelector": callers, "policyTypes": ["Egress"], "egress": egress})
     # Collectives use ephemeral ports.
     weights = selector(job, "broadcast", "trainer" if colocated else "rollout")
     for suffix, members in (("gang", selector(job, "trainer")), ("weights", weights)):
@@ -72,9 +78,14 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
             yield child(job, "PodDisruptionBudget", f"{role}-budget", spec={"selector": selector(job, role), **budget})
 
 
-def kinds_and_names(job: Object, spec: JobSpec) -> list[tuple[str, str]]:
+def kinds_and_names(job: Object, spec: JobSpec, *, denies_egress: bool) -> list[tuple[str, str]]:
     secrets = [("Secret", name_of(job, suffix)) for suffix in ("authority", "identities")]
-    return secrets + [(each["kind"], each["metadata"]["name"]) for each in wanted(job, spec, "")]
+    return secrets + [(each["kind"], each["metadata"]["name"]) for each in wanted(job, spec, "", denies_egress=denies_egress)]
+
+
+def is_default_deny(policy: Object) -> bool:
+    """Whether it limits the egress of every pod in its namespace."""
+    return "Egress" in policy["spec"].get("policyTypes", ()) and not any(policy["spec"].get("podSelector", {}).values())
 
 
 def satisfies(found: Any, asked: Any) -> bool:

@@ -49,7 +49,10 @@ def _end_of(slot: Slot, pod: Object | None, now: datetime) -> tuple[Exit, PodFai
         return without_status(Reason.DELETED, "it was deleted")
     status = pod.get("status", {})
     if status.get("phase") == "Failed" and status.get("reason"):
-        return without_status(Reason.CRASHED, f"{status['reason']}: {status.get('message', '')}")
+        said = status.get("message", "")
+        # The kubelet also fails a pod that passes its own limits, and that is the pod's doing.
+        cause = Reason.DISRUPTED if said.startswith("Pod was rejected") else Reason.CRASHED
+        return without_status(cause, f"{status['reason']}: {said}")
     if ended := termination(pod):
         return _exit_of(slot.name, ended, now)
     if status.get("phase") == "Failed":

@@ -4,16 +4,39 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from kuberl.cluster.api import Object
-from kuberl.spec.job import JobSpec
+from kuberl.spec.job import JobSpec, RLJob
 from kuberl_operator.observed import condition, holds_resources, is_deleted, is_gated
 from kuberl_operator.status import Slot, Status
 
 _PREFIX = "kueue.x-k8s.io"
+_QUEUE = f"{_PREFIX}/queue-name"
 _GROUP = f"{_PREFIX}/pod-group-name"
 
 
 def is_core(slot: Slot) -> bool:
     return slot.role in ("trainer", "broadcast") or slot.index == 0
+
+
+def queue_of(pod: Object) -> str | None:
+    return dict[str, str](pod["metadata"].get("labels", {})).get(_QUEUE)
+
+
+def with_default_queue(status: Status, job: RLJob, pods: Mapping[str, Object]) -> tuple[Status, RLJob]:
+    """Kueue gives a LocalQueue named `default` every pod that names none, one at a time.
+
+    Half a gang could then hold its GPUs for good, so the job starts again there as a group.
+    """
+    if job.spec.queue_name:
+        return status, job
+    taken = [
+        slot for slot in status.pods if (pod := pods.get(slot.name)) and queue_of(pod) == "default" and not is_ignored(pod)
+    ]
+    if taken and not status.default_queue and status.phase in ("Pending", "Queued"):
+        # A single pod is as good as a group.
+        status = status.but(default_queue=True, pods=status.pods if len(status.pods) == 1 else [], start_time=None)
+    if status.default_queue:
+        job = job.model_copy(update={"spec": job.spec.model_copy(update={"queue_name": "default"})})
+    return status, job
 
 
 def _group(job: Object, status: Status) -> str:
@@ -24,7 +47,7 @@ def _group(job: Object, status: Status) -> str:
 def marks(job: Object, spec: JobSpec, slot: Slot, status: Status) -> Object:
     if not spec.queue_name:
         return {}
-    labels = {f"{_PREFIX}/queue-name": spec.queue_name}
+    labels = {_QUEUE: spec.queue_name}
     annotations = {}
     if is_core(slot):
         labels[_GROUP] = _group(job, status)
@@ -65,4 +88,4 @@ def is_stuck(job: Object, status: Status, pods: Mapping[str, Object], now: datet
 
 def is_ignored(pod: Object) -> bool:
     labels = pod["metadata"].get("labels", {})
-    return f"{_PREFIX}/queue-name" in labels and f"{_PREFIX}/managed" not in labels
+    return _QUEUE in labels and f"{_PREFIX}/managed" not in labels

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from kuberl import restarts
+from kuberl.cluster.layout import CHECK
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec, RLJob
-from kuberl_operator import failures, kueue, pending
+from kuberl_operator import checking, failures, kueue, pending, ties
 from kuberl_operator.observed import Observed, holds_resources
-from kuberl_operator.status import Autoscaled, Images, Phase, Reason, Slot, Status, with_conditions
+from kuberl_operator.status import Autoscaled, Images, Phase, PodFailure, Reason, Slot, Status, with_conditions
 
 _MESSAGE_LIMIT = 4000
 # An older CRD wrote these into every job. Such a job must keep its revision, or an upgrade would restart it.
@@ -48,7 +49,12 @@ def revised(status: Status, to: str) -> Status:
         return status
     if status.finished:
         status = status.but(completion_time=None, start_time=None, failures=0, first_failure=None)
-    return status.but(revision=to, pods=[])
+    return status.but(revision=to, pods=[], needs=None, default_queue=False)
+
+
+def forgiven(status: Status) -> Status:
+    """After a step. The job makes progress, so what it lost before that no longer counts."""
+    return status.but(failures=0, pods=[slot.but(disruptions=0) for slot in status.pods])
 
 
 def autoscaled(status: Status, job: RLJob, wanted: int) -> tuple[Status, RLJob]:
@@ -70,10 +76,13 @@ def ended(status: Status, reason: Reason, message: str, now: datetime) -> Status
 def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: datetime) -> Status:
     if any(slot.role == "coordinator" and failures.has_completed(seen.pods.get(slot.name)) for slot in status.pods):
         return ended(status, Reason.COMPLETE, f"trained {status.step} steps", now)
+    if (needs := checking.result(status, seen.pods)) is not None:
+        # The job now queues again, and that time does not count.
+        status = status.but(needs=needs, pods=[], failures=0, start_time=None if spec.queue_name else status.start_time)
     failed = list(failures.judged(status, seen.pods, spec.backoff_limit, now))
     for _, verdict, failure in failed:
         if verdict.action == "fail":
-            status = status.but(first_failure=status.first_failure or failure)
+            status = status.but(first_failure=_first(status, failure))
             return ended(status, Reason(failure.reason), failure.message, now)
     if spec.suspend:
         return status.but(pods=[], start_time=None)
@@ -82,17 +91,42 @@ def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: 
         return ended(status, Reason.DEADLINE_EXCEEDED, message, now)
     for _, verdict, failure in failed:
         if verdict.crashes > status.failures:
-            status = status.but(failures=verdict.crashes, first_failure=status.first_failure or failure)
+            status = status.but(failures=verdict.crashes, first_failure=_first(status, failure))
         if verdict.action == "give up":
             message = f"crash {status.failures} is over backoffLimit ({spec.backoff_limit})"
             return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, f"{message}; {failure.pod}: {failure.message}", now)
+    if spec.queue_name and (problem := ties.kept_apart(status, seen.pods, now)):
+        return ended(status, Reason.STORAGE_UNUSABLE, problem, now)
+    if not failed and (stranded := ties.stranded(status, seen.pods, now)):
+        failed, status = [stranded], status.but(placement=status.attempt + 1)
     status = _without(status, spec, seen, failed, images)
     if spec.queue_name and kueue.is_stuck(seen.job, status, seen.pods, now):
         status = status.but(pods=[])
-    return _with_slots(status, spec, seen, images, now)
+    return _with_slots(status, spec, seen, _successors(failed, now), images, now)
 
 
-def backoff_end(status: Status) -> datetime | None:
+def _first(status: Status, failure: PodFailure) -> PodFailure:
+    return status.first_failure if status.failures and status.first_failure else failure
+
+
+def _successors(failed: Sequence[failures.Judged], now: datetime) -> dict[tuple[str, int], Slot]:
+    """What each lost place hands to its next pod. One that is disrupted again and again waits ever longer."""
+    successors = {}
+    for slots, verdict, _ in failed:
+        for slot in slots:
+            disruptions = slot.disruptions + verdict.blamed.disrupted
+            wait = restarts.backoff_seconds(disruptions) if verdict.blamed.disrupted else 0
+            not_before = now + timedelta(seconds=wait) if wait else None
+            successors[slot.role, slot.index] = slot.but(created=False, disruptions=disruptions, not_before=not_before)
+    return successors
+
+
+def start_of(slot: Slot, status: Status) -> datetime | None:
+    """The earliest time at which its pod may be made, if it has to wait."""
+    return max(filter(None, [slot.not_before, _backoff_end(status)]), default=None)
+
+
+def _backoff_end(status: Status) -> datetime | None:
     last = status.last_restart
     if (
         last
@@ -127,21 +161,25 @@ def _without(
     )
 
 
-def _with_slots(status: Status, spec: JobSpec, seen: Observed, images: Images, now: datetime) -> Status:
+def _with_slots(status: Status, spec: JobSpec, seen: Observed, successors: Mapping[tuple[str, int], Slot], images: Images, now: datetime) -> Status:
     """Names a pod for every place that lacks one, and forgets those past the number of replicas."""
     attempt = status.attempt + 1
     if not status.pods:
         if any(holds_resources(pod, now) for pod in seen.pods.values()):
             return status
-        status = status.but(images=images, start=attempt)
+        status = status.but(images=images, start=attempt, placement=attempt)
     names = seen.job["metadata"]
     known = {(slot.role, slot.index): slot for slot in status.pods}
     suffix = digest([names["uid"], attempt])[:5]
     places = [(each.role, index) for each in roles.pod_workloads(spec) for index in range(each.replicas)]
-    slots = [
-        known.get((role, index)) or Slot(name=f"{names['name']}-{role}-{index}-{suffix}", role=role, index=index)
-        for role, index in places
-    ]
+    if checking.is_due(status, spec):
+        places = [(CHECK, 0)]
+
+    def named(role: str, index: int) -> Slot:
+        slot = successors.get((role, index)) or Slot(name="", role=role, index=index)
+        return slot.but(name=f"{names['name']}-{role}-{index}-{suffix}")
+
+    slots = [known.get(place) or named(*place) for place in places]
     status = status.but(
         pods=[slot.but(created=True) if slot.name in seen.pods else slot for slot in slots],
         attempt=status.attempt if known.keys() >= set(places) else attempt,

@@ -1,40 +1,44 @@
 """The operator's main loop.
 
-kopf's watches, the resync and the progress poll --> a queue of job names --> workers, which reconcile from live state
+kopf's watches and the resync --> the cache --> a queue of job names --> workers, which reconcile from the cache
 
-An event only ever says which job to look at, so one that is missed costs time and nothing else.
+The progress poll adds to the queue too.
 """
 
 import argparse
 import asyncio
+import gc
+import itertools
 import logging
+import signal
 import time
 from collections import Counter
-from typing import Any
 
 import aiohttp
-import kopf
 import prometheus_client
 
 from kuberl.cluster import api
-from kuberl.cluster.api import Api, ApiError
-from kuberl.cluster.layout import JOB_LABEL
+from kuberl.cluster.api import Api, ApiError, Object
 from kuberl.mesh.probes import open_probes
 from kuberl.mesh.waiting import first_of
 from kuberl.telemetry import logs
-from kuberl_operator import metrics
+from kuberl_operator import election, metrics
+from kuberl_operator.cache import Cache, job_label
 from kuberl_operator.plan import Settings
 from kuberl_operator.progress import Progress
 from kuberl_operator.reconcile import Reconciler
 from kuberl_operator.status import Images
+from kuberl_operator.watching import Watcher
 from kuberl_operator.work import Key, WorkQueue, about
 
 log = logging.getLogger(__name__)
 
 WORKERS = 8
 RECONCILE_SECONDS = 120
-# Secrets and claims are left to the resync, so that the operator needs no right to list them.
-WATCHED = ("Pod", "Service", "NetworkPolicy", "PodDisruptionBudget")
+# Secrets are not watched, so each job's are read again once in so many resyncs.
+SECRET_RESYNCS = 24
+# kopf lists everything again as it starts, and would miss what was deleted since our own list.
+_FIRST_RESYNC_SECONDS = 15
 _TRANSIENT = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
@@ -45,17 +49,47 @@ class Operator:
         self._queue = WorkQueue()
         self._progress = Progress(self._queue.add)
         settings = Settings(Images(cpu=options.cpu_image, cuda=options.cuda_image), options.own_namespace)
-        self._reconciler = Reconciler(cluster, settings, self._progress)
+        self._cache = Cache()
+        self._watcher = Watcher(cluster, self._cache, options.namespace, self._on_change)
+        self._reconciler = Reconciler(cluster, self._cache, settings, self._progress)
         self._errors: Counter[Key] = Counter()
-        self._resynced = time.monotonic()
-        self._ready = asyncio.Event()
+        self._resynced: float | None = None  # unset while it stands by
 
     async def run(self) -> None:
-        metrics.QUEUED().set_function(lambda: len(self._queue))
-        prometheus_client.REGISTRY.register(self._reconciler.jobs)
         options = self._options
-        await open_probes(options.host, options.http_port, {"role": "operator"}, self._ready.is_set, self._is_alive)
-        await first_of(self._watch(), self._resync(), self._progress.run(), *(self._work() for _ in range(WORKERS)))
+        metrics.QUEUED().set_function(lambda: len(self._queue))
+        metrics.LEADER().set(0)
+        prometheus_client.REGISTRY.register(self._reconciler.jobs)
+        await open_probes(options.host, options.http_port, {"role": "operator"}, lambda: True, self._is_alive)
+        if options.lease:
+            await election.lead(self._api, options.own_namespace, options.lease, self._lead)
+        else:
+            await self._lead()
+
+    async def _lead(self) -> None:
+        self._resynced = time.monotonic()
+        # A plan takes a pod that is not in the cache for a deleted one. And kopf looks for the CRD only once.
+        await self._resync(whole=True)
+        metrics.LEADER().set(1)
+        workers = (self._work() for _ in range(WORKERS))
+        await first_of(self._watcher.watch(), self._keep_resyncing(), self._progress.run(), *workers)
+
+    def _on_change(self, thing: Object) -> None:
+        names = thing["metadata"]
+        namespace = names["namespace"]
+        if thing["kind"] == "RLJob":
+            is_edit = names.get("generation") != thing.get("status", {}).get("observedGeneration")
+            self._queue.add((namespace, names["name"]), urgent=is_edit)
+        elif thing["kind"] == "PersistentVolumeClaim":
+            for key in self._reconciler.users_of(namespace, names["name"]):
+                self._queue.add(key)
+        elif job := job_label(thing):
+            self._queue.add((namespace, job))
+        else:
+            # Someone else's NetworkPolicy may concern every job of its namespace.
+            for _, where, name in self._cache.all("RLJob"):
+                if where == namespace:
+                    self._queue.add((namespace, name))
 
     async def _work(self) -> None:
         while True:
@@ -75,57 +109,29 @@ class Operator:
                     log.warning("%r", error, exc_info=not isinstance(error, _TRANSIENT), extra=about(key))
             self._queue.done(key, again_in)
 
-    async def _resync(self) -> None:
-        while True:
-            try:
-                for namespace in self._options.namespace or [None]:
-                    async for job in self._api.list("RLJob", namespace):
-                        self._queue.add((job["metadata"]["namespace"], job["metadata"]["name"]))
-            except _TRANSIENT as error:
-                log.warning("cannot list RLJobs: %r", error)
-                await asyncio.sleep(2)
-                continue
-            self._resynced = time.monotonic()
-            self._ready.set()
+    async def _keep_resyncing(self) -> None:
+        await asyncio.sleep(min(_FIRST_RESYNC_SECONDS, self._options.resync_seconds))
+        for turn in itertools.cycle(range(SECRET_RESYNCS)):
+            await self._resync(whole=False)
+            for _, namespace, name in self._cache.all("RLJob"):
+                if hash(key := (namespace, name)) % SECRET_RESYNCS == turn:
+                    self._reconciler.forget_secrets(key)
+                    self._queue.add(key)
             await asyncio.sleep(self._options.resync_seconds)
 
-    async def _watch(self) -> None:
-        # kopf looks for resources only once, so the CRD must be there first.
-        await self._ready.wait()
-        registry = kopf.OperatorRegistry()
-        settings = kopf.OperatorSettings()
-        settings.posting.enabled = False
-        settings.scanning.disabled = True
-        settings.watching.chunk_size = 200
-        settings.queueing.idle_timeout = 0.1  # it keeps a task for each object that long
-        login: Any = kopf.login_with_service_account if api.in_cluster() else kopf.login_via_client
-        kopf.on.login(registry=registry)(login)
-
-        async def on_job(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
-            # Ignore the event that our own status write causes.
-            news = body.meta.get("generation") != body.status.get("observedGeneration")
-            if news or event["type"] != "MODIFIED":
-                self._queue.add((body.meta["namespace"], body.meta["name"]), urgent=news)
-
-        async def on_child(body: kopf.Body, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-            self._reconciler.heard_of(param, int(body.meta["resourceVersion"]))
-            # A new pod has yet to be noted in the status. Any other new child is just what was planned.
-            if param == "Pod" or event["type"] != "ADDED":
-                self._queue.add((body.meta["namespace"], body.meta["labels"][JOB_LABEL]))
-
-        kopf.on.event(*api.KINDS["RLJob"], registry=registry)(on_job)
-        for kind in WATCHED:
-            settings.watching.label_selectors[api.KINDS[kind]] = JOB_LABEL
-            kopf.on.event(*api.KINDS[kind], registry=registry, id=kind, param=kind, labels={JOB_LABEL: kopf.PRESENT})(
-                on_child
-            )
-        namespaces = self._options.namespace
-        await kopf.operator(
-            registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
-        )
+    async def _resync(self, *, whole: bool) -> None:
+        while True:
+            try:
+                await self._watcher.resync(whole=whole)
+            except _TRANSIENT as error:
+                log.warning("cannot list: %r", error)
+                await asyncio.sleep(2)
+            else:
+                self._resynced = time.monotonic()
+                return
 
     def _is_alive(self) -> bool:
-        return bool(time.monotonic() - self._resynced <= 2 * self._options.resync_seconds + 300)
+        return self._resynced is None or time.monotonic() - self._resynced <= 2 * self._options.resync_seconds + 300
 
 
 def main() -> None:
@@ -135,7 +141,8 @@ def main() -> None:
     add("--cuda-image", required=True, help="the default image of roles with GPUs")
     add("--own-namespace", required=True, help="where the operator runs, for jobs' NetworkPolicies")
     add("--namespace", action="append", default=[], help="a namespace to serve; repeat it for more (default: all)")
-    add("--resync-seconds", type=float, default=300, help="how often to look at every job (default: %(default)s)")
+    add("--resync-seconds", type=float, default=300, help="how often to check what the watches have said (default: %(default)s)")
+    add("--lease", help="a Lease in its own namespace; of the replicas that name it, one acts at a time")
     add("--host", default="127.0.0.1", help="the address of /healthz, /readyz and /metrics (default: %(default)s)")
     add("--http-port", type=int, default=8080, help="their port (default: %(default)s)")
     options = parser.parse_args()
@@ -143,7 +150,10 @@ def main() -> None:
     logs.configure("kuberl_operator", as_json=True)
 
     async def run() -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (told := asyncio.Event()).set)
         async with api.connect("kuberl-operator") as cluster:
-            await Operator(cluster, options).run()
+            await first_of(Operator(cluster, options).run(), told.wait())
 
+    # The collector would otherwise walk the whole cache again and again.
+    gc.set_threshold(50_000, 20, 20)
     asyncio.run(run())

@@ -10,6 +10,7 @@ from kuberl.telemetry.instruments import Metric
 from kuberl_operator.status import Status
 from kuberl_operator.work import Key
 
+LEADER = Metric("gauge", "kuberl_operator_leader", "1 for the replica that acts, and 0 for one that stands by.")
 QUEUED = Metric("gauge", "kuberl_operator_queued_jobs", "Jobs that wait to be, or are being, reconciled.")
 RECONCILES = Metric("counter", "kuberl_operator_reconciles_total", "Looks at a job: ok, conflict or error.", "result")
 RECONCILE_SECONDS = Metric("histogram", "kuberl_operator_reconcile_duration_seconds", "Time for one look at a job.")

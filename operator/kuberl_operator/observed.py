@@ -16,6 +16,15 @@ class Refusal:
     code: int
     message: str
 
+    @property
+    def blames_the_object(self) -> bool:
+        """An admission webhook or policy may answer with the same codes, and may change its mind."""
+        return self.code in (400, 422) and not is_from_admission(self.message)
+
+
+def is_from_admission(message: str) -> bool:
+    return any(words in message for words in ("admission webhook", "calling webhook", "AdmissionPolicy"))
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -26,6 +35,7 @@ class Observed:
     notices: Mapping[str, str] = field(default_factory=dict)  # the latest event of a stuck pod or claim, by its name
     progress: JobStatus | None = None
     refusal: Refusal | None = None
+    denies_egress: bool = False  # the namespace has a default-deny policy
 
 
 def owns(job: Object, thing: Object) -> bool:
@@ -61,6 +71,11 @@ def is_ready(pod: Object | None) -> bool:
 
 def is_gated(pod: Object) -> bool:
     return bool(pod["spec"].get("schedulingGates"))
+
+
+def is_placed(pod: Object) -> bool:
+    """Whether it has a node, and has not ended there."""
+    return "nodeName" in pod["spec"] and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
 
 
 def holds_resources(pod: Object, now: datetime) -> bool:

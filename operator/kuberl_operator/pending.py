@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from kuberl.cluster.api import Object
+from kuberl_operator import kueue, storage
 from kuberl_operator.observed import Observed, Refusal, condition, containers, is_deleted, is_gated, time_of
-from kuberl_operator.status import Reason
+from kuberl_operator.status import Reason, Slot, Status
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 # Events are costly to list, so a pod's are read only once it has been pending for this long.
@@ -24,10 +25,19 @@ def of_refusal(refusal: Refusal) -> PendingReason:
     return PendingReason(Reason.QUOTA_EXCEEDED if " quota" in refusal.message else Reason.FORBIDDEN, refusal.message)
 
 
+def of_backoff(slot: Slot, status: Status, until: datetime) -> PendingReason:
+    lost = f"{slot.disruptions} disruptions" if until == slot.not_before else f"{status.failures} crashes"
+    last = f"; the last: {status.last_restart.message}" if status.last_restart else ""
+    return PendingReason(
+        Reason.BACKING_OFF,
+        f"{slot.role}-{slot.index} waits until {until:%H:%M:%S} UTC, after {lost} with no step between them{last}",
+    )
+
+
 def of_pod(pod: Object, seen: Observed) -> PendingReason | None:
     name = pod["metadata"]["name"]
     if is_gated(pod):
-        queue = seen.job["spec"].get("queueName")
+        queue = kueue.queue_of(pod)
         return PendingReason(
             Reason.QUEUED,
             f"{name} waits for admission"
@@ -47,11 +57,10 @@ def of_pod(pod: Object, seen: Observed) -> PendingReason | None:
     if "nvidia.com/gpu" in refused:
         return PendingReason(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
     for claim in _claims_of(pod):
-        unbound = claim in seen.claims and seen.claims[claim].get("status", {}).get("phase") != "Bound"
+        unbound = claim in seen.claims and not storage.is_bound(seen.claims[claim])
         if unbound and ("volume" in refused.lower() or (claim in seen.notices and not refused)):
-            return PendingReason(
-                Reason.VOLUME_UNBOUND, f"claim {claim} is not bound: {seen.notices.get(claim, refused)}"
-            )
+            cause = f"claim {claim} is not bound: {seen.notices.get(claim, refused).rstrip('. ')}."
+            return PendingReason(Reason.VOLUME_UNBOUND, f"{cause} {storage.advice(claim, seen.claims[claim])}".strip())
     return PendingReason(Reason.UNSCHEDULABLE, f"{name}: {refused}") if refused else None
 
 
@@ -64,7 +73,7 @@ def needing_events(pods: list[Object], claims: list[Object], now: datetime) -> I
     waiting = [pod for pod in pods if pod.get("status", {}).get("phase") == "Pending" and is_old(pod)]
     yield from [pod for pod in waiting if "nodeName" in pod["spec"]][:1]
     if waiting:
-        yield from (claim for claim in claims if claim.get("status", {}).get("phase") != "Bound")
+        yield from (claim for claim in claims if not storage.is_bound(claim))
 
 
 def _claims_of(pod: Object) -> list[str]:

@@ -10,7 +10,7 @@ from kuberl.cluster.layout import ROLE_LABEL
 from kuberl.errors import InputError
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob
-from kuberl_operator import certificates, children, kueue, lifecycle, pending, pods, report, storage
+from kuberl_operator import certificates, children, kueue, lifecycle, pending, pods, report, storage, ties
 from kuberl_operator.observed import Observed, holds_resources, is_deleted, is_ready, owns, termination
 from kuberl_operator.pending import PendingReason
 from kuberl_operator.status import Images, Reason, Status, with_conditions
@@ -57,8 +57,12 @@ def parse(job: Object) -> RLJob | str:
 def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) -> Plan:
     before = Status.model_validate(seen.job.get("status", {}))
     status = report.with_progress(before.but(observed_generation=seen.job["metadata"]["generation"]), seen)
+    if status.step > before.step:
+        status = lifecycle.forgiven(status)
+    status = lifecycle.revised(status, lifecycle.digest(job) if isinstance(job, str) else lifecycle.revision(job.spec))
     if not isinstance(job, str):
         status, job = lifecycle.autoscaled(status, job, seen.progress.wanted_rollouts if seen.progress else 0)
+        status, job = kueue.with_default_queue(status, job, seen.pods)
     claims: dict[str, Object] = dict(seen.claims)
     if not isinstance(job, str) and (claim := storage.claim_to_make(job, claims)):
         claims[layout.run_claim(job)] = claim
@@ -72,21 +76,25 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
 
     blocker = _blocker(job, seen, claims, status.step)
     refused = pending.of_refusal(seen.refusal) if seen.refusal else None
-    status = report.with_phase(status, job.spec, seen, blocker or refused, now)
+    unmade = [slot for slot in status.pods if not slot.created]
+    held = {slot: start for slot in unmade if (start := lifecycle.start_of(slot, status)) and start > now}
+    backing_off = next((pending.of_backoff(slot, status, start) for slot, start in held.items()), None)
+    status = report.with_phase(status, job.spec, seen, blocker or refused or backing_off, now)
     events = list(report.events(before, status, seen))
     stop = list(_retired(status, seen, now))
-    again_at = min(filter(None, [lifecycle.deadline_of(status, job.spec), _next_look(status, seen, now)]), default=None)
+    times = [lifecycle.deadline_of(status, job.spec), ties.next_decision(status, seen.pods, now), *held.values()]
+    again_at = min(filter(None, [*times, _next_look(status, seen, now)]), default=None)
     if blocker or not status.pods:
         return Plan(status, events, stop, again_at=again_at)
 
     stuck = [
         s.role for s in status.pods if (pending.of_pod(seen.pods[s.name], seen) if s.name in seen.pods else refused)
     ]
-    wanted = {each["metadata"]["name"]: each for each in children.wanted(seen.job, job.spec, settings.namespace, stuck)}
+    around = children.wanted(seen.job, job.spec, settings.namespace, stuck, denies_egress=seen.denies_egress)
+    wanted = {each["metadata"]["name"]: each for each in around}
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
     # Further replicas wait for the group, or they could take the quota that it needs.
     everyone = not job.spec.queue_name or kueue.is_admitted(status, seen.pods)
-    may_restart_at = lifecycle.backoff_end(status) or now
     group_has_room = not kueue.replaced_members(seen.job, status, seen.pods)
     return Plan(
         status,
@@ -97,23 +105,22 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         + [claim for name, claim in claims.items() if name not in seen.claims],
         create=[
             pods.build(seen.job, job, slot, status, claims)
-            for slot in status.pods
-            if not slot.created and now >= may_restart_at and (group_has_room if kueue.is_core(slot) else everyone)
+            for slot in unmade
+            if slot not in held and (group_has_room if kueue.is_core(slot) else everyone)
         ],
-        again_at=min(again_at or may_restart_at, may_restart_at) if may_restart_at > now else again_at,
+        again_at=again_at,
     )
 
 
 def _decide(
     status: Status, job: RLJob | str, seen: Observed, claims: Mapping[str, Object], settings: Settings, now: datetime
 ) -> Status:
-    revision = lifecycle.digest(job) if isinstance(job, str) else lifecycle.revision(job.spec)
-    status = lifecycle.revised(status, revision)
     if status.finished:
         return status
     if isinstance(job, str):
         return lifecycle.ended(status, Reason.INVALID_SPEC, job, now)
-    if seen.refusal and seen.refusal.code in (400, 422):
+    # A job that has run has shown that its pods are valid, so it waits for whatever has changed around it.
+    if seen.refusal and seen.refusal.blames_the_object and status.phase not in ("Running", "Restarting"):
         return lifecycle.ended(status, Reason.INVALID_SPEC, seen.refusal.message, now)
     if problem := storage.problem(job, claims):
         return lifecycle.ended(status, Reason.STORAGE_UNUSABLE, problem, now)
@@ -126,12 +133,8 @@ def _blocker(job: RLJob, seen: Observed, claims: Mapping[str, Object], step: int
             return PendingReason(
                 Reason.NAME_TAKEN, f"{child['kind']} {name} is not this job's; delete it, or rename the job"
             )
-    for name in storage.claim_names(job, step):
-        if name not in claims:
-            return PendingReason(
-                Reason.VOLUME_UNBOUND, f"claim {name} does not exist in namespace {job.metadata.namespace}"
-            )
-    return None
+    awaited = storage.awaited(seen.job, job, claims, step)
+    return PendingReason(Reason.VOLUME_UNBOUND, awaited) if awaited else None
 
 
 def _retired(status: Status, seen: Observed, now: datetime) -> Iterator[Deletion]:
@@ -167,8 +170,13 @@ def _after_the_end(status: Status, events: list[report.Event], seen: Observed, n
 
 
 def _next_look(status: Status, seen: Observed, now: datetime) -> datetime | None:
-    """Claims, quotas and events are not watched, so a job that lacks a pod looks again, ever less often."""
-    if status.phase == "Suspended" or (status.pods and all(is_ready(seen.pods.get(s.name)) for s in status.pods)):
+    """Quotas, events and time are not watched, so a job that lacks a pod looks again, ever less often."""
+    current = [seen.pods.get(slot.name) for slot in status.pods]
+    if status.phase == "Suspended" or (current and all(map(is_ready, current))):
+        return None
+    # The scheduler and Kueue say all that they do in the pod, which is watched.
+    is_up_to_them = all(pod and (is_ready(pod) or "nodeName" not in pod["spec"]) for pod in current)
+    if current and is_up_to_them and len(seen.pods) == len(current) and all(map(storage.is_bound, seen.claims.values())):
         return None
     ready = status.condition("Ready")
     assert ready

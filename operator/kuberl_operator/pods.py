@@ -8,6 +8,7 @@ from kuberl.cluster import layout
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import (
     AGENT_PORT,
+    CHECK,
     CODE_FOLDER,
     GRPC_PORT,
     HTTP_PORT,
@@ -21,36 +22,49 @@ from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import RLJob
-from kuberl_operator import certificates, children, kueue, storage
+from kuberl_operator import certificates, checking, children, kueue, storage, ties
 from kuberl_operator.status import Slot, Status
 
 GPU = "nvidia.com/gpu"
 MANIFEST = "kuberl.dev/manifest"
 _ORIGIN = f"{POD_ROOT}/origin"
-_TIED = "kuberl.dev/tied-to-node"
+# An autoscaler that packs nodes would otherwise stop the job to save one.
+_KEEP_IN_PLACE = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+# Kubernetes takes 50 s to call a node silent, and by default waits 300 s more before it evicts.
+_SILENT_NODE_SECONDS = 10
+# By default Kueue evicts a group that is not ready after 30 minutes, of which the images' pulls take some.
+_READY_UNDER_KUEUE_SECONDS = 900
 # For lists that a pod template merges into, what names an item.
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 
 
 def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping[str, Object]) -> Object:
-    workload = next(each for each in roles.workloads(job.spec) if each.role == slot.role)
+    spec = job.spec
+    role = "coordinator" if slot.role == CHECK else slot.role
+    workload = next(each for each in roles.workloads(spec) if each.role == role)
     volumes, mounts = _volumes(owner, job, slot.role, claims, status.step)
+    scraped = {"prometheus.io/scrape": "true", "prometheus.io/port": str(HTTP_PORT)} if slot.role != CHECK else {}
+    is_tied = role != "sandbox" and storage.ties_to_one_node(job, claims, role)
+    tolerations = [{"key": GPU, "operator": "Exists"}] if workload.gpus or is_tied else []
+    if is_tied and role != "trainer":
+        tolerations += _tolerations(spec.trainer.pod_template)
     pod: Object = {
-        "metadata": {"annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(HTTP_PORT)}},
+        "metadata": {"annotations": scraped | (_KEEP_IN_PLACE if role in ("coordinator", "trainer") else {})},
         "spec": {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # their variables collide with vLLM's
             "securityContext": layout.POD_SECURITY,
             "containers": [_container(owner, job, slot, workload, status) | {"volumeMounts": mounts}],
             "volumes": volumes,
-            "tolerations": [{"key": GPU, "operator": "Exists"}] if workload.gpus else [],
+            "tolerations": tolerations,
         },
     }
-    if slot.role == "sandbox":
-        pod = merge(pod, {"spec": {"runtimeClassName": job.spec.sandbox and job.spec.sandbox.runtime_class_name}})
-    elif storage.ties_to_one_node(job, claims, slot.role):
-        pod = merge(pod, _beside_the_trainer(job, slot.role))
+    if role == "sandbox":
+        pod = merge(pod, {"spec": {"runtimeClassName": spec.sandbox and spec.sandbox.runtime_class_name}})
+    if is_tied and slot.role != CHECK:
+        pod = merge(pod, ties.marks(job.metadata.name, role, status))
     pod = merge(pod, workload.settings.pod_template or {})
+    pod = merge(pod, _defaults(pod, workload, status))
     ours = children.metadata(owner, slot.name)
     ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
     # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
@@ -58,6 +72,33 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
     ours["annotations"] = {**manifest, "kubectl.kubernetes.io/default-container": MAIN}
     required = {"apiVersion": "v1", "kind": "Pod", "metadata": ours, "spec": {"restartPolicy": "Never"}}
     return dict(merge(merge(pod, kueue.marks(owner, job.spec, slot, status)), required))
+
+
+def _defaults(pod: Object, workload: roles.Workload, status: Status) -> Object:
+    """Requests and tolerations, for each resource and taint that the manifest says nothing of."""
+    named = {each.get("key") for each in _tolerations(pod)}
+    lasting = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _SILENT_NODE_SECONDS}
+    taints = [f"node.kubernetes.io/{state}" for state in ("not-ready", "unreachable")]
+    tolerations = [{"key": taint, **lasting} for taint in taints if taint not in named]
+    containers = _at(pod, "spec", "containers") or ()
+    main = next((each for each in containers if _at(each, "name") == MAIN), None)
+    given = {name for part in ("requests", "limits") for name in _at(main, "resources", part) or ()}
+    least = layout.RESOURCES["requests"] if workload.settings.resources is None else {}
+    requests = {name: size for name, size in (least | checking.requests(status, workload)).items() if name not in given}
+    container = {"name": MAIN, "resources": {"requests": requests}}
+    return {"spec": {"tolerations": tolerations, "containers": [container]}}
+
+
+def _tolerations(pod: Any) -> list[Object]:
+    found = _at(pod, "spec", "tolerations")
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _at(value: Any, *keys: str) -> Any:
+    """A pod template may hold anything. It is for the API server to refuse it."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def merge(base: Any, patch: Any, key: str = "") -> Any:
@@ -81,7 +122,8 @@ def _flags(owner: Object, job: RLJob, slot: Slot) -> ServeFlags:
         return f"{children.name_of(owner, role)}.{job.metadata.namespace}.svc:{GRPC_PORT}"
 
     flags = ServeFlags(
-        slot.role,
+        "coordinator" if slot.role == CHECK else slot.role,
+        check=slot.role == CHECK,
         identity=Path(POD_ROOT, "identity"),
         host="$(POD_IP)",
         port=GRPC_PORT,
@@ -101,7 +143,7 @@ def _flags(owner: Object, job: RLJob, slot: Slot) -> ServeFlags:
         coordinator=service("coordinator"),
         gang=slot.name.rpartition("-")[2],
     )
-    if slot.role != "coordinator":
+    if flags.role != "coordinator":
         return flags
     return flags.but(
         agent_port=AGENT_PORT,
@@ -127,26 +169,32 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     if slot.role == "sandbox":
         env.append({"name": "TMPDIR", "value": f"{POD_ROOT}/home"})
     theirs = settings.env if slot.role == "sandbox" else [*spec.env, *settings.env]
+    if slot.role == CHECK:
+        # Code of these roles is loaded there, and may read their secrets. The check sets their plain variables itself.
+        theirs = [*(each for each in (*spec.reward.env, *spec.environment.env) if each.value_from), *theirs]
     arguments = _flags(owner, job, slot).arguments()
-    resources = settings.resources or layout.RESOURCES
+    ready = f"/readyz?after={_READY_UNDER_KUEUE_SECONDS}" if spec.queue_name else "/readyz"
 
     def probe(path: str, period: int, failures: int) -> Object:
         timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
         return {"httpGet": {"path": path, "port": HTTP_PORT}, **timing}
 
-    return {
+    container = {
         "name": MAIN,
         "image": settings.image or spec.image or (status.images.cuda if workload.gpus else status.images.cpu),
         "command": ["kuberl", *arguments[:2]],
         "args": arguments[2:],
         "env": merge(env, [each.model_dump(exclude_defaults=True) for each in theirs], "env"),
-        "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
-        "resources": merge(resources, {"limits": {GPU: workload.gpus}} if workload.gpus else {}),
-        # Two hours to install packages, load a model and meet the other ranks.
-        "startupProbe": probe("/readyz", 2, 3600),
-        "livenessProbe": probe("/healthz", 10, FROZEN_SECONDS // 10),
+        "resources": merge(settings.resources or {}, {"limits": {GPU: workload.gpus}} if workload.gpus else {}),
         "securityContext": layout.CONTAINER_SECURITY,
     }
+    serving = {
+        "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
+        # Two hours to install packages, load a model and meet the other ranks.
+        "startupProbe": probe(ready, 2, 3600),
+        "livenessProbe": probe("/healthz", 10, FROZEN_SECONDS // 10),
+    }
+    return container if slot.role == CHECK else container | serving
 
 
 def _volumes(
@@ -169,32 +217,22 @@ def _volumes(
         sources["code"] = (CODE_FOLDER, {"configMap": {"name": job.spec.code.config_map}})
     if role == "sandbox":
         sources = {name: sources[name] for name in ("identity", "home")}
+    if role == CHECK:
+        del sources["identity"]
     volumes = [{"name": name, **source} for name, (_, source) in sources.items()]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in sources.items()]
     paths = {mount.path: mount.claim_name for mount in job.spec.mounts if role != "sandbox"}
-    if roles.uses_run_folder(job.spec, role) and layout.run_claim(job):
-        paths[layout.STORAGE] = layout.run_claim(job)
+    # A claim's first pod decides its zone, and that must be the trainer and not the check.
+    if (own := layout.run_claim(job)) and (
+        storage.is_bound(claims[own]) if role == CHECK else roles.uses_run_folder(job.spec, role)
+    ):
+        paths[layout.STORAGE] = own
     # A claim that is mounted twice must still be one volume.
     for index, claim in enumerate(dict.fromkeys(paths.values())):
         source = {"claimName": claim, "readOnly": storage.is_read_only(claims[claim])}
         volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": source})
         mounts += [{"name": f"claim-{index}", "mountPath": path} for path in paths if paths[path] == claim]
-    if role == "coordinator" and (claim := storage.origin_claim(job, step)):
+    if role in ("coordinator", CHECK) and (claim := storage.origin_to_mount(job, claims, step)):
         volumes.append({"name": "origin", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         mounts.append({"name": "origin", "mountPath": _ORIGIN})
     return volumes, mounts
-
-
-def _beside_the_trainer(job: RLJob, role: str) -> Object:
-    """The first trainer chooses the node, since it needs the GPUs. A later one follows the volume's other users."""
-    # The scheduler lets a pod go anywhere if it is the first to match its own term.
-    follows = {JOB_LABEL: job.metadata.name} | ({_TIED: "true"} if role == "trainer" else {ROLE_LABEL: "trainer"})
-    term = {"labelSelector": {"matchLabels": follows}, "topologyKey": "kubernetes.io/hostname"}
-    spec: Object = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
-    if role != "trainer":
-        template = (job.spec.trainer.pod_template or {}).get("spec")
-        spec["tolerations"] = merge(
-            [{"key": GPU, "operator": "Exists"}],
-            template.get("tolerations") or [] if isinstance(template, dict) else [],
-        )
-    return {"metadata": {"labels": {_TIED: "true"}}, "spec": spec}

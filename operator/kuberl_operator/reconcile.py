@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from kuberl.cluster.api import Api, ApiError, Object
-from kuberl.cluster.layout import GRPC_PORT, JOB_LABEL, MAIN, ROLE_LABEL
+from kuberl.cluster.layout import GRPC_PORT, MAIN, ROLE_LABEL
 from kuberl.mesh.identity import OBSERVER
 from kuberl.mesh.node import join_address
 from kuberl.spec.job import RLJob
@@ -17,7 +16,9 @@ from kuberl.telemetry import logs
 from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
 from kuberl_operator import certificates, children, metrics, pending, storage
-from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, owns
+from kuberl_operator.cache import Cache, job_label
+from kuberl_operator.watching import WATCHED
+from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, is_from_admission, owns
 from kuberl_operator.plan import Plan, Settings, parse, plan
 from kuberl_operator.progress import Progress
 from kuberl_operator.report import Event
@@ -31,24 +32,40 @@ _LOG_CHARACTERS = 2000
 
 
 class Reconciler:
-    def __init__(self, api: Api, settings: Settings, progress: Progress) -> None:
+    def __init__(self, api: Api, cache: Cache, settings: Settings, progress: Progress) -> None:
         self._api = api
+        self._cache = cache
         self._settings = settings
         self._progress = progress
         # Each job's last refusal by the API server, with the job's uid and generation at the time.
         self._refusals: dict[Key, tuple[tuple[str, int], Refusal]] = {}
-        self._versions: Counter[str] = Counter()
+        self._claims: dict[Key, list[str]] = {}
+        # Jobs whose last reconcile broke off. One of its writes may have landed, and not be in the cache yet.
+        self._unsure: set[Key] = set()
         self.jobs = metrics.Jobs()
 
-    def heard_of(self, kind: str, version: int) -> None:
-        """Later lists of this kind will be at least as new as this resource version."""
-        self._versions[kind] = max(self._versions[kind], version)
+    def users_of(self, namespace: str, claim: str) -> list[Key]:
+        return [key for key, claims in self._claims.items() if key[0] == namespace and claim in claims]
+
+    def forget_secrets(self, key: Key) -> None:
+        for name in self._cache.labelled("Secret", *key):
+            self._cache.forget(("Secret", key[0], name))
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns in how many seconds to look again, if nothing else prompts it."""
-        raw = await self._api.get("RLJob", *key)
+        if key in self._unsure:
+            await self._read("RLJob", *key)
+        self._unsure.add(key)
+        again_in = await self._reconcile(key)
+        self._unsure.remove(key)
+        return again_in
+
+    async def _reconcile(self, key: Key) -> float | None:
+        raw = self._cache.get("RLJob", *key)
         if raw is None or is_deleted(raw):
             self._refusals.pop(key, None)
+            self._claims.pop(key, None)
+            self.forget_secrets(key)
             self.jobs.note(key, None)
             await self._progress.forget(key)
             return None
@@ -62,35 +79,53 @@ class Reconciler:
         self._refusals.pop(key, None)
         if refusal:
             self._refusals[key] = (_version(raw), refusal)
-        if (refusal is None) != (seen.refusal is None):
+        # New pods have yet to be noted in the status.
+        if (refusal is None) != (seen.refusal is None) or (planned.create and not refusal):
             return 0
         return (planned.again_at - now).total_seconds() if planned.again_at else None
 
     async def _observe(self, key: Key, raw: Object, job: RLJob | str, now: datetime) -> Observed:
         namespace, name = key
 
-        async def named(wanted: Iterable[tuple[str, str]]) -> dict[str, Object]:
-            found = await asyncio.gather(*(self._api.get(kind, namespace, each) for kind, each in wanted))
-            return {each["metadata"]["name"]: each for each in found if each}
+        def labelled(kind: str) -> dict[str, Object]:
+            return {each: thing for each, thing in self._cache.labelled(kind, *key).items() if owns(raw, thing)}
 
-        async def labelled(kind: str) -> dict[str, Object]:
-            found = await self._api.snapshot(kind, namespace, f"{JOB_LABEL}={name}", self._versions[kind])
-            for each in found:
-                self.heard_of(kind, int(each["metadata"]["resourceVersion"]))
-            return {each["metadata"]["name"]: each for each in found if owns(raw, each)}
+        async def named(wanted: Iterable[tuple[str, str]], known: dict[str, Object]) -> dict[str, Object]:
+            """What the cache lacks is read, since it may be someone else's and have no label."""
+            absent = [(kind, each) for kind, each in wanted if each not in known]
+            found = await asyncio.gather(*(self._read(kind, namespace, each) for kind, each in absent))
+            return known | {each["metadata"]["name"]: each for each in found if each}
 
-        pods = await labelled("Pod")
-        around = await labelled("PodDisruptionBudget")
+        pods = labelled("Pod")
+        names = self._claims[key] = [] if isinstance(job, str) else storage.claim_names(job)
+        cached = {each: claim for each in names if (claim := self._cache.get("PersistentVolumeClaim", namespace, each))}
+        claims = await named((("PersistentVolumeClaim", each) for each in names), cached)
+        stuck = list(pending.needing_events(list(pods.values()), list(claims.values()), now))
+        denies_egress = any(map(children.is_default_deny, self._cache.labelled("NetworkPolicy", namespace, "").values()))
+        around = labelled("PodDisruptionBudget") | labelled("NetworkPolicy")
         if not isinstance(job, str):
-            around |= await named(children.kinds_and_names(raw, job.spec))
-        claims = await named(
-            ("PersistentVolumeClaim", each) for each in ([] if isinstance(job, str) else storage.claim_names(job))
-        )
-        stuck = pending.needing_events(list(pods.values()), list(claims.values()), now)
+            wanted = children.kinds_and_names(raw, job.spec, denies_egress=denies_egress)
+            around |= {each: found for each, found in labelled("Service").items() if ("Service", each) in wanted}
+            # Whatever removed a child may have removed a Secret too, and a stuck pod may be waiting for one.
+            if stuck or any(kind != "Secret" and each not in around for kind, each in wanted):
+                self.forget_secrets(key)
+            around = await named(wanted, around | labelled("Secret"))
         notices = {each["metadata"]["name"]: notice for each in stuck if (notice := await self._notice(each))}
         version, refusal = self._refusals.get(key, (None, None))
         progress = await self._follow(key, pods.values(), around.get(children.name_of(raw, "identities")))
-        return Observed(raw, pods, around, claims, notices, progress, refusal if version == _version(raw) else None)
+        refusal = refusal if version == _version(raw) else None
+        return Observed(raw, pods, around, claims, notices, progress, refusal, denies_egress)
+
+    async def _read(self, kind: str, namespace: str, name: str) -> Object | None:
+        found = await self._api.get(kind, namespace, name)
+        # No watch would say that someone else's object has gone.
+        if found and (job_label(found) or WATCHED.get(kind) == ""):
+            self._cache.put(found)
+        return found
+
+    async def _keep(self, written: Awaitable[Object]) -> None:
+        """So that the next plan sees our own write, however late the watch is."""
+        self._cache.put(await written)
 
     async def _notice(self, thing: Object) -> str | None:
         names = thing["metadata"]
@@ -127,7 +162,7 @@ class Reconciler:
                 and failure.exit_code is not None
             ):
                 status = status.but(**{field: await self._with_log(key[0], failure)})
-        await self._api.replace_status(raw | {"status": status.json_value()})
+        await self._keep(self._api.replace_status(raw | {"status": status.json_value()}))
         for event in planned.events:
             log.info("%s: %s", event.reason, event.message, extra=about(key))
             with contextlib.suppress(ApiError):  # the status says the same
@@ -145,11 +180,11 @@ class Reconciler:
         await _all(api.delete(each.target, each.grace_seconds) for each in planned.delete)
         try:
             for secret in certificates.issue(seen.job, seen.children, now) if planned.issue_certificates else ():
-                await api.apply(secret)
-            await _all(map(api.apply, planned.apply))
-            await _all(map(api.create, planned.create))
+                await self._keep(api.apply(secret))
+            await _all(self._keep(api.apply(each)) for each in planned.apply)
+            await _all(self._keep(api.create(each)) for each in planned.create)
         except ApiError as error:
-            if error.code not in (400, 403, 422):
+            if error.code not in (400, 403, 422) and not is_from_admission(str(error)):
                 raise
             return Refusal(error.code, str(error)[:2000])
         return None

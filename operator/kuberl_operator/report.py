@@ -11,13 +11,13 @@ from kuberl.cluster.layout import JOB_LABEL, ROLE_LABEL
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import kueue, pending
+from kuberl_operator import checking, kueue, pending
 from kuberl_operator.failures import has_completed
 from kuberl_operator.observed import Observed, holds_resources, is_ready, termination
 from kuberl_operator.pending import PendingReason
 from kuberl_operator.status import Phase, Reason, Status, with_conditions
 
-_CALM = (Reason.RUNNING, Reason.STARTING, Reason.QUEUED, Reason.STOPPING, Reason.SUSPENDED, Reason.COMPLETE)
+_CALM = (Reason.RUNNING, Reason.CHECKING, Reason.STARTING, Reason.QUEUED, Reason.STOPPING, Reason.SUSPENDED, Reason.COMPLETE)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _phase(
         for each in roles.pod_workloads(spec)
         if sum(slot.role == each.role for slot in waiting) >= (each.replicas if each.role in roles.ELASTIC else 1)
     ]
-    if not absent:
+    if not absent and not checking.is_checking(status):
         activity = seen.progress.activity if seen.progress else "running"
         return "Running", Reason.RUNNING, f"{activity}; {why.message}" if why else activity
     if why and why.reason is Reason.QUEUED:
@@ -89,6 +89,8 @@ def _phase(
     phase: Phase = "Restarting" if status.phase in ("Running", "Restarting") else "Pending"
     if why:
         return phase, why.reason, why.message
+    if checking.is_checking(status):
+        return phase, Reason.CHECKING, "checking the job before it takes any GPU"
     return phase, Reason.STARTING, f"waiting for {', '.join(absent)}"
 
 

@@ -16,6 +16,7 @@ class Reason(StrEnum):
 
     RUNNING = "Running"
     STARTING = "Starting"
+    CHECKING = "Checking"
     QUEUED = "Queued"
     STOPPING = "Stopping"
     SUSPENDED = "Suspended"
@@ -33,6 +34,7 @@ class Reason(StrEnum):
     POD_SETUP_FAILED = "PodSetupFailed"
     FORBIDDEN = "Forbidden"
     NAME_TAKEN = "NameTaken"
+    BACKING_OFF = "BackingOff"
     # Why a pod was lost.
     DELETED = "Deleted"
     DISRUPTED = "Disrupted"
@@ -99,6 +101,19 @@ class Slot(_Part):
     """Its number within the role."""
     created: bool = False
     """Whether the pod has been seen, so that its absence means that it was deleted."""
+    disruptions: int = 0
+    """How often the cluster has taken this place's pod since the last step."""
+    not_before: datetime | None = None
+    """After several of those, when the pod may be made."""
+
+
+class Needs(_Part):
+    role: str
+    """A role."""
+    memory: int = Field(ge=0)
+    """The bytes of memory that one of its pods needs, by the memory plan."""
+    disk: int = Field(ge=0)
+    """The bytes that the pod downloads."""
 
 
 class Images(_Part):
@@ -145,9 +160,9 @@ class Status(_Part):
     restarts: int = 0
     """Lost pods that were replaced. The trainer's pods together are one."""
     failures: int = 0
-    """Crashes, which count against `backoffLimit`."""
+    """Crashes since the last step, which count against `backoffLimit`."""
     first_failure: PodFailure | None = None
-    """The first crash or error."""
+    """The first of the latest crashes that came with no step between them, or the error that ended the job."""
     last_restart: PodFailure | None = None
     """The cause of the latest restart."""
     pods: list[Slot] = Field(default_factory=list)
@@ -160,6 +175,12 @@ class Status(_Part):
     """Rises whenever pods are named."""
     start: int = 0
     """The attempt at which all pods last started together."""
+    placement: int = 0
+    """The attempt at which the pods that share a ReadWriteOnce claim last chose their node."""
+    needs: list[Needs] | None = None
+    """For a job with GPUs: what its check found. Unset until that has passed."""
+    default_queue: bool = False
+    """Whether Kueue puts this namespace's pods in its `default` queue, so that the job queues there as a group."""
 
     @property
     def finished(self) -> bool:

@@ -1,11 +1,13 @@
 """A job's volumes: the claim that is made for it, and whether its claims can work."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import JOB_LABEL, own_claim, run_claim
 from kuberl.spec import roles
 from kuberl.spec.job import RLJob
+from kuberl_operator.observed import is_deleted, time_of
 
 
 def origin_claim(job: RLJob, step: int = 0) -> str:
@@ -15,9 +17,58 @@ def origin_claim(job: RLJob, step: int = 0) -> str:
     return own_claim(origin.run) if origin and origin.is_name and not (storage.uri or storage.claim_name) else ""
 
 
-def claim_names(job: RLJob, step: int = 0) -> list[str]:
-    names = [run_claim(job), origin_claim(job, step), *(mount.claim_name for mount in job.spec.mounts)]
+def claim_names(job: RLJob) -> list[str]:
+    names = [run_claim(job), origin_claim(job), *(mount.claim_name for mount in job.spec.mounts)]
     return list(dict.fromkeys(filter(None, names)))
+
+
+def origin_to_mount(job: RLJob, claims: Mapping[str, Object], step: int) -> str:
+    name = origin_claim(job, step)
+    return name if name in claims and not is_deleted(claims[name]) else ""
+
+
+def awaited(owner: Object, job: RLJob, claims: Mapping[str, Object], step: int) -> str | None:
+    """What must be done about a claim before any pod is made."""
+    for name in filter(None, [run_claim(job), *(mount.claim_name for mount in job.spec.mounts)]):
+        if name not in claims:
+            return f"claim {name} does not exist in namespace {job.metadata.namespace}"
+    if run_claim(job) != own_claim(job.metadata.name):
+        return None
+    own = claims[run_claim(job)]
+    has, wanted = own["spec"].get("storageClassName"), job.spec.storage.class_name
+    if wanted and has != wanted and not is_bound(own):
+        return (
+            f"claim {run_claim(job)} is left from an earlier job, with {f'class {has}' if has else 'no class'} in "
+            f"place of {wanted}. It never got a volume, so run `kubectl delete pvc {run_claim(job)}`"
+        )
+    # A run that an earlier job began has its own copy of what it took.
+    goes_on = is_bound(own) and _made(own) < _made(owner)
+    if (origin := origin_claim(job, step)) and not origin_to_mount(job, claims, step) and not goes_on:
+        state = "is being deleted" if origin in claims else f"does not exist in namespace {job.metadata.namespace}"
+        return f"claim {origin} {state}, and spec.model.from reads that run"
+    return None
+
+
+def advice(name: str, claim: Object) -> str:
+    """What to set, for a claim that gets no volume."""
+    job = claim["metadata"].get("labels", {}).get(JOB_LABEL)
+    kind = claim["spec"].get("storageClassName")
+    if not job or name != own_claim(job):
+        return "" if kind is not None else "The cluster has no default StorageClass, so give the claim one."
+    again = f"Then delete the job and claim {name}, and apply the job again."
+    if kind is None:
+        return f"The cluster has no default StorageClass: set storage.className, claimName or uri. {again}"
+    if not is_one_node(claim):
+        return f"If class {kind} has no ReadWriteMany volumes, set storage.className to one that has, or uri. {again}"
+    return f"If class {kind} cannot give it a volume, set storage.className, claimName or uri. {again}"
+
+
+def is_bound(claim: Object) -> bool:
+    return bool(claim.get("status", {}).get("phase") == "Bound")
+
+
+def _made(thing: Object) -> datetime:
+    return time_of(thing["metadata"]["creationTimestamp"])
 
 
 def claim_to_make(job: RLJob, claims: Mapping[str, Object]) -> Object | None:

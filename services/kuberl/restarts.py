@@ -90,5 +90,5 @@ def is_frozen(silent_seconds: float, idle_seconds: float = 0.0) -> bool:
 
 
 def backoff_seconds(crashes: int) -> int:
-    """For a limit on crashes that progress does not reset. A short outage must not use it up."""
+    """After so many losses with no step between them. A short outage must not use up a cluster job's limit."""
     return 0 if crashes < 2 else 10 << min(crashes - 2, 4)

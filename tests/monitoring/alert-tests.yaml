@@ -1,6 +1,17 @@
 # Each alert is quiet, then fires, and then clears. It never fires for a job or replica named `good`.
 rule_files: [../../charts/kuberl/files/alerts.yaml]
 tests:
+  - name: KubeRLOperatorAway
+    interval: 1m
+    input_series:
+      - series: 'kuberl_operator_leader{instance="lost"}'
+        values: 1x10 stale
+      - series: 'kuberl_operator_leader{instance="standing-by"}'
+        values: 0x20 1x20
+    promql_expr_test:
+      - {expr: &KubeRLOperatorAway 'sum(ALERTS{alertname="KubeRLOperatorAway", alertstate="firing"})', eval_time: 13m}
+      - {expr: *KubeRLOperatorAway, eval_time: 18m, exp_samples: [{labels: '{}', value: 1}]}
+      - {expr: *KubeRLOperatorAway, eval_time: 25m}
   - name: KubeRLJobStalled
     interval: 1m
     input_series:

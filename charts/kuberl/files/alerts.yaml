@@ -2,6 +2,12 @@
 groups:
   - name: kuberl
     rules:
+      - alert: KubeRLOperatorAway
+        expr: absent(kuberl_operator_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No KubeRL operator is acting. Lost pods are not replaced, and KubeRLJobStalled cannot fire."
       # From the operator, so that it fires when the coordinator is down too.
       - alert: KubeRLJobStalled
         expr: |

@@ -7,8 +7,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "kuberl.labels" . | nindent 4 }}
 spec:
-  # There is no leader election. Jobs train on while the operator is away.
-  replicas: 1
+  replicas: {{ .Values.operator.replicas | default 2 }}
+  # Two versions never act at once. Jobs train on while the operator is away.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "kuberl.selector" . | nindent 6 }}
@@ -18,6 +18,12 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       serviceAccountName: {{ include "kuberl.name" . }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kuberl.selector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -36,6 +42,7 @@ spec:
             - {{ printf "--cuda-image=%s/kuberl-cuda:%s" $registry $tag | quote }}
             - --own-namespace={{ .Release.Namespace }}
             - --resync-seconds={{ .Values.operator.resyncSeconds }}
+            - --lease={{ include "kuberl.name" . }}
             - --host=$(POD_IP)
             {{- range .Values.namespaces }}
             - --namespace={{ . }}
@@ -60,3 +67,17 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+---
+# For a default-deny namespace. No policy can name the API server, so egress is open.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "kuberl.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "kuberl.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kuberl.selector" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress: [{ports: [{port: metrics}]}]
+  egress: [{}]

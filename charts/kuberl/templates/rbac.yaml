@@ -4,6 +4,36 @@ metadata:
   name: {{ include "kuberl.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "kuberl.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ include "kuberl.uniqueName" . }}:election
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "kuberl.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "kuberl.name" . }}]
+    verbs: [get, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "kuberl.uniqueName" . }}:election
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "kuberl.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "kuberl.uniqueName" . }}:election
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "kuberl.name" . }}
+    namespace: {{ .Release.Namespace }}
 {{- range $namespace := .Values.namespaces | default (list "") }}
 {{- $kind := ternary "ClusterRole" "Role" (eq $namespace "") }}
 ---

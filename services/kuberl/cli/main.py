@@ -51,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     run = command("run", "Run a job on this machine, or go on with it.")
-    run.add_argument("--dir", help="the run folder, or an s3:// URI (default: runs/NAME)")
+    run.add_argument("--dir", help="the run folder, or an s3:// or gs:// URI (default: runs/NAME)")
     check = command("check", "Check a job's manifest, data, template and rewards, without loading weights.")
     check.add_argument("--rows", action="store_true", help="print each row as it was understood, as JSON lines")
     check.add_argument(

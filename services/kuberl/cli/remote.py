@@ -40,7 +40,7 @@ class RemoteRun:
         return found
 
     async def pods(self) -> Sequence[Object]:
-        return await self.cluster.snapshot("Pod", self.namespace, f"{JOB_LABEL}={self.name}", 0)
+        return [pod async for pod in self.cluster.list("Pod", self.namespace, labelSelector=f"{JOB_LABEL}={self.name}")]
 
     async def status(self) -> status.Status:
         """What the operator knows, with the run's figures where they can be read."""

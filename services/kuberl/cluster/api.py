@@ -35,8 +35,10 @@ KINDS = {
     "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
     "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
 }
 _SECONDS = 30
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -96,7 +98,7 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
 
 class Api:
     def __init__(self, client: ApiClient, manager: str) -> None:
-        self._client = client
+        self.client = client
         self._writing = {"fieldManager": manager, "fieldValidation": "Strict"}
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
@@ -104,24 +106,16 @@ class Api:
             return await self._json("GET", _path(kind, namespace, name), {})
         return None
 
-    async def list(self, kind: str, namespace: str | None, **query: str) -> AsyncIterator[Object]:
+    async def list(self, kind: str, namespace: str | None, *, metadata_only: bool = False, **query: str) -> AsyncIterator[Object]:
         """A page at a time. With no namespace, across all."""
         token = ""
+        options = {"accept": _METADATA_ONLY} if metadata_only else {}
         while True:
-            page = await self._json("GET", _path(kind, namespace), {**query, "limit": "200", "continue": token})
-            for item in page["items"]:
+            page = await self._json("GET", _path(kind, namespace), {**query, "limit": "200", "continue": token}, **options)
+            for item in page["items"] or ():
                 yield item | {"kind": kind}
             if not (token := page["metadata"].get("continue")):
                 return
-
-    async def snapshot(self, kind: str, namespace: str, labels: str, since: int) -> Sequence[Object]:
-        """The objects as of resource version `since` or later. With 0, as they are now.
-
-        Given a version, the API server answers from memory. Without, it may read the whole namespace from etcd.
-        """
-        floor = {"resourceVersion": str(since), "resourceVersionMatch": "NotOlderThan"} if since else {}
-        page = await self._json("GET", _path(kind, namespace), {"labelSelector": labels, **floor})
-        return [item | {"kind": kind} for item in page["items"]]
 
     async def apply(self, wanted: Object, *, dry_run: bool = False) -> Object:
         """Server-side apply."""
@@ -149,7 +143,7 @@ class Api:
 
     async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
         query = {"container": container, "tailLines": lines, "limitBytes": 1 << 20}
-        response = await _request(self._client, "GET", f"{_path('Pod', namespace, pod)}/log", query)
+        response = await _request(self.client, "GET", f"{_path('Pod', namespace, pod)}/log", query)
         return await response.text("utf-8", "replace")
 
     async def log_lines(self, pod: Object, container: str, tail: int | None, *, follow: bool) -> AsyncIterator[str]:
@@ -157,7 +151,7 @@ class Api:
         query = {"container": container, "timestamps": True, "follow": follow}
         query |= {} if tail is None else {"tailLines": tail}
         # A client of its own, or the streams of a large job would use up the connection pool.
-        async with ApiClient(self._client.configuration) as client:
+        async with ApiClient(self.client.configuration) as client:
             response = await _request(client, "GET", f"{_path_of(pod)}/log", query, seconds=None)
             while line := await response.content.readuntil(max_size=sys.maxsize):
                 yield line.decode(errors="replace").removesuffix("\n")
@@ -168,7 +162,7 @@ class Api:
 
         name = pod["metadata"]["name"]
         streams: dict[int, bytearray] = defaultdict(bytearray)
-        async with ws_client.WsApiClient(_for_websockets(self._client.configuration)) as client:
+        async with ws_client.WsApiClient(_for_websockets(self.client.configuration)) as client:
             connecting: Any = await CoreV1Api(client).connect_get_namespaced_pod_exec_without_preload_content(
                 name, pod["metadata"]["namespace"], [*command], container, stderr=True, stdout=True
             )
@@ -189,14 +183,14 @@ class Api:
         return status, bytes(streams[ws_client.STDOUT_CHANNEL]), errors
 
     async def _json(self, method: str, path: str, query: Object, body: Object | None = None, **options: Any) -> Object:
-        return dict(await (await _request(self._client, method, path, query, body=body, **options)).json())
+        return dict(await (await _request(self.client, method, path, query, body=body, **options)).json())
 
 
 async def _request(
-    client: ApiClient, method: str, path: str, query: Object, seconds: float | None = _SECONDS, **options: Any
+    client: ApiClient, method: str, path: str, query: Object, seconds: float | None = _SECONDS, accept: str = "application/json, */*", **options: Any
 ) -> aiohttp.ClientResponse:
     timeout = aiohttp.ClientTimeout(seconds, connect=_SECONDS)
-    options |= {"query_params": [*query.items()], "header_params": {"Accept": "application/json, */*"}}
+    options |= {"query_params": [*query.items()], "header_params": {"Accept": accept}}
     try:
         response: aiohttp.ClientResponse = await DynamicClient(client).request(
             method, path, serialize=False, _request_timeout=timeout, **options

@@ -7,6 +7,7 @@ JOB_LABEL = "kuberl.dev/job"
 ROLE_LABEL = "kuberl.dev/role"
 INDEX_LABEL = "kuberl.dev/index"
 MAIN = "main"  # our container
+CHECK = "check"  # in place of a role, for the pod that checks a job before its GPU pods are made
 
 GRPC_PORT = 7700
 AGENT_PORT = 7701  # the coordinator's further workers take those after it

@@ -76,6 +76,8 @@ async def main(
 
     def record_end(**changes: str) -> None:
         fence()
+        lines.fold(run.metrics)
+        lines.fold(run.evaluations)
         run.update(**changes)
 
     state = JobState(

@@ -1,7 +1,7 @@
 """Holding a run's records against one another before it goes on."""
 
 from kuberl.coordinator import summaries
-from kuberl.runs import checkpoints, files, journal, lines
+from kuberl.runs import checkpoints, journal, lines
 from kuberl.runs.folder import RunFolder
 
 # What only the trainer and the clock knew.
@@ -31,7 +31,7 @@ def repair_metrics(run: RunFolder) -> None:
         before = by_step.get(step - 1, {"time": 0})["time"]
         by_step[step] = summaries.of_step(journal.read(run, step)) | _LOST | _UNTIMED | {"time": before}
     if (repaired := [by_step[step] for step in sorted(by_step)]) != found:
-        files.replace(run.metrics, lines.encode(repaired))
+        lines.rewrite(run.metrics, repaired)
     if missing:
         which = f"step {missing[0]}" if len(missing) == 1 else f"{len(missing)} steps from {missing[0]} on"
         run.add_notice(f"{run.metrics.name} lacked {which}. Rewards are back from the journal, but not loss or times")

@@ -37,6 +37,7 @@ class LoadedTask:
     evaluation: bool
     tools: Sequence[ToolSchema]
     output_limits: Mapping[str, int]  # by tool
+    columns: set[str]
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,11 @@ class TaskRows(LoadedTask):
     skipped: int
     with_images: int  # how many rows
     lengths: Counter[int]  # how many rows have each number of tokens
-    columns: set[str]
     digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
     column_digests: Mapping[str, int]
 
     def without_rows(self) -> LoadedTask:
-        return LoadedTask(self.task, self.place, self.evaluation, self.tools, self.output_limits)
+        return LoadedTask(self.task, self.place, self.evaluation, self.tools, self.output_limits, self.columns)
 
 
 def load_tasks(
@@ -160,7 +160,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         for name in (name for name, value in first.items() if is_media(value)):
             log.warning('%s.data: the model is not shown the column %r; set imageField to it, or to ""', place, name)
     return TaskRows(
-        task, place, evaluation, tools, limits, rows, skipped, with_images, lengths, columns, digest.hexdigest(), hashes
+        task, place, evaluation, tools, limits, columns, rows, skipped, with_images, lengths, digest.hexdigest(), hashes
     )
 
 

@@ -50,6 +50,7 @@ def start(flags: ServeFlags) -> tuple[int, str]:
     started = {}
     for n, (service, env) in enumerate(services):
         own = service.but(http_port=flags.http_port + n, exit_file=exit_files / str(n))
+        own = own if n else own.but(siblings=len(services) - 1)
         process = started[exit_files / str(n)] = subprocess.Popen([*command, *own.arguments()], env=env)
         if n:
             threading.Thread(target=_end_if_frozen, args=(process, own.host, own.http_port), daemon=True).start()

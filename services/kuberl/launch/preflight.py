@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,27 +51,27 @@ class Checked(NamedTuple):
         return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, vllm, mode)
 
 
-def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train") -> Checked:
-    """`folder` is the manifest's."""
+def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train", *, elsewhere: Collection[str] = ()) -> Checked:
+    """`folder` is the manifest's. The user's code for the roles in `elsewhere` is not loaded."""
     built = loading.checked_skeleton(model := origin.described(spec, run))
     if not spec.model.origin and stored.are_here(model):
         stored.StoredWeights(model, built).check()
     if model.lora:
         lora.targets(lora.linear_layers(built), model.lora)
-    if mode == "train":
+    if mode == "train" and "trainer" not in elsewhere:
         functions.check(spec.algorithm)
     if mode != "evaluate":
         division.check(built, spec.trainer.parallelism)
     check_engine_args(spec, mode)
     try:
         with _variables(spec.environment.plain_env):
-            task_code = asyncio.run(catalogue.load(spec, folder))
+            task_code = {} if "environment" in elsewhere else asyncio.run(catalogue.load(spec, folder))
         tools = {place: code.schemas for place, code in task_code.items()}
         tasks = load_tasks(spec, chat := Chat(model), tools, mode)
         with _variables(spec.reward.plain_env):
-            asyncio.run(_check_rewards(spec, tasks))
+            asyncio.run(check_labels(spec, tasks) if "reward" in elsewhere else _check_rewards(spec, tasks))
     except NoSandboxError:
-        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode)
+        return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode, elsewhere=elsewhere)
     if any(each.with_images for each in tasks) or model.processor_args or model.train_vision:
         if model.train_vision and not may_have_images(tasks, chat):
             raise InputError("spec.model.trainVision: has no effect, since the job has no images; remove it")

@@ -18,7 +18,7 @@ from kuberl.errors import CRASHED, STOPPED, InputError, JobError
 from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, visible_gpus
 from kuberl.launch import pod
 from kuberl.memory.hardware import Hardware
-from kuberl.runs import files, space
+from kuberl.runs import space, stores
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
 from kuberl.spec.flags import ServeFlags
@@ -49,7 +49,7 @@ def serve(flags: ServeFlags) -> NoReturn:
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(STOPPED))
     try:
-        status, message = pod.start(flags) if flags.pod else asyncio.new_event_loop().run_until_complete(_serve(flags))
+        status, message = _run(flags)
     except JobError as error:
         log.error("%s", error)
         status, message = error.exit_status, str(error)
@@ -66,6 +66,16 @@ def serve(flags: ServeFlags) -> NoReturn:
         sys.stderr.flush()
     # A thread may be blocked in a collective, and the interpreter would wait for it.
     os._exit(status)
+
+
+def _run(flags: ServeFlags) -> tuple[int, str]:
+    if flags.pod:
+        return pod.start(flags)
+    if flags.check:
+        from kuberl.launch import pod_check
+
+        return 0, pod_check.check(flags)
+    return asyncio.new_event_loop().run_until_complete(_serve(flags))
 
 
 def _shortened(message: bytes) -> bytes:
@@ -112,7 +122,7 @@ async def _serve(flags: ServeFlags) -> tuple[int, str]:
     asyncio.get_running_loop().add_signal_handler(
         signal.SIGTERM, lambda: node.stop() if node.member.address else os._exit(STOPPED)
     )
-    await node.open_probes()
+    await node.open_probes(flags.siblings)
     try:
         message = await _run_role(node, flags)
     finally:
@@ -158,7 +168,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
     if roles.uses_run_folder(spec, flags.role) or flags.mode == "evaluate":
         if not flags.dir:
             raise InputError(f"the {flags.role} needs --dir")
-        place = await asyncio.to_thread(files.locate, flags.dir, patient=flags.fitted is not None)
+        place = await asyncio.to_thread(stores.locate, flags.dir, patient=flags.fitted is not None)
         run = RunFolder(place, flags.neighbours)
     around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None)
     turn = _turn(flags) if roles.colocates(spec, flags.mode) else None

@@ -122,6 +122,20 @@ def takes_buckets(problem: Problem) -> bool:
     return whole > FILL * hardware.host
 
 
+def pod_memory(problem: Problem) -> dict[str, int]:
+    """What a pod of each role that holds the model needs of its host. Without GPUs, that is all of its memory."""
+    made, spec = plan(problem), problem.spec
+    assert made.trainer
+    rank = made.trainer.host + (0 if spec.trainer.gpus else total(made.trainer.device))
+    trainer = spec.trainer.ranks_per_replica * rank
+    if made.replica is None:
+        return {"trainer": trainer}
+    replica = made.replica.host + (0 if spec.rollout.gpus else total(made.replica.device))
+    if spec.rollout.colocate:
+        return {"trainer": trainer + spec.rollout.replicas * replica, "broadcast": made.broadcast_host}
+    return {"trainer": trainer, "broadcast": made.broadcast_host, "rollout": replica}
+
+
 def allocator_share(problem: Problem, made: Plan, role: str) -> float:
     """The share of a shared card that a role's tensors may take: its own part, and half of what nobody was given."""
     card = problem.hardware.trainer_card

@@ -102,10 +102,11 @@ class Node:
         """Whether the link was made with a certificate that has since been renewed, and so may fail to reconnect."""
         return Identity.read(self.placement.identity) != link.identity
 
-    async def open_probes(self) -> None:
+    async def open_probes(self, siblings: int = 0) -> None:
         place = self.placement
         labels = {"rljob": logs.FIELDS.get("job", ""), "role": place.role, "replica": place.name}
-        self._http = await open_probes(place.host, place.http_port, labels, lambda: self.ready)
+        others = [join_address(place.host, place.http_port + 1 + n) for n in range(siblings)]
+        self._http = await open_probes(place.host, place.http_port, labels, lambda: self.ready, siblings=others)
 
     async def serve(self, *services: str) -> None:
         """Starts answering. The role has added its servicers, named in `services`, to `self.server`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from kuberl import usercode
 from kuberl.chat.calls import with_parsed_arguments
-from kuberl.text import excerpt, literal
+from kuberl.text import excerpt, literal, suggest
 from kuberl.usercode import Deferred, UserFunction
 
 OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending", "in_reasoning")
@@ -31,6 +31,10 @@ def call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: 
     """{score, numbers, details}, where score is None if the reward does not apply; or {error}."""
     logged: dict[str, Any] = {}
     if _declares(function, TRL_NAMES):
+        # A row may lack a column that others have. One that no row has is a mistake.
+        known = [*names_for(function, episode.get("columns")), *handle]
+        if unknown := [name for name in function.required if name not in known]:
+            return {"error": f"takes {unknown[0]!r}, which no row has; add it to args, or {suggest(unknown[0], known)}"}
         results = function(dict.fromkeys(function.required, [None]) | _for_trl(episode, logged) | handle, pass_all=True)  # noqa: RUF024
     elif _declares(function, VERL_BATCH_NAMES):
         batch = {f"{name}s": [value] for name, value in _for_verl(episode, task).items()}

@@ -238,6 +238,7 @@ class GroupRunner:
             task, completion, token_ids, ending, state.messages, state.given, state.in_reasoning
         )
         facts |= {"steps_done": asked.min_version, "steps": asked.last_step, "beside_calls": state.beside_calls}
+        facts["columns"] = sorted(source.columns)
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )

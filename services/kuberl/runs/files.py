@@ -4,43 +4,16 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-from kuberl.errors import InputError, OutageError
+from kuberl.errors import InputError
 
 _BLOCK = 16 << 20
-
-
-def locate(place: str | Path, *, patient: bool = False) -> Path:
-    """A path, or for a URI an object with the methods of one that reading needs.
-
-    Later calls retry through an outage of some minutes. This first call does so only if `patient`.
-    """
-    if "://" not in str(place):
-        return Path(place)
-    if not str(place).startswith("s3://"):
-        raise InputError(f"{place}: a run's URI must begin with s3://")
-    try:
-        from botocore.exceptions import BotoCoreError, NoCredentialsError
-        from upath import UPath
-    except ImportError:
-        raise InputError(f"{place}: install KubeRL with its `s3` extra") from None
-    # As variables, so that torch's checkpoints, which make a client of their own, follow them too.
-    os.environ.update({"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "30", **os.environ})
-    path = UPath(str(place).rstrip("/"), use_listings_cache=False)
-    try:
-        (path if patient else UPath(str(path), config_kwargs={"retries": {"max_attempts": 2}})).fs.ls(path.path)
-    except FileNotFoundError as error:
-        if "bucket" in str(error).lower():
-            raise InputError(f"{place}: no such bucket") from None
-    except (PermissionError, NoCredentialsError) as error:
-        raise InputError(f"{place}: {error}; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from None
-    except (OSError, BotoCoreError) as error:
-        raise OutageError(f"{place}: cannot reach the store: {error}") from None
-    return cast(Path, path)
+_CONFLICT_TRIES = 8
 
 
 def is_remote(path: Path) -> bool:
@@ -48,6 +21,9 @@ def is_remote(path: Path) -> bool:
 
 
 def replace(path: Path, content: bytes) -> None:
+    if is_remote(path):
+        _store(path).pipe_file(str(path), content)
+        return
     with replacing(path) as file:
         file.write(content)
 
@@ -71,20 +47,33 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def create(path: Path, content: bytes) -> None:
-    """Raises FileExistsError if another writer got there first."""
+    """Raises FileExistsError if another writer got there first. In a store, writers are told apart by `content`."""
     if is_remote(path):
-        try:
-            _store(path).pipe_file(str(path), content, mode="create")
-        except OSError as error:
-            # s3fs knows the refusal only in Amazon's own wording.
-            if path.exists():
-                raise FileExistsError(str(path)) from error
-            raise
+        _create_object(path, content)
         return
     with _staged(path) as (staged, file):
         file.write(content)
         _flush(file)
         path.hardlink_to(staged)
+
+
+def _create_object(path: Path, content: bytes) -> None:
+    for tried in range(1, _CONFLICT_TRIES + 1):
+        try:
+            _store(path).pipe_file(str(path), content, mode="create")
+        except OSError as error:
+            if path.exists():
+                # A write whose answer was lost is sent again, and is then refused because the first one landed.
+                if read(path) == content:
+                    return
+                raise FileExistsError(str(path)) from error
+            # S3 answers 409 while another write to the key is under way, which may yet fail.
+            status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if status != 409 or tried == _CONFLICT_TRIES:
+                raise
+            time.sleep(0.05 * 2**tried)
+        else:
+            return
 
 
 def copy(source: Path, target: Path) -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, Literal
 
 from kuberl import __version__
 from kuberl.errors import InputError, SupersededError
-from kuberl.runs import files, lines
+from kuberl.runs import files, lines, stores
 from kuberl.spec import continuation, manifest
 from kuberl.spec.job import RLJob
 
@@ -63,7 +64,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, place: str | Path) -> "RunFolder":
-        return cls(files.locate(place))
+        return cls(stores.locate(place))
 
     @classmethod
     def default(cls, job: RLJob) -> "RunFolder":
@@ -164,7 +165,7 @@ class RunFolder:
         """An incarnation number higher than any that this role has had."""
         for number in itertools.count(len(list(self._claims.glob(f"{role}-*"))) + 1):
             try:
-                files.create(self._claims / f"{role}-{number:06d}", b"")
+                files.create(self._claims / f"{role}-{number:06d}", uuid.uuid4().hex.encode())
             except FileExistsError:
                 continue
             break

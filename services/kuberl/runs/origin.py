@@ -51,7 +51,7 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
     if branches := history and spec.model.origin.restore == "all":
         checkpoints.copy(saved, run)
         for old, new in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
-            files.replace(new, lines.encode(line for line in lines.read(old) if line["step"] <= saved.step))
+            lines.rewrite(new, (line for line in lines.read(old) if line["step"] <= saved.step))
         journal.copy(source, run, saved.step)
         code.copy(source, run, saved.step)
     theirs = _model_of(source, spec.model, weights=False)

@@ -60,8 +60,8 @@ class Storage(Section):
     """Of the claim that is made."""
     class_name: ObjectName | None = None
     """The StorageClass of the claim that is made. Unset: the cluster's default."""
-    uri: Annotated[str, Field(pattern=r"^s3://[^/\s$]+[^\s$]*$", max_length=1024)] | None = None
-    """An S3-compatible store in place of a claim: `s3://BUCKET/PREFIX`. The usual `AWS_` variables go in `env`."""
+    uri: Annotated[str, Field(pattern=r"^(s3|gs)://[^/\s$]+[^\s$]*$", max_length=1024)] | None = None
+    """An object store in place of a claim: `s3://BUCKET/PREFIX`, with `AWS_` variables in `env`, or `gs://...`."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:

@@ -47,6 +47,8 @@ class ServeFlags:
     json_logs: bool = _switch("log JSON lines")
     # Between a launcher or the operator and the processes that they start.
     pod: bool = _switch()
+    check: bool = _switch()
+    siblings: int = _flag(0, type=int)  # further processes of its pod, on the HTTP ports after its own
     neighbours: Path | None = _flag(None, type=Path)
     fitted: Path | None = _flag(None, type=Path)
     manifest_folder: Path | None = _flag(None, type=Path)

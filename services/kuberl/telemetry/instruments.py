@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import prometheus_client
+from prometheus_client.parser import text_string_to_metric_families
 
 # Some label values, such as the names of scores, come from users' code.
 MOST_SERIES = 200
@@ -49,17 +50,27 @@ class Metric:
             self(*values)
 
 
-class _Labelled:
-    def __init__(self, labels: Mapping[str, str]) -> None:
+class _Joined:
+    def __init__(self, labels: Mapping[str, str], others: Sequence[str]) -> None:
         self._labels = labels
+        self._others = others
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
+        families = {}
         for family in map(copy.copy, prometheus_client.REGISTRY.collect()):
             kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
             family.samples = [sample._replace(labels={**self._labels, **sample.labels}) for sample in kept]
-            yield family
+            families[family.name] = family
+        # The format allows each metric's name to be declared only once.
+        for family in itertools.chain.from_iterable(map(text_string_to_metric_families, self._others)):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        yield from families.values()
 
 
-def exposition(**labels: str) -> bytes:
-    """All of this process's metrics, each with these labels too. So dashboards need no relabelling rules."""
-    return prometheus_client.generate_latest(_Labelled(labels))
+def exposition(labels: Mapping[str, str], others: Sequence[str] = ()) -> bytes:
+    """All of this process's metrics, each with these labels too, so dashboards need no relabelling rules.
+
+    `others` are the expositions of other processes, to be given with them.
+    """
+    return prometheus_client.generate_latest(_Joined(labels, others))

@@ -24,6 +24,7 @@ from kuberl.runs.checkpoints import for_torch
 from kuberl.samples import MEDIA_STARTS, ROUTED_EXPERTS
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
+from kuberl.trainer.checkpoint_writer import writer_for
 from kuberl.trainer import networks
 from kuberl.trainer.images import ReadImage
 from kuberl.trainer.objective import SUMS, Tokens, objective
@@ -252,7 +253,7 @@ class Learner:
     def save(self, path: Path) -> None:
         # Buffers never change, so they are saved for the export and are not loaded again.
         buffers = {f"model.{name}": values for name, values in self._builder.buffers.items()}
-        save(self._state() | buffers, checkpoint_id=for_torch(path))
+        save(self._state() | buffers, storage_writer=writer_for(path))
 
     def load(self, path: Path, updates: int) -> None:
         load(self._state(), checkpoint_id=for_torch(path))

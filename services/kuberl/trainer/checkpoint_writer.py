@@ -1,0 +1,23 @@
+"""How torch writes a checkpoint to a disk or to an object store."""
+
+import os
+from pathlib import Path
+
+from torch.distributed.checkpoint._fsspec_filesystem import FileSystem, FsspecWriter
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
+
+from kuberl.runs import files
+
+
+class _Store(FileSystem):
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        """A store has no folders. s3fs would try to make the bucket, which a key to one prefix may not."""
+
+
+def writer_for(folder: Path) -> FileSystemWriter:
+    if not files.is_remote(folder):
+        return FileSystemWriter(folder)
+    writer = FsspecWriter(str(folder))
+    writer.fs = _Store()
+    writer.fs.init_path(str(folder))
+    return writer
