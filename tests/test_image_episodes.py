@@ -3,6 +3,7 @@
 import pytest
 
 from kuberl import images, limits
+from kuberl.environment.observations import pieces_of
 from tests.support import vision
 from tests.support.stage import call, observations
 
@@ -118,6 +119,15 @@ async def test_an_image_and_its_tokens_go_or_stay_together(stage, monkeypatch, l
         monkeypatch.setattr(limits, "EPISODE_IMAGE_BYTES", len(A) + len(B))
     episode = await stage.play(reply, "Done.")
     assert (episode.ending, shown(stage, episode), list(episode.images.values())) == ("length", [A], [A])
+
+
+def test_an_image_is_found_wherever_it_is_in_a_result():
+    (image,) = vision.opened([A])
+    assert pieces_of([{"type": "image", "image": image}, {"type": "text", "text": "here"}]) == [image, "here"]
+    assert pieces_of([{"title": "a", "thumb": A}]) == [A, '{"title": "a"}']
+    assert pieces_of({"result": {"out": ["caption", A]}}) == ["caption", A]
+    (circle := []).append(circle)
+    assert pieces_of(circle) is None
 
 
 async def test_an_environment_shows_images(stage):

@@ -77,15 +77,39 @@ def test_forms_in_json(load, project):
         ({"prompt": [TEXT, {"type": "image", "image": "pictures/b.JPG"}]}, "What?{b}"),
         ({"prompt": user(TEXT, {"type": "image"}), "image": "pictures/a.png"}, "What?{a}"),
         ({"prompt": user(TEXT, {"type": "image", "url": URL}), "images": [URL]}, "What?{a}"),
+        (
+            {"prompt": user({"type": "image", "url": URL}, {"type": "text", "text": "<image>"}), "image": URL},
+            "{a}<image>",
+        ),
         ({"prompt": [{"role": "user", "content": "What?", "images": [URL]}]}, "{a}What?"),
         ({"image": None}, "What?"),
         ({"images": []}, "What?"),
-        ({"image": "python:3.12-slim"}, "What?"),
-        ({"prompt": "What is SVG's <image>?"}, "What is SVG's <image>?"),
     ]
     task = load([{"prompt": "What?"} | row for row, _ in forms])
     assert list(shown(task)) == [expected for _, expected in forms]
-    assert task.with_images == len(forms) - 4
+    assert task.with_images == len(forms) - 2
+
+
+@pytest.mark.parametrize(
+    "row", [{"image": "python:3.12-slim"}, {"image": "pictures/gone"}, {"prompt": "What is SVG's <image>?"}]
+)
+def test_what_is_text_by_itself_is_an_error_among_rows_with_images(load, row):
+    row = {"prompt": "?"} | row
+    assert load([row]).with_images == 0
+    for rows, number in (([row, {"prompt": "?", "image": URL}], 1), ([{"prompt": "?", "image": URL}, row], 2)):
+        with pytest.raises(InputError, match=f"train.jsonl:{number}: .* other rows have images in field 'image'"):
+            load(rows)
+
+
+def test_images_in_a_column_of_another_name_are_not_lost_unseen(load, project, tiny_model):
+    rows = [{"prompt": "?", "file_name": None}, {"prompt": "?", "file_name": "pictures/a.png"}]
+    with pytest.raises(InputError, match="is not shown the column 'file_name'"):
+        load(rows)
+    assert list(shown(load(rows, imageField="file_name"))) == ["?", "{a}?"]
+    project.model = tiny_model
+    assert load(rows).with_images == 0
+    with pytest.raises(InputError, match=r"set data\.imageField to 'img'"):
+        load([{"prompt": "<image>?", "img": A}], "a.parquet")
 
 
 @pytest.mark.parametrize(
@@ -128,9 +152,10 @@ def turned():
         (saved(PIL.Image.new("L", (16, 8), 90), "JPEG"), (90, 90, 90)),
         (saved(PIL.Image.new("I;16", (16, 8), 90 * 256), "PNG"), (90, 90, 90)),
         (saved(PIL.Image.new("CMYK", (16, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (saved(PIL.Image.new("CMYK", (16, 8), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
         (turned(), (255, 0, 0)),
     ],
-    ids=["alpha", "palette", "webp", "grey", "16 bits", "cmyk", "exif"],
+    ids=["alpha", "palette", "webp", "grey", "16 bits", "cmyk", "tiff", "exif"],
 )
 def test_pixels_are_what_a_viewer_shows(data, colour):
     found, described = images.pixels(data), images.checked(data)
@@ -155,12 +180,16 @@ def animated():
         ({"image": "data:image/png;base64,A"}, "field 'image': the image has broken base64"),
         ({"image": images.data_url(saved(PIL.Image.new("1", (9000, 9000)), "PNG"))}, "field 'image': .* pixels"),
         ({"image": images.data_url(animated())}, "field 'image': the image is animated"),
-        ({"image": images.data_url(vision.drawn(1, (900, 2)))}, "field .* the model's processor refuses it"),
+        ({"image": images.data_url(vision.drawn(1, (900, 2)))}, "the image .* the model's processor refuses it"),
         ({"prompt": "<image><image>", "images": [URL]}, r"field 'images': has 1 image\(s\), .* 2 <image>"),
         ({"prompt": "<image>", "images": [URL, URL]}, r"field 'images': has 2 image\(s\), .* 1 <image>"),
         ({"prompt": "<image>", "images": []}, r"field 'images': has 0 image\(s\)"),
         ({"prompt": "<image>", "scan": "pictures/a.png"}, "the messages .* set data.imageField to 'scan'"),
         ({"images": [{"image": URL, "max_pixels": 9}]}, "field 'images': max_pixels .* model.processorArgs"),
+        ({"image": [[0, 0], [0, 0]]}, "field 'image', image 0: should be an image's path"),
+        ({"image": str({"bytes": A, "path": None})}, "field 'image': .*"),
+        ({"image": URL, "images": ["pictures/b.JPG"]}, "fields 'image' and 'images' both hold images"),
+        ({"audio": {"array": [0.1], "sampling_rate": 8000}}, "field 'audio': holds audio"),
         ({"videos": ["a.mp4"]}, "field 'videos': holds video"),
         ({"image": "a.wav"}, "field 'image': holds audio"),
         ({"prompt": user({"type": "input_audio"})}, "field 'prompt': message 0, part 0: holds audio"),

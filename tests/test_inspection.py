@@ -79,7 +79,9 @@ def test_labels_from_users_code_are_bounded(monkeypatch):
     metric = instruments.Metric("counter", "kuberl_test_total", "For a test.", "score")
     for number in range(1000):
         metric(f'"\n{number}').inc()
-    series = [line for line in instruments.exposition({"rljob": "a"}).decode().splitlines() if line.startswith(metric.name)]
+    series = [
+        line for line in instruments.exposition({"rljob": "a"}).decode().splitlines() if line.startswith(metric.name)
+    ]
     assert len(series) == 201 and series[-1] == 'kuberl_test_total{rljob="a",score="other"} 800.0'
 
 

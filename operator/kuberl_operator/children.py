@@ -28,7 +28,9 @@ def selector(job: Object, *roles: str) -> Object:
     return {"matchLabels": {JOB_LABEL: job["metadata"]["name"]}} | ({"matchExpressions": among} if roles else {})
 
 
-def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = (), *, denies_egress: bool = False) -> Iterator[Object]:
+def wanted(
+    job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[str] = (), *, denies_egress: bool = False
+) -> Iterator[Object]:
     """All but the Secrets. `stuck` has the role of each pod that cannot start."""
     replicas = {each.role: each.replicas for each in pod_workloads(spec)}
     # These are called before they could have registered. The sandbox's name stands for every one of its pods.
@@ -63,7 +65,9 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
         dns = [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]
         egress = [{"to": [{"podSelector": selector(job)}]}, {"ports": dns}]
         callers = selector(job, CHECK, *(role for role in ROLES if role != "sandbox"))
-        yield child(job, "NetworkPolicy", "calls", spec={"podSelector": callers, "policyTypes": ["Egress"], "egress": egress})
+        yield child(
+            job, "NetworkPolicy", "calls", spec={"podSelector": callers, "policyTypes": ["Egress"], "egress": egress}
+        )
     # Collectives use ephemeral ports.
     weights = selector(job, "broadcast", "trainer" if colocated else "rollout")
     for suffix, members in (("gang", selector(job, "trainer")), ("weights", weights)):
@@ -80,7 +84,9 @@ def wanted(job: Object, spec: JobSpec, operator_namespace: str, stuck: Sequence[
 
 def kinds_and_names(job: Object, spec: JobSpec, *, denies_egress: bool) -> list[tuple[str, str]]:
     secrets = [("Secret", name_of(job, suffix)) for suffix in ("authority", "identities")]
-    return secrets + [(each["kind"], each["metadata"]["name"]) for each in wanted(job, spec, "", denies_egress=denies_egress)]
+    return secrets + [
+        (each["kind"], each["metadata"]["name"]) for each in wanted(job, spec, "", denies_egress=denies_egress)
+    ]
 
 
 def is_default_deny(policy: Object) -> bool:

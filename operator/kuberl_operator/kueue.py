@@ -29,7 +29,9 @@ def with_default_queue(status: Status, job: RLJob, pods: Mapping[str, Object]) -
     if job.spec.queue_name:
         return status, job
     taken = [
-        slot for slot in status.pods if (pod := pods.get(slot.name)) and queue_of(pod) == "default" and not is_ignored(pod)
+        slot
+        for slot in status.pods
+        if (pod := pods.get(slot.name)) and queue_of(pod) == "default" and not is_ignored(pod)
     ]
     if taken and not status.default_queue and status.phase in ("Pending", "Queued"):
         # A single pod is as good as a group.

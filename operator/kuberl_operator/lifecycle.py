@@ -161,7 +161,14 @@ def _without(
     )
 
 
-def _with_slots(status: Status, spec: JobSpec, seen: Observed, successors: Mapping[tuple[str, int], Slot], images: Images, now: datetime) -> Status:
+def _with_slots(
+    status: Status,
+    spec: JobSpec,
+    seen: Observed,
+    successors: Mapping[tuple[str, int], Slot],
+    images: Images,
+    now: datetime,
+) -> Status:
     """Names a pod for every place that lacks one, and forgets those past the number of replicas."""
     attempt = status.attempt + 1
     if not status.pods:

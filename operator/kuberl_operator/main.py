@@ -141,7 +141,12 @@ def main() -> None:
     add("--cuda-image", required=True, help="the default image of roles with GPUs")
     add("--own-namespace", required=True, help="where the operator runs, for jobs' NetworkPolicies")
     add("--namespace", action="append", default=[], help="a namespace to serve; repeat it for more (default: all)")
-    add("--resync-seconds", type=float, default=300, help="how often to check what the watches have said (default: %(default)s)")
+    add(
+        "--resync-seconds",
+        type=float,
+        default=300,
+        help="how often to check what the watches have said (default: %(default)s)",
+    )
     add("--lease", help="a Lease in its own namespace; of the replicas that name it, one acts at a time")
     add("--host", default="127.0.0.1", help="the address of /healthz, /readyz and /metrics (default: %(default)s)")
     add("--http-port", type=int, default=8080, help="their port (default: %(default)s)")

@@ -13,7 +13,6 @@ from kuberl.cluster.layout import (
     GRPC_PORT,
     HTTP_PORT,
     INDEX_LABEL,
-    JOB_LABEL,
     MAIN,
     ROLE_LABEL,
 )

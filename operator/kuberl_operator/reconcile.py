@@ -17,12 +17,12 @@ from kuberl.text import printable
 from kuberl.v1.coordinator_pb2 import JobStatus
 from kuberl_operator import certificates, children, metrics, pending, storage
 from kuberl_operator.cache import Cache, job_label
-from kuberl_operator.watching import WATCHED
 from kuberl_operator.observed import Observed, Refusal, condition, is_deleted, is_from_admission, owns
 from kuberl_operator.plan import Plan, Settings, parse, plan
 from kuberl_operator.progress import Progress
 from kuberl_operator.report import Event
 from kuberl_operator.status import PodFailure, Status
+from kuberl_operator.watching import WATCHED
 from kuberl_operator.work import Key, about
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Reconciler:
         return (planned.again_at - now).total_seconds() if planned.again_at else None
 
     async def _observe(self, key: Key, raw: Object, job: RLJob | str, now: datetime) -> Observed:
-        namespace, name = key
+        namespace = key[0]
 
         def labelled(kind: str) -> dict[str, Object]:
             return {each: thing for each, thing in self._cache.labelled(kind, *key).items() if owns(raw, thing)}
@@ -101,7 +101,9 @@ class Reconciler:
         cached = {each: claim for each in names if (claim := self._cache.get("PersistentVolumeClaim", namespace, each))}
         claims = await named((("PersistentVolumeClaim", each) for each in names), cached)
         stuck = list(pending.needing_events(list(pods.values()), list(claims.values()), now))
-        denies_egress = any(map(children.is_default_deny, self._cache.labelled("NetworkPolicy", namespace, "").values()))
+        denies_egress = any(
+            map(children.is_default_deny, self._cache.labelled("NetworkPolicy", namespace, "").values())
+        )
         around = labelled("PodDisruptionBudget") | labelled("NetworkPolicy")
         if not isinstance(job, str):
             wanted = children.kinds_and_names(raw, job.spec, denies_egress=denies_egress)

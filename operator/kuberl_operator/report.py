@@ -17,7 +17,15 @@ from kuberl_operator.observed import Observed, holds_resources, is_ready, termin
 from kuberl_operator.pending import PendingReason
 from kuberl_operator.status import Phase, Reason, Status, with_conditions
 
-_CALM = (Reason.RUNNING, Reason.CHECKING, Reason.STARTING, Reason.QUEUED, Reason.STOPPING, Reason.SUSPENDED, Reason.COMPLETE)
+_CALM = (
+    Reason.RUNNING,
+    Reason.CHECKING,
+    Reason.STARTING,
+    Reason.QUEUED,
+    Reason.STOPPING,
+    Reason.SUSPENDED,
+    Reason.COMPLETE,
+)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ WATCHED = {
 
 
 class Watcher:
-    def __init__(self, cluster: Api, cache: Cache, namespaces: Sequence[str], on_change: Callable[[Object], None]) -> None:
+    def __init__(
+        self, cluster: Api, cache: Cache, namespaces: Sequence[str], on_change: Callable[[Object], None]
+    ) -> None:
         """With no `namespaces`, it watches all."""
         self._api = cluster
         self._cache = cache

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import io
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 
 import PIL.Image
@@ -17,9 +18,12 @@ __all__ = ["Image"]
 
 # How each format's files begin.
 _SIGNATURES = {"PNG": rb"\x89PNG\r\n", "JPEG": rb"\xff\xd8\xff", "WEBP": rb"RIFF....WEBP", "GIF": rb"GIF8[79]a"}
-_SIGNATURES |= {"BMP": rb"BM....\x00{4}"}
+_SIGNATURES |= {"BMP": rb"BM....\x00{4}", "TIFF": rb"II\*\x00|MM\x00\*"}
 # The same for a data URL, and for the first three formats in bare base64.
 _ENCODED = re.compile(r"data:[\w.+-]+/[\w.+-]+(;[^;,]*)*;base64,|(?=iVBORw0KGg|/9j/[\w+/]{60}|UklGR.{6}XRUJQ)")
+
+# Our own limit on pixels is lower, and gives an error.
+warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
 
 
 class ImageError(Exception):
@@ -51,6 +55,7 @@ def from_encoded(text: str) -> bytes:
 
 
 def data_url(data: bytes) -> str:
+    data = file_of(pixels(data)) if format_of(data) == "TIFF" else data  # browsers and judges do not read it
     return f"data:image/{str(format_of(data)).lower()};base64,{base64.b64encode(data).decode()}"
 
 
@@ -75,7 +80,7 @@ def checked(data: bytes) -> Image:
 def pixels(data: bytes) -> PIL.Image.Image:
     """In RGB, turned as its EXIF data says, with white behind anything transparent."""
     if not format_of(data):
-        raise ImageError("is not a PNG, JPEG, WebP, GIF or BMP file" if data else "is empty")
+        raise ImageError("is not a PNG, JPEG, WebP, GIF, BMP or TIFF file" if data else "is empty")
     with _reading():
         opened = PIL.Image.open(io.BytesIO(data), formats=list(_SIGNATURES))
         # A phone's JPEG may have further frames, for depth and the like.

@@ -106,12 +106,16 @@ class Api:
             return await self._json("GET", _path(kind, namespace, name), {})
         return None
 
-    async def list(self, kind: str, namespace: str | None, *, metadata_only: bool = False, **query: str) -> AsyncIterator[Object]:
+    async def list(
+        self, kind: str, namespace: str | None, *, metadata_only: bool = False, **query: str
+    ) -> AsyncIterator[Object]:
         """A page at a time. With no namespace, across all."""
         token = ""
         options = {"accept": _METADATA_ONLY} if metadata_only else {}
         while True:
-            page = await self._json("GET", _path(kind, namespace), {**query, "limit": "200", "continue": token}, **options)
+            page = await self._json(
+                "GET", _path(kind, namespace), {**query, "limit": "200", "continue": token}, **options
+            )
             for item in page["items"] or ():
                 yield item | {"kind": kind}
             if not (token := page["metadata"].get("continue")):
@@ -187,7 +191,13 @@ class Api:
 
 
 async def _request(
-    client: ApiClient, method: str, path: str, query: Object, seconds: float | None = _SECONDS, accept: str = "application/json, */*", **options: Any
+    client: ApiClient,
+    method: str,
+    path: str,
+    query: Object,
+    seconds: float | None = _SECONDS,
+    accept: str = "application/json, */*",
+    **options: Any,
 ) -> aiohttp.ClientResponse:
     timeout = aiohttp.ClientTimeout(seconds, connect=_SECONDS)
     options |= {"query_params": [*query.items()], "header_params": {"Accept": accept}}

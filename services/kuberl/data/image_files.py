@@ -1,9 +1,11 @@
 """Where a row's images are: in the row itself, in a file, or at a URI."""
 
+import io
 import posixpath
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
 import PIL.Image
@@ -16,10 +18,8 @@ Source = bytes | str
 
 # A row crosses processes as JSON. Bytes of media in it are kept beside it, and this and their hash take their place.
 ATTACHED = "sha256:"
-# How TIFF, MP4, HEIC, WAV, AVI, Matroska, MP3, Ogg and FLAC begin.
-_OTHER_MEDIA = re.compile(
-    rb"II\*\x00|MM\x00\*|\x00...ftyp|RIFF....(WAVE|AVI )|\x1aE\xdf\xa3|ID3[\x02-\x04]|OggS\x00|fLaC", re.DOTALL
-)
+# How MP4, HEIC, WAV, AVI, Matroska, MP3, Ogg and FLAC begin.
+_OTHER_MEDIA = re.compile(rb"\x00...ftyp|RIFF....(WAVE|AVI )|\x1aE\xdf\xa3|ID3[\x02-\x04]|OggS\x00|fLaC", re.DOTALL)
 _SUFFIXES = {
     "image": "png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif|svg",
     "video": "mp4|m4v|mov|avi|mkv|webm|mpe?g",
@@ -31,6 +31,7 @@ def media_bytes(value: Any) -> bytes | None:
     """The file, if this value of a row is one. Raises ImageError."""
     if isinstance(value, PIL.Image.Image):
         return images.file_of(value)
+    value = value.getvalue() if isinstance(value, io.BytesIO) else value
     if isinstance(value, bytes | bytearray) and (images.format_of(bytes(value)) or _OTHER_MEDIA.match(value)):
         return bytes(value)
     return None
@@ -44,7 +45,8 @@ def kind_by_suffix(name: str) -> str | None:
 
 def located(name: str, folder: str) -> str:
     """`folder` is the data file's, which may be a URI."""
-    name = name.strip().removeprefix("file://")
+    name = name.strip()
+    name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
     if "://" in name:
         return name
     name = name.replace("\\", "/")  # as Windows writes a path

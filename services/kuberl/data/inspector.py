@@ -22,7 +22,9 @@ from kuberl.chat.calls import ToolSchema
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat, TemplateError
 from kuberl.data.formats import Record
-from kuberl.data.rows import Row, understand
+from kuberl.data.image_columns import Choice
+from kuberl.data.image_files import subject
+from kuberl.data.rows import Row, understand, understand_with_choice
 from kuberl.errors import InputError
 from kuberl.images import ImageError
 from kuberl.spec.model import Model
@@ -45,6 +47,7 @@ class Inspected(NamedTuple):
     pickled: bytes | None  # None for a row that is skipped
     identity: bytes  # what may not change while a run goes on
     share: float | None
+    choice: Choice
     column_hashes: Mapping[str, int] = {}  # if the task has code that may read any column
     images: int = 0
 
@@ -61,7 +64,9 @@ class Inspector:
 
     def inspect(self, chat: Chat, index: int, record: Record) -> Inspected:
         task = self.task
-        row = understand(self.task, index, record, whole=self.whole, why_text_only=self.why_text_only)
+        row, choice = understand_with_choice(
+            self.task, index, record, whole=self.whole, why_text_only=self.why_text_only
+        )
         where = row.where if self.whole else f"{row.where}: field {task.data.prompt_field!r}"
         try:
             if self.whole:
@@ -71,14 +76,17 @@ class Inspector:
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses these messages: {error}") from None
         except ImageError as error:
-            raise InputError(f"{where}: its image {error}") from None
+            names = [subject(source) for source in row.image_sources.values()]
+            raise InputError(f"{row.where}: {names[0] if len(names) == 1 else 'one of its images'} {error}") from None
         if self.limit is None or length <= self.limit:
             columns = row.record if task.has_user_code or task.runs_code else {}
             hashes = {name: xxhash.xxh3_64_intdigest(ascii(value).encode(), index) for name, value in columns.items()}
             identity = self._identity(row, record)
-            return Inspected(index, length, pickle.dumps(row), identity, record.share, hashes, len(row.image_sources))
+            return Inspected(
+                index, length, pickle.dumps(row), identity, record.share, choice, hashes, len(row.image_sources)
+            )
         if task.data.overlong == "skip":
-            return Inspected(index, length, None, b"", record.share)
+            return Inspected(index, length, None, b"", record.share, choice)
         raise InputError(
             f"{where}: the {'row' if self.whole else 'prompt'} is {length} tokens after templating, but {self.reason}; "
             f"change that, or set {self.place}.data.overlong to skip"

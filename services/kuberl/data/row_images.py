@@ -17,11 +17,13 @@ from kuberl.text import excerpt, literal
 
 # Where an object has its image, best first.
 _KEYS = ("bytes", "image", "image_url", "url", "path", "src")
+# How a URI begins, and Python's text for what `to_csv` could not write.
+_NO_CONTAINER = ("http://", "https://", "s3://", "gs://", "b'", "{'bytes'", "[{'bytes'", "<PIL.")
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
 def is_media(value: Any) -> bool:
-    """A column called `image` may also name a container's."""
+    """Whether it is, or names by its suffix, an image, a video or a sound."""
     value = _unpacked(value)
     if isinstance(value, list):
         return any(map(is_media, value))
@@ -32,6 +34,10 @@ def is_media(value: Any) -> bool:
     return value.startswith(ATTACHED) or images.is_encoded(value) or bool(image_files.kind_by_suffix(value))
 
 
+def is_empty(value: Any) -> bool:
+    return not _listed(value)
+
+
 def not_trained(where: str, kind: str) -> InputError:
     return InputError(f"{where}: holds {kind}, and only text and images are trained")
 
@@ -40,16 +46,22 @@ class RowImages:
     def __init__(self, record: Record, why_text_only: str | None) -> None:
         self._record = record
         self._why_text_only = why_text_only
+        self.takes_images = not why_text_only
         self._found: list[Image] = []
         self.sources: dict[str, Source] = {}  # by hash
         self.has_empty_parts = False  # TRL's, which a column must fill
 
     def is_meant(self, value: Any) -> bool:
-        """For a column that has one of the usual names."""
+        """For a column that has one of the usual names. It may also name a container's image."""
         if is_media(value):
             return True
-        names = [] if self._why_text_only else [each for each in _listed(value) if isinstance(each, str)]
-        return any(name.startswith(("http://", "https://", "s3://", "gs://")) or self._is_file(name) for name in names)
+        return self.takes_images and any(
+            not isinstance(each, str) or each.startswith(_NO_CONTAINER) or self._is_file(each)
+            for each in _listed(value)
+        )
+
+    def is_embedded(self, value: Any) -> bool:
+        return any(name in str(value) for name in self._record.attached)
 
     def parts(self, given: list[Any], where: str) -> list[Part]:
         """Of a message whose content is a list."""
@@ -74,6 +86,9 @@ class RowImages:
         """Puts these images at the messages' markers. With no markers, they go before the first user's text."""
         listed = _listed(value)
         new = [self._read(each, f"{where}, image {n}" if len(listed) > 1 else where) for n, each in enumerate(listed)]
+        # Some data sets have their images both in the messages and in a column.
+        if new and [image.hash for image in new] == content.hashes_in(messages):
+            return
         asking = [message for message in messages if message["role"] != "assistant"]
         texts = (part for message in asking for part in content.parts_of(message) if isinstance(part, str))
         markers = sum(text.count(MARKER) for text in texts)
@@ -83,8 +98,7 @@ class RowImages:
             waiting = iter(new)
             for message in asking:
                 message |= content.joined(each for part in content.parts_of(message) for each in _filled(part, waiting))
-        # Some data sets have their images both in the messages and in a column.
-        elif new and [image.hash for image in new] != content.hashes_in(messages):
+        elif new:
             if not (first := next((each for each in asking if each["role"] == "user"), None)):
                 raise InputError(f"{where}: the row has no user's message to put the image in")
             first |= content.joined([*new, *content.parts_of(first)])
@@ -109,11 +123,14 @@ class RowImages:
             for key in filter(value.get, _SIZE_KEYS):
                 raise InputError(f"{where}: {key} cannot be set for one image; use model.processorArgs")
             if isinstance(data := value.get("bytes"), str) and data and not is_media(data):
-                return data.encode()  # reading it gives the better message
+                return data.encode()  # so that the error says what is wrong with these bytes
             for inner in filter(None, map(value.get, _KEYS)):
                 return self._source(inner, where)
         if not isinstance(value, str) or not value.strip():
-            raise InputError(f"{where}: should be an image's path, URI, data URL or bytes, not {excerpt(value)}")
+            raise InputError(
+                f"{where}: should be an image's path, URI, data URL or bytes, not {excerpt(value)}; "
+                'if the column holds no images, set data.imageField to ""'
+            )
         if value in self._record.attached:
             return self._record.attached[value]
         if images.is_encoded(value):
@@ -121,8 +138,8 @@ class RowImages:
                 return images.from_encoded(value)
             except ImageError as error:
                 raise InputError(f"{where}: the image {error}") from None
-        if value.startswith(("b'", 'b"')):
-            raise InputError(f"{where}: holds Python's text for bytes; save the data as parquet, or give paths")
+        if value.startswith(("b'", 'b"', "{'bytes'", "[{'bytes'", "<PIL.")):
+            raise InputError(f"{where}: holds Python's text for an image; save the data as parquet, or give paths")
         if (kind := image_files.kind_by_suffix(value)) in ("video", "audio"):
             raise not_trained(where, kind)
         return image_files.located(value, self._record.folder)

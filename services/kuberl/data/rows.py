@@ -13,10 +13,11 @@ from typing import Any
 import xxhash
 
 from kuberl import content, images, limits
-from kuberl.data import image_files, sources
+from kuberl.data import image_columns, image_files, sources
 from kuberl.data.formats import Record
+from kuberl.data.image_columns import Choice
 from kuberl.data.json_text import Written
-from kuberl.data.row_images import RowImages, is_media, not_trained
+from kuberl.data.row_images import RowImages
 from kuberl.episodes import Message
 from kuberl.errors import InputError
 from kuberl.images import Image, ImageError
@@ -24,8 +25,6 @@ from kuberl.spec.tasks import Task
 from kuberl.text import excerpt, literal, suggest
 
 _ANSWER_FIELDS = ("answer", "reward_model.ground_truth")
-_IMAGE_FIELDS = ("image", "images")
-_UNTRAINED_FIELDS = ("video", "videos", "audio", "audios")
 _ABSENT = object()
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(\s*["'](role|content)["']\s*:|(?=.*["']role["']\s*:)(?=.*["']content["']\s*:).*\]\s*$)""", re.DOTALL
@@ -116,42 +115,35 @@ def read_records(task: Task, place: str, evaluation: bool, run_seed: int, *, who
 
 
 def understand(task: Task, index: int, record: Record, *, whole: bool, why_text_only: str | None = None) -> Row:
+    return understand_with_choice(task, index, record, whole=whole, why_text_only=why_text_only)[0]
+
+
+def understand_with_choice(
+    task: Task, index: int, record: Record, *, whole: bool, why_text_only: str | None
+) -> tuple[Row, Choice]:
     found = RowImages(record, why_text_only)
     row = (_conversation if whole else _question)(task, index, record.where, record.value, found)
-    _add_images(task, row, found, takes_images=not why_text_only)
-    return dataclasses.replace(row, image_sources=found.sources) if found.sources else row
+    choice = _add_images(task, row, found)
+    return dataclasses.replace(row, image_sources=found.sources) if found.sources else row, choice
 
 
-def _add_images(task: Task, row: Row, found: RowImages, *, takes_images: bool) -> None:
+def _add_images(task: Task, row: Row, found: RowImages) -> Choice:
     record = row.record
     field = task.data.image_field
+    if field == "":
+        if found.has_empty_parts:
+            raise InputError(f'{row.where}: the messages have an image part with no image, and data.imageField is ""')
+        return Choice()
     # The task's system prompt may speak of the marker.
     messages = row.messages[1:] if row.messages[0]["content"] == task.system_prompt else row.messages
-
-    def is_marked(marker: str) -> bool:
-        return any(marker in message["content"] for message in messages)
-
-    names = {str(key).strip().casefold(): key for key in record} if field != "" else {}
-    for name in filter(names.get, _UNTRAINED_FIELDS):
-        kind = name.removesuffix("s")
-        if (value := record[names[name]]) and (is_media(value) or is_marked(f"<{kind}>")):
-            raise not_trained(f"{row.where}: field {names[name]!r}", kind)
+    image_columns.refuse_untrained(record, messages, row.where)
     if field:
-        return found.add(messages, _required(record, field, row.where, "imageField"), f"{row.where}: field {field!r}")
-    usual = [names[name] for name in _IMAGE_FIELDS if name in names]
-    wanted = found.has_empty_parts or (is_marked(content.MARKER) and not found.sources)
-    meant = [
-        key
-        for key in usual
-        if found.is_meant(record[key]) or (record[key] and wanted and (takes_images or key == "images"))
-    ]
-    for key in meant or (usual if wanted and takes_images else ()):
-        return found.add(messages, record[key], f"{row.where}: field {key!r}")
-    others = [key for key in names.values() if is_media(record[key])] if wanted and takes_images else []
-    if others or found.has_empty_parts:
-        fix = f"set data.imageField to {others[0]!r}" if others else "set data.imageField"
-        raise InputError(f"{row.where}: the messages have a place for an image, but there is no field 'image'; {fix}")
-    return None
+        found.add(messages, _required(record, field, row.where, "imageField"), f"{row.where}: field {field!r}")
+        return Choice()
+    choice = image_columns.choose(record, messages, found, row.where)
+    if choice.column:
+        found.add(messages, record[choice.column], f"{row.where}: field {choice.column!r}")
+    return choice
 
 
 def _plain_record(where: str, record: Any, labels: Sequence[str], attached: dict[str, bytes]) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """A task's rows, read and checked against the model's limits."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import xxhash
 
@@ -14,8 +12,8 @@ from kuberl.chat.dialect import PROBE_TOOL
 from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.formats import Record
+from kuberl.data.image_columns import Choices
 from kuberl.data.inspector import Inspector
-from kuberl.data.row_images import is_media
 from kuberl.data.rows import read_records
 from kuberl.data.store import RowStore
 from kuberl.errors import InputError
@@ -24,8 +22,6 @@ from kuberl.memory.shape import Lengths
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.spec.tasks import Task
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -129,13 +125,11 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
     lengths = Counter[int]()
     digest = xxhash.xxh3_64()
     columns = set[str]()
-    first = dict[str, Any]()
+    choices = Choices(place, takes_images=not chat.why_text_only)
     hashes = Counter[str]()
     records = read_records(task, place, evaluation, spec.training.seed, whole=whole)
 
     def noting_columns(record: Record) -> Record:
-        if not columns:
-            first.update(record.value)
         columns.update(record.value)
         return record
 
@@ -143,6 +137,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
     most = task.data.limit
     with progress.shown(f"Checking {task.name}") as advance:
         for found in inspector.inspect_all(chat, map(noting_columns, records), cores()):
+            choices.add(found.choice)
             if found.pickled is None:
                 skipped += 1
             else:
@@ -156,9 +151,7 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         raise InputError(
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
-    if not (with_images or chat.why_text_only) and task.data.image_field is None:
-        for name in (name for name, value in first.items() if is_media(value)):
-            log.warning('%s.data: the model is not shown the column %r; set imageField to it, or to ""', place, name)
+    choices.finish(shows_images=bool(with_images))
     return TaskRows(
         task, place, evaluation, tools, limits, columns, rows, skipped, with_images, lengths, digest.hexdigest(), hashes
     )

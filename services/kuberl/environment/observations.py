@@ -15,6 +15,8 @@ from kuberl.v1.environment_pb2 import Outcome
 
 # Text, an image, or an image's file.
 Piece = str | PIL.Image.Image | bytes
+# How far into a result to look for images. A result may contain itself.
+_DEPTH = 8
 
 
 def clean(text: str) -> str:
@@ -24,11 +26,7 @@ def clean(text: str) -> str:
 
 def pieces_of(result: Any) -> list[Piece] | None:
     """None if it has no image. Raises ImageError. A path or a URL stays text, since a model may have chosen it."""
-    if isinstance(result, Mapping) and not _is_image(result):
-        found = [each for value in result.values() for each in _listed(value) if _is_image(each)]
-        rest = {key: value for key, value in result.items() if not any(map(_is_image, _listed(value)))}
-        return [*map(_piece, found), *([_piece(rest)] if rest else [])] if found else None
-    return list(map(_piece, _listed(result))) if any(map(_is_image, _listed(result))) else None
+    return _pieces(result) if _holds_image(result) else None
 
 
 async def observation(pieces: Sequence[Piece]) -> Outcome:
@@ -52,22 +50,40 @@ def _joined(pieces: Sequence[Piece]) -> Outcome:
     return outcome
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value]
+def _pieces(value: Any) -> list[Piece]:
+    """A list keeps its order. An object gives its images first, and then the rest of itself as JSON."""
+    if _is_image(value):
+        return [_image(value)]
+    if isinstance(value, Mapping) and value.get("type") in content.TEXT_PARTS:
+        return [str(value.get("text"))]
+    if not _holds_image(value):
+        return [as_text(value)]
+    if not isinstance(value, Mapping):
+        return [piece for each in value for piece in _pieces(each)]
+    rest = {key: each for key, each in value.items() if not _holds_image(each)}
+    shown = [each for key, each in value.items() if key not in rest]
+    return [*_pieces(shown), *([as_text(rest)] if rest else [])]
+
+
+def _holds_image(value: Any, depth: int = _DEPTH) -> bool:
+    inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return _is_image(value) or (depth > 0 and any(_holds_image(each, depth - 1) for each in inside))
 
 
 def _is_image(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return value.get("type") in content.IMAGE_PARTS and content.url_of(value).startswith("data:image/")
+        is_part = value.get("type") in content.IMAGE_PARTS
+        return is_part and (_is_pixels(value.get("image")) or content.url_of(value).startswith("data:image/"))
+    return _is_pixels(value)
+
+
+def _is_pixels(value: Any) -> bool:
     return isinstance(value, PIL.Image.Image) or (isinstance(value, bytes) and bool(images.format_of(value)))
 
 
-def _piece(value: Any) -> Piece:
-    if _is_image(value):
-        return images.from_encoded(content.url_of(value)) if isinstance(value, Mapping) else value
-    if isinstance(value, Mapping) and value.get("type") in content.TEXT_PARTS:
-        return str(value.get("text"))
-    return as_text(value)
+def _image(value: Any) -> Piece:
+    inner: Piece = value.get("image") if isinstance(value, Mapping) else value
+    return inner if _is_pixels(inner) else images.from_encoded(content.url_of(value))
 
 
 def as_text(result: Any) -> str:

@@ -51,7 +51,9 @@ class Checked(NamedTuple):
         return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, vllm, mode)
 
 
-def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train", *, elsewhere: Collection[str] = ()) -> Checked:
+def preflight(
+    spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train", *, elsewhere: Collection[str] = ()
+) -> Checked:
     """`folder` is the manifest's. The user's code for the roles in `elsewhere` is not loaded."""
     built = loading.checked_skeleton(model := origin.described(spec, run))
     if not spec.model.origin and stored.are_here(model):
@@ -73,8 +75,9 @@ def preflight(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode = "train",
     except NoSandboxError:
         return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode, elsewhere=elsewhere)
     if any(each.with_images for each in tasks) or model.processor_args or model.train_vision:
-        if model.train_vision and not may_have_images(tasks, chat):
-            raise InputError("spec.model.trainVision: has no effect, since the job has no images; remove it")
+        trained = [each for each in tasks if not each.evaluation]
+        if mode == "train" and model.train_vision and not may_have_images(trained, chat):
+            raise InputError("spec.model.trainVision: has no effect, since no task trains on images; remove it")
         image_trial.check_before_loading(built, chat.processor)
     if spec.algorithm.router_replay and mode != "evaluate":
         routing.check(built)

@@ -51,7 +51,9 @@ async def _metrics_of(address: str) -> str:
     """Nothing, for a process that is starting or frozen."""
     timeout = aiohttp.ClientTimeout(_SIBLING_SECONDS)
     try:
-        async with aiohttp.request("GET", f"http://{address}/metrics", timeout=timeout, raise_for_status=True) as answer:
+        async with aiohttp.request(
+            "GET", f"http://{address}/metrics", timeout=timeout, raise_for_status=True
+        ) as answer:
             return await answer.text()
     except (aiohttp.ClientError, TimeoutError):
         return ""

@@ -25,7 +25,7 @@ def check_before_loading(skeleton: PreTrainedModel, processor: Processor) -> Non
         check(_hollow_copy(skeleton), processor, packs=trial.path_of(skeleton).packs)
     except InputError:
         raise
-    except Exception:
+    except Exception:  # not every tower runs with its layers taken out, which says nothing of the real one
         return
 
 

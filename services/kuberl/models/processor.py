@@ -124,6 +124,10 @@ class Processor:
         options = source.hub_options(model)
         # Pillow's back end everywhere. torchvision's resizes differently, and not every role has it.
         images = AutoImageProcessor.from_pretrained(model.location, backend="pil", **options, **self._image_args)
+        # Qwen's min_pixels and max_pixels, if the model was published with them, take the place of `size`.
+        size = self._image_args.get("size")
+        if isinstance(size, dict) and any(images.size.get(name) != value for name, value in size.items()):
+            raise ValueError("this model's files override `size`; set min_pixels and max_pixels")
         parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images}
         parts["tokenizer"] = AutoTokenizer.from_pretrained(model.location, **options)
         published = {name: value for name, value in published_settings(model).items() if name in own_names}

@@ -111,7 +111,13 @@ class StoredWeights:
     def _key(self, name: str) -> str | None:
         prefix = f"{self._skeleton.base_model_prefix}."
         # As saved from the model, from its base model, and from a multimodal model around it.
-        spellings = (name, name.removeprefix(prefix), name.replace(prefix, f"{prefix}language_model.", 1))
+        spellings: tuple[str, ...] = (
+            name,
+            name.removeprefix(prefix),
+            name.replace(prefix, f"{prefix}language_model.", 1),
+        )
+        # And as transformers 4 named a CLIP or SigLIP tower's modules.
+        spellings += (name.replace("vision_tower.", "vision_tower.vision_model.", 1),)
         return next((key for key in spellings if key in self._files or key + _MXFP4_BLOCKS in self._files), None)
 
     def _mapped(self, key: str, shape: torch.Size, rows: slice = _ALL) -> Tensor:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from kuberl.errors import InputError
 from kuberl.models.source import decoder
 
-# The language model works out the last from the ids, if it is not given them.
+# If the language model is not given `per_layer_inputs`, it works them out from the ids.
 _UNDERSTOOD = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "per_layer_inputs")
 
 

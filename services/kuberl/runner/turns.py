@@ -67,7 +67,7 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
 
 
 async def _observation(parts: list[Part], chat: Chat, state: EpisodeState) -> Message:
-    """The environment's."""
+    """What the environment gave, as the user's next message."""
     try:
         await state.take_images(chat, content.images_in(parts))
     except ImageError as error:

@@ -68,7 +68,7 @@ class Model(Section):
     processor_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for a vision-language model's processor, such as `do_image_splitting` or `max_pixels`."""
     train_vision: bool = False
-    """Whether the vision tower and its projector learn too. With `lora` they get adapters."""
+    """Whether the vision tower and its projector learn too. With `lora` their linear layers get adapters."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
     lora: Lora | None = None

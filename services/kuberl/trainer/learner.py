@@ -24,8 +24,8 @@ from kuberl.runs.checkpoints import for_torch
 from kuberl.samples import MEDIA_STARTS, ROUTED_EXPERTS
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
-from kuberl.trainer.checkpoint_writer import writer_for
 from kuberl.trainer import networks
+from kuberl.trainer.checkpoint_writer import writer_for
 from kuberl.trainer.images import ReadImage
 from kuberl.trainer.objective import SUMS, Tokens, objective
 from kuberl.trainer.optimiser import Optimiser
