@@ -9,13 +9,15 @@ import pytest
 
 from kuberl.spec import manifest
 from kuberl.v1.coordinator_pb2 import JobStatus
-from kuberl_operator import certificates, pods
+from kuberl_operator import certificates, pods, ties
+from kuberl_operator.cache import Cache
 from kuberl_operator.observed import Observed, Refusal
 from kuberl_operator.plan import CHECKPOINT_SECONDS, Settings, parse, plan
 from kuberl_operator.status import Images
 from kuberl_operator.work import WorkQueue
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
+NEEDS = [{"role": "trainer", "memory": 40 << 30, "disk": 15 << 30}, {"role": "rollout", "memory": 1 << 30, "disk": 0}]
 
 
 class World:
@@ -24,9 +26,16 @@ class World:
     def __init__(self, mode="ReadWriteMany", **spec):
         task = {"name": "t", "data": {"path": "x"}, "rewards": [{"builtin": "math"}]}
         spec = {"model": {"name": "m"}, "tasks": [task], "training": {"steps": 9}, "trainer": {"replicas": 2}} | spec
-        names = {"name": "j", "namespace": "ns", "uid": "12345678", "generation": 1}
+        names = {
+            "name": "j",
+            "namespace": "ns",
+            "uid": "12345678",
+            "generation": 1,
+            "creationTimestamp": "2029-06-01T00:00:00Z",
+        }
         self.job = {"apiVersion": "kuberl.dev/v1alpha1", "kind": "RLJob", "metadata": names, "spec": spec}
-        self.claims = {"j-runs": {"spec": {"accessModes": [mode]}, "status": {"phase": "Bound"}}}
+        made = {"creationTimestamp": "2029-06-01T00:00:01Z", "labels": {"kuberl.dev/job": "j"}}
+        self.claims = {"j-runs": {"metadata": made, "spec": {"accessModes": [mode]}, "status": {"phase": "Bound"}}}
         self.pods, self.children, self.events = {}, {}, []
         self.now, self.images = datetime(2030, 1, 1, tzinfo=UTC), Images(cpu="cpu:1", cuda="cuda:1")
 
@@ -52,7 +61,10 @@ class World:
         return planned.status
 
     def start(self):
-        self.step()
+        if self.step().pods[0].role == "check":
+            self.end("check-0", 0, json.dumps(NEEDS))
+            self.step()
+            self.reap()
         for pod in self.pods.values():
             pod["spec"]["nodeName"] = "node"
             pod.setdefault("status", {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
@@ -73,6 +85,11 @@ class World:
 
     def disrupt(self, place, kind="DisruptionTarget"):
         self.pod(place)["status"]["conditions"] = [{"type": kind, "status": "True", "reason": "Preempted"}]
+
+    def cannot_place(self, place):
+        refused = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no node"}
+        self.pod(place)["spec"].pop("nodeName", None)
+        self.pod(place)["status"] = {"conditions": [refused | {"lastTransitionTime": self.now.isoformat()}]}
 
     def reap(self):
         self.pods = {name: pod for name, pod in self.pods.items() if "deletionTimestamp" not in pod["metadata"]}
@@ -157,6 +174,152 @@ def test_only_the_first_and_the_last_crashed_pod_are_kept():
     assert places(world.pods.values()).count("reward-0") == 3
     world.end("reward-0", 139)
     assert world.step().condition("Failed").reason == "BackoffLimitExceeded" and len(world.deleted()) == 5
+
+
+def test_a_step_clears_the_crashes_before_it():
+    world = World(backoffLimit=1).start()
+    for day in range(1, 8):
+        world.end("rollout-0", 139)
+        status = world.step(86_400, progress=JobStatus(step=day, steps=9))
+        assert (status.failures, status.first_failure, world.made()) == (1, status.last_restart, ["rollout-0"])
+        world.start().reap()
+    world.end("rollout-0", 139)
+    assert world.step().phase == "Failed"
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "failures"),
+    [("UnexpectedAdmissionError", "Pod was rejected: no GPU", 0), ("Evicted", "Pod ephemeral local storage", 1)],
+)
+def test_a_kubelets_rejection_is_a_disruption_but_passing_a_limit_is_not(reason, message, failures):
+    world = World().start()
+    world.pod("rollout-0")["status"] = {"phase": "Failed", "reason": reason, "message": message}
+    assert (world.step().restarts, world.last.status.failures) == (1, failures)
+
+
+def test_disruptions_of_one_place_back_off_until_there_is_a_step():
+    def wait_after(place):
+        world.disrupt(place)
+        started, status = world.now, world.step()
+        while not world.made():
+            assert status.condition("Ready").reason == "BackingOff" and "Preempted" in status.message
+            status = world.step((world.last.again_at - world.now).total_seconds())
+        world.start().reap()
+        return (world.now - started).seconds
+
+    world = World().start()
+    assert [wait_after("trainer-1") for _ in range(8)] == [0, 10, 20, 40, 80, 160, 160, 160]
+    assert wait_after("reward-0") == 0 and "BackingOff" in world.events
+    world.step(progress=JobStatus(step=1, steps=9))
+    assert wait_after("trainer-0") == 0 and world.last.status.failures == 0
+
+
+def test_only_an_invalid_pod_of_a_job_that_has_not_run_fails_it():
+    denial, invalid = Refusal(400, 'admission webhook "w" denied the request'), Refusal(422, "Pod is invalid")
+    assert World().step(refusal=denial).condition("Ready").reason == "Forbidden"
+    assert World().step(refusal=invalid).condition("Failed").reason == "InvalidSpec"
+    for refusal in (denial, invalid):
+        world = World().start()
+        world.disrupt("reward-0")
+        world.step()
+        assert world.step(refusal=refusal).message == refusal.message and world.deleted() == []
+        assert world.last.again_at and world.last.status.phase == "Restarting"
+
+
+def test_tied_pods_move_together_once_and_no_pod_on_a_lost_node_draws_them_back():
+    world = World("ReadWriteOnce", trainer={}).start()
+    old = world.pod("coordinator-0")
+    world.disrupt("trainer-0")
+    world.step()
+    world.cannot_place("trainer-0")
+    world.step(44)
+    assert world.made() == [] and world.last.again_at == world.now + timedelta(seconds=1)
+    assert world.step(1).failures == 0
+    world.step(10)
+    assert world.pod("coordinator-0") is not old and "deletionTimestamp" in old["metadata"]
+    affinity = world.pod("trainer-0")["spec"]["affinity"]["podAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert term["labelSelector"]["matchLabels"][ties.TIED] != old["metadata"]["labels"][ties.TIED]
+    world.start().cannot_place("coordinator-0")
+    assert world.step(600).restarts == 2 and world.last.status.condition("Ready").reason == "Unschedulable"
+
+
+def test_tied_pods_that_kueue_sends_to_different_flavors_fail_the_job():
+    world = World("ReadWriteOnce", trainer={}, queueName="q").start()
+    world.cannot_place("coordinator-0")
+    assert world.step(100).phase == "Restarting"
+    for place, pool in (("coordinator-0", "cpu"), ("trainer-0", "gpu")):
+        world.pod(place)["spec"]["nodeSelector"] = {"pool": pool}
+    assert world.step().condition("Failed").reason == "StorageUnusable"
+
+
+def test_a_job_that_kueues_default_queue_takes_starts_again_as_a_group():
+    world = World()
+    world.step()
+    for pod in world.pods.values():
+        pod["metadata"]["labels"] |= {"kueue.x-k8s.io/queue-name": "default", "kueue.x-k8s.io/managed": "true"}
+    assert world.step().default_queue and len(world.deleted()) == 6
+    world.reap()
+    assert world.step().restarts == 0 and len(world.made()) == 6
+    for pod in world.pods.values():
+        assert pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "6"
+        assert pod["spec"]["containers"][0]["startupProbe"]["httpGet"]["path"] == "/readyz?after=900"
+
+
+def test_a_gpu_job_is_checked_first_and_requests_what_the_manifest_leaves_open():
+    def requests(place):
+        return world.pod(place)["spec"]["containers"][0]["resources"]["requests"]
+
+    limited = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "600Mi"}}}]}}
+    world = World(trainer={"gpus": 8}, rollout={"gpus": 1, "podTemplate": limited})
+    world.claims["j-runs"]["status"]["phase"] = "Pending"
+    assert world.step().condition("Ready").reason == "Checking" and world.made() == ["check-0"]
+    assert not any("persistentVolumeClaim" in volume for volume in world.pod("check-0")["spec"]["volumes"])
+    assert world.start().last.status.phase == "Running"
+    assert requests("trainer-0") == {"cpu": "9", "memory": "40960Mi", "ephemeral-storage": "15360Mi"}
+    assert (requests("rollout-0"), requests("reward-0")) == ({"cpu": "2"}, {"cpu": "100m", "memory": "512Mi"})
+    kept = [name for name, pod in world.pods.items() if "karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"]]
+    assert places(map(world.pods.get, kept)) == ["coordinator-0", "trainer-0"]
+    # As an older operator left it.
+    del world.job["status"]["needs"]
+    assert world.step().phase == "Running" and not world.deleted()
+
+
+@pytest.mark.parametrize(("message", "phase"), [("", "Pending"), ("train.jsonl:2: no field", "Failed")])
+def test_a_check_fails_the_job_unless_its_image_is_too_old_for_it(message, phase):
+    world = World(trainer={"gpus": 1})
+    world.step()
+    world.end("check-0", 2, message)
+    assert world.step().phase == phase and ("trainer-0" in world.made()) == (phase == "Pending")
+
+
+def test_a_silent_node_is_tolerated_briefly_unless_the_manifest_says_otherwise():
+    own = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "tolerationSeconds": 900}
+    world = World(trainer={"podTemplate": {"spec": {"tolerations": [own]}}}).start()
+    for place, seconds in (("trainer-0", [900, 10]), ("reward-0", [10, 10])):
+        assert [each["tolerationSeconds"] for each in world.pod(place)["spec"]["tolerations"]] == seconds
+
+
+def test_under_default_deny_every_pod_but_the_sandbox_may_call_the_job_and_dns():
+    world = World(tasks=[{"name": "t", "data": {"path": "x"}, "rewards": [{"builtin": "code"}]}])
+    world.step(denies_egress=True)
+    policy = world.children["j-calls"]["spec"]
+    running = {pod["metadata"]["labels"]["kuberl.dev/role"] for pod in world.pods.values()}
+    assert running - set(policy["podSelector"]["matchExpressions"][0]["values"]) == {"sandbox"}
+    assert policy["egress"][0] == {"to": [{"podSelector": {"matchLabels": {"kuberl.dev/job": "j"}}}]}
+    assert [each.target["metadata"]["name"] for each in world.plan().delete] == ["j-calls"]
+
+
+def test_the_cache_keeps_the_newest_whatever_the_order():
+    def service(version, job="j"):
+        names = {"namespace": "ns", "name": "s", "resourceVersion": str(version), "labels": {"kuberl.dev/job": job}}
+        return {"kind": "Service", "metadata": names}
+
+    cache = Cache()
+    assert cache.put(service(10)) and not cache.put(service(9)) and not cache.put(service(10))
+    assert cache.delete(service(11)) and not cache.put(service(10)) and cache.get("Service", "ns", "s") is None
+    assert cache.put(service(12)) and not cache.delete(service(11)) and cache.put(service(13, "k"))
+    assert (cache.labelled("Service", "ns", "j"), cache.labelled("Service", "ns", "k")) == ({}, {"s": service(13, "k")})
 
 
 def test_suspending_stops_the_coordinator_first():
@@ -348,6 +511,11 @@ def test_the_claim_of_the_run_that_a_job_starts_from_is_needed_only_until_its_fi
     assert claims_of_coordinator(world.plan(progress=JobStatus(step=1, steps=9))) == ["j-runs"]
     world.claims["first-runs"] = world.claims["j-runs"]
     assert claims_of_coordinator(world.plan()) == ["j-runs", "first-runs"]
+    world.claims["first-runs"] = world.claims["j-runs"] | {"metadata": {"deletionTimestamp": ""}}
+    assert "claim first-runs is being deleted" in world.plan().status.message
+    # A job that is made again finds its own run, which needs the other no more.
+    world.job["metadata"]["creationTimestamp"] = "2029-07-01T00:00:00Z"
+    assert claims_of_coordinator(world.plan()) == ["j-runs"]
 
 
 def test_a_job_that_an_older_crd_filled_in_keeps_its_revision():

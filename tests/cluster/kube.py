@@ -1,5 +1,6 @@
 """A real cluster, driven as a user would: by kubectl and helm."""
 
+import contextlib
 import functools
 import io
 import json
@@ -21,11 +22,13 @@ TAG = os.environ.get("KUBERL_TEST_TAG", __version__)
 # Keeps a role's pods off every node, where a test does not need them to run.
 PARKED = {"podTemplate": {"spec": {"nodeSelector": {"kuberl.dev/test": "nowhere"}}}}
 ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward")
-# The node's own address, in the cluster that the suite starts. A test that uses it is skipped in any other.
-NODE = "10.244.0.1"
-needs_own_node = pytest.mark.skipif(
-    TAG not in ("thin", "built"), reason="must run inside the node that the suite starts"
-)
+# Where the tests run, in the cluster that the suite starts. A test that uses this or its nodes is skipped in any other.
+HOST = "10.244.0.1"
+IS_OWN = TAG in ("thin", "built")
+needs_own_cluster = pytest.mark.skipif(not IS_OWN, reason="must run inside the cluster that the suite starts")
+# Pods that only take their place.
+_SLEEP = {"name": "main", "command": ["sleep", "600"], "args": []}
+IDLE = {"podTemplate": {"spec": {"containers": [_SLEEP], "terminationGracePeriodSeconds": 0}}}
 until = functools.partial(jobs.until, every=0.5)
 
 
@@ -43,11 +46,31 @@ def kubectl(*args, **options):
 
 
 def install(*settings, chart=CHART, **options):
-    values = [f"images.registry={REGISTRY}", "operator.resyncSeconds=5", *settings]
+    values = [f"images.registry={REGISTRY}", "operator.resyncSeconds=5", "operator.replicas=1", *settings]
     flags = [f"--set-string=images.tag={TAG}", *(f"--set={value}" for value in values)]
     return run(
         "helm", "upgrade", "--install", "kuberl", chart, "-n", SYSTEM, "--wait", "--timeout=2m", *flags, **options
     ).decode()
+
+
+@contextlib.contextmanager
+def cordoned(node):
+    kubectl("cordon", node)
+    try:
+        yield
+    finally:
+        kubectl("uncordon", node)
+
+
+@contextlib.contextmanager
+def silent(node):
+    """Its pods run on, and can still write to the volumes."""
+    run("ip", "link", "set", node, "down")
+    try:
+        yield
+    finally:
+        run("ip", "link", "set", node, "up")
+        kubectl("wait", f"node/{node}", "--for=condition=Ready", "--timeout=120s")
 
 
 def make_namespace(name, level="restricted"):
@@ -59,7 +82,7 @@ def make_namespace(name, level="restricted"):
 
 
 class Disk:
-    """A folder of the node, behind every test's volume, and a pod through which to reach it."""
+    """A folder that the nodes share, behind every test's volume, and a pod through which to reach it."""
 
     FOLDER, NAMESPACE = "/var/lib/kuberl-test", "kuberl-test-disk"
 
@@ -74,6 +97,7 @@ class Disk:
         }
         volume = {"name": "disk", "hostPath": {"path": self.FOLDER, "type": "DirectoryOrCreate"}}
         spec = {"containers": [container], "volumes": [volume], "terminationGracePeriodSeconds": 0}
+        spec |= {"nodeName": "node1"} if IS_OWN else {}  # the tests harm node2
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "disk"}, "spec": spec}
         kubectl("apply", "-n", self.NAMESPACE, "-f-", stdin=pod)
         kubectl("wait", "-n", self.NAMESPACE, "--for=condition=Ready", "pod/disk", "--timeout=120s")
@@ -176,9 +200,20 @@ class Space:
     def names(self):
         return {place: pod["metadata"]["name"] for place, pod in self.pods().items()}
 
+    def nodes(self):
+        return {place: pod["spec"].get("nodeName") for place, pod in self.pods().items()}
+
     def events(self):
         events = self.get("events", "--field-selector=involvedObject.kind=RLJob")["items"]
         return {event["reason"]: event["message"] for event in events}
+
+    def assert_the_journal_is_whole(self):
+        """Each step so far has one line, and one file."""
+        run = f"/disk/{self.name}/{self.name}/test"
+        recorded = [json.loads(line)["step"] for line in self.disk.sh(f"cat {run}/metrics.jsonl").splitlines()]
+        journalled = self.disk.sh(f"ls {run}/journal").decode().split()
+        assert recorded == list(range(1, len(recorded) + 1)) and len(journalled) >= len(recorded)
+        assert journalled == [f"step-{step:06d}.parquet" for step in range(1, len(journalled) + 1)]
 
     def describe(self):
         text = self.kubectl("get", "rljobs,pods,pvc", "-o=wide") + self.kubectl("events")[-3000:]

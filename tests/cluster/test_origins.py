@@ -45,9 +45,9 @@ def test_on_claims_that_the_operator_makes(space, project):
     )
 
 
-@kube.needs_own_node
+@kube.needs_own_cluster
 def test_in_an_object_store(space, project):
-    with Store(project.folder / "store", kube.NODE) as store:
+    with Store(project.folder / "store", kube.HOST) as store:
         env = [{"name": name, "value": value} for name, value in store.env.items()]
         sft_and_then_rl(space, project, storage={"uri": "s3://runs/team"}, env=env)
         assert_it_began_where_the_first_ended(

@@ -19,7 +19,13 @@ from tests.cluster.kube import until
 from tests.support import audit
 from tests.support.jobs import Project
 
-EPOCHS = 15
+EPOCHS = 16
+
+
+def spread(role):
+    term = {"labelSelector": {"matchLabels": {"kuberl.dev/role": role}}, "topologyKey": "kubernetes.io/hostname"}
+    apart = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
+    return {"podTemplate": {"spec": {"affinity": {"podAntiAffinity": apart}}}}
 
 
 class Job(kube.Space):
@@ -41,8 +47,8 @@ class Job(kube.Space):
             **{key: spec[key] for key in ("algorithm", "sampling", "training")},
             tasks=[project.task(data={"path": "/data/train.jsonl"}, rewards=rewards)],
             env=[{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
-            trainer={"replicas": 2},
-            rollout={"replicas": 2},
+            trainer={"replicas": 2, **spread("trainer")},
+            rollout={"replicas": 2, **spread("rollout")},
             backoffLimit=0,
         )
 
@@ -63,14 +69,15 @@ class Job(kube.Space):
     @contextlib.contextmanager
     def cut_off(self, place):
         """From other pods, but not from the kubelet or the volume, so that nothing ends it."""
-        address = self.pods()[place]["status"]["podIP"]
+        pod = self.pods()[place]
+        iptables = ("nsenter", f"--net=/run/netns/kuberl-test-{pod['spec']['nodeName']}", "iptables", "-w")
         for side in ("-s", "-d"):
-            kube.run("iptables", "-w", "-I", "FORWARD", side, address, "-j", "DROP")
+            kube.run(*iptables, "-I", "FORWARD", side, pod["status"]["podIP"], "-j", "DROP")
         try:
             yield
         finally:
             for side in ("-s", "-d"):
-                kube.run("iptables", "-w", "-D", "FORWARD", side, address, "-j", "DROP")
+                kube.run(*iptables, "-D", "FORWARD", side, pod["status"]["podIP"], "-j", "DROP")
 
     def evict(self, pod, **options):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
@@ -102,6 +109,15 @@ def test_steps_rise_in_kubectl_get(space):
     assert "went to 2 replicas by gloo" in space.log("broadcast-0")
 
 
+@kube.needs_own_cluster
+def test_the_gang_and_the_weights_span_the_nodes(space):
+    nodes = space.nodes()
+    assert nodes["trainer-0"] != nodes["trainer-1"] and nodes["rollout-0"] != nodes["rollout-1"]
+    for replica in ("rollout-0", "rollout-1"):
+        assert re.search("serving version [1-9]", space.log(replica))
+    space.assert_the_journal_is_whole()
+
+
 def test_what_a_pod_is_given(space):
     script = "echo $HF_TOKEN; ls /kuberl /var/run/secrets 2>/dev/null"
     script += "; grep ' /dev/shm ' /proc/mounts; cat /kuberl/identity/tls.key"
@@ -122,7 +138,7 @@ def test_an_eviction_is_no_failure_and_takes_one_replica_at_a_time(space):
     assert replaced(before, space.names()) == {"rollout-0"}
 
 
-@kube.needs_own_node
+@kube.needs_own_cluster
 def test_pods_that_are_cut_off_come_back_by_themselves(space):
     before = space.names()
     with space.cut_off("rollout-1"):
@@ -135,6 +151,64 @@ def test_pods_that_are_cut_off_come_back_by_themselves(space):
             time.sleep(6)  # longer than a member may be silent
         space.train_on()
     assert space.names() == before
+
+
+@kube.needs_own_cluster
+def test_a_drain(space):
+    space.wait(phase="Running", rollouts=2)
+    with kube.cordoned("node2"):
+        kube.kubectl("drain", "node2", "--pod-selector=kuberl.dev/job", "--delete-emptydir-data", "--timeout=200s")
+        status = space.train_on()
+        assert set(space.nodes().values()) == {"node1"}
+    assert (status["failures"], status["lastRestart"]["reason"]) == (0, "Disrupted")
+    space.assert_the_journal_is_whole()
+
+
+@kube.needs_own_cluster
+def test_a_node_goes_silent_with_the_coordinator_and_the_operators_leader_and_comes_back(space):
+    def leader():
+        holder = kube.kubectl("get", *operator, "lease/kuberl-operator", "-o=jsonpath={.spec.holderIdentity}")
+        return kube.kubectl("get", *operator, f"pod/{holder}", "-o=jsonpath={.spec.nodeName}")
+
+    operator = ("-n", kube.SYSTEM)
+    with kube.cordoned("node1"):
+        kube.kubectl("delete", *operator, "pods", "--all")
+        space.kubectl("delete", "pod", space.names()["coordinator-0"], "--grace-period=1")
+        space.train_on()
+    with kube.cordoned("node2"):
+        kube.install("operator.replicas=2")
+    old = space.names()["coordinator-0"]
+    assert (space.nodes()["coordinator-0"], leader()) == ("node2", "node2")
+    try:
+        with kube.silent("node2"):
+            since = datetime.datetime.now(datetime.UTC)
+            status = space.train_on()
+            assert (space.nodes()["coordinator-0"], leader(), status["failures"]) == ("node1", "node1", 0)
+            lost = datetime.datetime.fromisoformat(status["lastRestart"]["time"]) - since
+            print(f"replaced after {lost.seconds} s")
+            assert space.get(f"pod/{old}")["status"]["phase"] == "Running"
+        space.train_on()
+        until(lambda: old not in space.kubectl("get", "pods"))
+        space.assert_the_journal_is_whole()
+    finally:
+        kube.install()
+
+
+def test_an_admission_policy_that_denies_a_replacement_is_waited_out(space):
+    before = space.names()
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+    here = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": space.name}}}
+    policy = {"matchConstraints": {"resourceRules": [rule], **here}, "validations": [{"expression": "false"}]}
+    binding = {"policyName": space.name, "validationActions": ["Deny"]}
+    kinds = {"ValidatingAdmissionPolicy": policy, "ValidatingAdmissionPolicyBinding": binding}
+    for kind, spec in kinds.items():
+        space.make("admissionregistration.k8s.io/v1", kind, space.name, spec=spec)
+    time.sleep(3)  # the API server reads its policies once a second
+    space.kubectl("delete", "pod", before["reward-0"], "--grace-period=1")
+    assert "denied request" in space.wait(phase="Restarting", reason="Forbidden")["message"]
+    kube.kubectl("delete", ",".join(kinds), space.name)
+    space.train_on()
+    assert replaced(before, space.names()) == {"reward-0"}
 
 
 def test_scaling_up_and_down_touches_nothing_else(space):
@@ -171,7 +245,7 @@ def test_a_deleted_pod_is_replaced_alone(space, place):
 def test_training_goes_on_while_the_operator_is_dead(space):
     before, operator = space.names(), ("-n", kube.SYSTEM)
     kube.kubectl("scale", *operator, "deploy/kuberl-operator", "--replicas=0")
-    kube.kubectl("delete", *operator, "pods", "--all", "--grace-period=1")
+    kube.kubectl("delete", *operator, "pods", "--all")
     reported = space.status()["step"]
     space.hold_at(goal := space.steps_on_disk() + 3)
     until(lambda: space.steps_on_disk() >= goal)
@@ -210,9 +284,9 @@ def test_certificates_are_renewed_and_a_deleted_service_comes_back(space):
         "rollout.key": base64.b64encode(old.key).decode(),
     }
     space.kubectl("patch", "secret/test-identities", "-p", json.dumps({"data": data}))
+    space.kubectl("delete", "service/test-coordinator")
     until(lambda: (read_identity(space.get("secret/test-identities"), "rollout").expiry() - now).days >= 29)
     assert read_identity(space.get("secret/test-identities"), "rollout").authority == authority.certificate
-    space.kubectl("delete", "service/test-coordinator")
     until(lambda: space.get("services")["items"])
     space.train_on()
 

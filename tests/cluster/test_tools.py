@@ -87,7 +87,7 @@ def test_the_sandbox_has_nothing_of_the_jobs(space):
     assert space.get("networkpolicy/test-egress")["spec"].keys() == {"podSelector", "policyTypes"}
 
 
-@kube.needs_own_node
+@kube.needs_own_cluster
 def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
     with monitoring.prometheus(project.folder) as query:
         space.wait(step=1)
@@ -107,7 +107,7 @@ def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
 def test_the_pod_monitors_name_labels_and_ports_that_exist(space):
     made = monitoring.for_prometheus_operator("--set=monitoring.stalledAfter=2h,monitoring.labels.release=stack")
     assert [each["metadata"]["labels"]["release"] for each in made.values()] == ["stack"] * 3
-    assert made["PrometheusRule/kuberl-operator"]["spec"]["groups"][0]["rules"][0]["for"] == "2h"
+    assert made["PrometheusRule/kuberl-operator"]["spec"]["groups"][0]["rules"][1]["for"] == "2h"
     for name, namespace, count in (("kuberl-operator", kube.SYSTEM, 1), ("kuberl-operator-jobs", space.name, 8)):
         selector, (endpoint,) = (made[f"PodMonitor/{name}"]["spec"][key] for key in ("selector", "podMetricsEndpoints"))
         labels = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]

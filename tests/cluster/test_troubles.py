@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cluster import kube
-from tests.cluster.kube import PARKED, until
+from tests.cluster.kube import IDLE, PARKED, until
 
 
 def test_a_bad_image_and_its_cure(space):
@@ -59,6 +59,58 @@ def test_a_missing_claim_and_then_an_unbound_one(space):
     space.wait(reason="VolumeUnbound", message=lambda text: "claim data is not bound" in text and space.name in text)
 
 
+def test_a_claim_that_cannot_bind_says_what_to_set_and_is_not_taken_over(space):
+    space.apply(storage={}, mounts=[])
+    assert "no default StorageClass: set storage.className" in space.wait(reason="VolumeUnbound")["message"]
+    space.kubectl("delete", "rljob/test")
+    space.volume("ReadWriteOnce")
+    space.apply_parked(storage={"className": space.name}, mounts=[])
+    assert "kubectl delete pvc test-runs" in space.wait(reason="VolumeUnbound")["message"]
+    space.kubectl("delete", "pvc/test-runs")
+    space.wait(reason="Unschedulable")
+    assert space.get("pvc/test-runs")["spec"]["storageClassName"] == space.name
+
+
+@kube.needs_own_cluster
+def test_a_pod_that_its_kubelet_keeps_rejecting_backs_off_and_fails_nothing(space):
+    space.mount({})
+    too_large = {"resources": {"requests": {"cpu": 1000}}, "podTemplate": {"spec": {"nodeName": "node1"}}}
+    space.apply_parked(reward=too_large, backoffLimit=0)
+    status = space.wait(reason="BackingOff")
+    assert status["failures"] == 0 and "OutOfcpu" in status["message"]
+
+
+@kube.needs_own_cluster
+def test_pods_that_share_a_volume_leave_a_cordoned_node_together(space):
+    def tied():
+        return {node for place, node in space.nodes().items() if place in ("coordinator-0", "trainer-0")}
+
+    space.disk.put(space.name, {})
+    space.volume("ReadWriteOnce")
+    space.apply_parked(trainer=IDLE, coordinator=IDLE, storage={"className": space.name}, mounts=[])
+    (first,) = until(lambda: len(space.pods()) == 5 and None not in (nodes := tied()) and nodes)
+    before = space.names()
+    with kube.cordoned(first):
+        space.kubectl("delete", "pod", before["trainer-0"])
+        assert "move together" in space.wait(restarts=2)["lastRestart"]["message"]
+        until(lambda: len(space.pods()) == 5 and tied() == {"node1", "node2"} - {first})
+    assert space.names()["reward-0"] == before["reward-0"]
+
+
+def test_a_default_deny_policy_gets_the_job_a_way_to_its_own_pods(space):
+    def has_policy():
+        return "test-calls" in space.kubectl("get", "networkpolicies")
+
+    space.mount({})
+    space.apply_parked()
+    until(lambda: len(space.pods()) == 5)
+    assert not has_policy()
+    space.make("networking.k8s.io/v1", "NetworkPolicy", "deny", spec={"policyTypes": ["Ingress", "Egress"]})
+    until(has_policy)
+    space.kubectl("delete", "networkpolicy/deny")
+    until(lambda: not has_policy())
+
+
 def test_a_missing_secret_and_then_a_missing_config_map(space):
     space.mount({})
     space.apply_parked(trainer={"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]})
@@ -100,21 +152,28 @@ def test_the_deadline_and_then_the_ttl_which_leaves_the_claim_that_was_made(spac
     assert space.get("pvc/test-runs")["spec"]["resources"]["requests"] == {"storage": "2Gi"}
 
 
-def test_gpu_requests_are_scheduled_on_pretend_gpus(space):
+def test_a_gpu_job_is_checked_first_and_then_scheduled_on_pretend_gpus(space, project):
     def pretend(count):
         gpus = {"nvidia.com/gpu": count}
         change = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
         kube.kubectl("patch", node, "--subresource=status", "--type=merge", "-p", change)
 
     node = kube.kubectl("get", "nodes", "-o=name").split()[0]
-    idle = {"podTemplate": {"spec": {"containers": [{"name": "main", "command": ["sleep", "600"], "args": []}]}}}
-    idle["podTemplate"]["spec"]["terminationGracePeriodSeconds"] = 0
-    space.mount({})
-    space.apply_parked(trainer={"gpus": 2, **idle}, broadcast={"gpus": 1, **idle}, rollout={"gpus": 1, **idle})
+    reward = project.write("trl.py", "def score(completions, anwser):\n    return [1]")
+    space.mount({"model": project.model, "train.jsonl": project.folder / "train.jsonl", "trl.py": reward})
+    task = {"name": "t", "data": {"path": "/data/train.jsonl"}, "rewards": [{"python": "/data/trl.py:score"}]}
+    gpus = {role: {"gpus": count, **IDLE} for role, count in (("trainer", 2), ("broadcast", 1), ("rollout", 1))}
+    space.apply(tasks=[task], sampling={"maxNewTokens": 8}, **gpus)
+    status = space.wait(phase="Failed")
+    assert status["reason"] == "InvalidInput" and "'anwser'" in status["message"]
+    assert [pod["metadata"]["labels"]["kuberl.dev/role"] for pod in space.get("pods")["items"]] == ["check"]
+
+    space.disk.sh(f"sed -i s/anwser/answer/ /disk/{space.name}/trl.py")
+    space.patch(reward=PARKED)
     assert "Insufficient nvidia.com/gpu" in space.wait(reason="GPUsUnavailable")["message"]
     try:
         pretend("4")
-        until(lambda: sum("nodeName" in pod["spec"] for pod in space.pods().values()) == 3)
+        until(lambda: sum(map(bool, space.nodes().values())) == 4)
         main = {place: pod["spec"]["containers"][0] for place, pod in space.pods().items()}
         asked = {place: each["resources"]["requests"].get("nvidia.com/gpu") for place, each in main.items()}
         assert asked == {
@@ -124,6 +183,8 @@ def test_gpu_requests_are_scheduled_on_pretend_gpus(space):
             "coordinator-0": None,
             "reward-0": None,
         }
+        requests = main["trainer-0"]["resources"]["requests"]
+        assert requests["cpu"] == "3" and int(requests["memory"].removesuffix("Mi")) > 4096
         assert all(("kuberl-cuda:" in each["image"]) == bool(asked[place]) for place, each in main.items())
     finally:
         pretend(None)

@@ -139,7 +139,7 @@ spec:
                     default: {}
                   trainVision:
                     description: Whether the vision tower and its projector learn
-                      too. With `lora` they get adapters.
+                      too. With `lora` their linear layers get adapters.
                     type: boolean
                     default: false
                   trustRemoteCode:
@@ -1264,7 +1264,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1318,7 +1318,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1444,7 +1444,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1519,7 +1519,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1634,7 +1634,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1694,7 +1694,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1754,7 +1754,7 @@ spec:
                     minLength: 1
                   resources:
                     description: 'Cluster only. A container''s `requests` and `limits`;
-                      `gpus` is added. Unset: requests of 100m and 512Mi.'
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
@@ -1928,10 +1928,10 @@ spec:
                     pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                     maxLength: 253
                   uri:
-                    description: 'An S3-compatible store in place of a claim: `s3://BUCKET/PREFIX`.
-                      The usual `AWS_` variables go in `env`.'
+                    description: 'An object store in place of a claim: `s3://BUCKET/PREFIX`,
+                      with `AWS_` variables in `env`, or `gs://...`.'
                     type: string
-                    pattern: ^s3://[^/\s$]+[^\s$]*$
+                    pattern: ^(s3|gs)://[^/\s$]+[^\s$]*$
                     maxLength: 1024
                 x-kubernetes-validations:
                 - rule: '!has(self.claimName) || (self.size == ''100Gi'' && !has(self.className))'
@@ -2102,10 +2102,11 @@ spec:
                   are one.
                 type: integer
               failures:
-                description: Crashes, which count against `backoffLimit`.
+                description: Crashes since the last step, which count against `backoffLimit`.
                 type: integer
               firstFailure:
-                description: The first crash or error.
+                description: The first of the latest crashes that came with no step
+                  between them, or the error that ended the job.
                 type: object
                 properties:
                   pod:
@@ -2181,6 +2182,14 @@ spec:
                       description: Whether the pod has been seen, so that its absence
                         means that it was deleted.
                       type: boolean
+                    disruptions:
+                      description: How often the cluster has taken this place's pod
+                        since the last step.
+                      type: integer
+                    notBefore:
+                      description: After several of those, when the pod may be made.
+                      type: string
+                      format: date-time
                   required:
                   - name
                   - role
@@ -2206,3 +2215,34 @@ spec:
               start:
                 description: The attempt at which all pods last started together.
                 type: integer
+              placement:
+                description: The attempt at which the pods that share a ReadWriteOnce
+                  claim last chose their node.
+                type: integer
+              needs:
+                description: 'For a job with GPUs: what its check found. Unset until
+                  that has passed.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    role:
+                      description: A role.
+                      type: string
+                    memory:
+                      description: The bytes of memory that one of its pods needs,
+                        by the memory plan.
+                      type: integer
+                      minimum: 0
+                    disk:
+                      description: The bytes that the pod downloads.
+                      type: integer
+                      minimum: 0
+                  required:
+                  - role
+                  - memory
+                  - disk
+              defaultQueue:
+                description: Whether Kueue puts this namespace's pods in its `default`
+                  queue, so that the job queues there as a group.
+                type: boolean

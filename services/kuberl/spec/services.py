@@ -53,7 +53,7 @@ class Role(Section):
     image: Text | None = None
     """Cluster only. This role's image, in place of the job's."""
     resources: dict[str, JsonValue] | None = None
-    """Cluster only. A container's `requests` and `limits`; `gpus` is added. Unset: requests of 100m and 512Mi."""
+    """Cluster only. A container's `requests` and `limits`; `gpus` is added. Unset: 100m and 512Mi, or as planned."""
     pod_template: dict[str, JsonValue] | None = None
     """Cluster only. A pod's `metadata` and `spec`, merged last. KubeRL's container is `main`."""
 

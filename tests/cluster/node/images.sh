@@ -6,20 +6,13 @@ set -euo pipefail
 trap '"$HERE/down.sh"' EXIT
 REAL_IMAGES=1 "$HERE/up.sh"
 
-if ! bud inspect localhost/debian-python >/dev/null 2>&1; then
-  command -v debootstrap >/dev/null || apt-get install -y -qq debootstrap >/dev/null
-  rm -rf --one-file-system "$K/cache/base"
-  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$K/cache/base/root" >/dev/null
-  cp /etc/ssl/certs/ca-certificates.crt "$K/cache/base/root/etc/ssl/certs/"   # for a proxy that this machine trusts
-  printf 'FROM scratch\nCOPY root /\nENV PIP_CERT=/etc/ssl/certs/ca-certificates.crt\n' >"$K/cache/base/Dockerfile"
-  bud build -q --isolation chroot -t localhost/debian-python "$K/cache/base"
-fi
+cached "$K/cache/base" "$HERE/recipes/debian-python.sh"
 options="--pull-never --isolation chroot --network host --build-arg BASE=localhost/debian-python"
 if [ -d "${PIP_FIND_LINKS:-}" ]; then options+=" -v $PIP_FIND_LINKS:/wheels:ro --build-arg PIP_OPTIONS=--find-links=/wheels"; fi
 make -C "$ROOT" images IMAGES="operator cpu" TAG=built BUILDER="$BUILDAH" BUILD_OPTIONS="$options"
 for image in localhost/kuberl-{operator,cpu}:built; do
   bud push -q "$image" "docker-archive:$S/image.tar:$image"
-  kin ctr -n k8s.io images import "$S/image.tar"
+  for node in $NODES; do on "$node" ctr -n k8s.io images import "$S/image.tar"; done
   rm "$S/image.tar"
 done
 bud images

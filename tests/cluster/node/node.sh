@@ -1,11 +1,14 @@
 #!/bin/bash
-# PID 1 of the cluster's own pid/mount/uts/ipc/cgroup/net namespaces. Started by up.sh only.
+# PID 1 of one node's own pid/mount/uts/ipc/cgroup/net namespaces. Started by up.sh only.
 set -euo pipefail
 [ $$ = 1 ] || { echo "run up.sh instead" >&2; exit 1; }
-hostname node1
+NAME=$1 N=$S/$1
+hostname "$NAME"
 mount --make-rshared /      # already cut off from the host by unshare's --propagation private
 mount -t tmpfs tmpfs /run
-for d in var/lib var/log; do mkdir -p "$S/$d"; mount --bind "$S/$d" "/$d"; done
+for d in var/lib var/log; do mkdir -p "$N/$d"; mount --bind "$N/$d" "/$d"; done
+# The nodes share one folder, as they would a network file system.
+mkdir /var/lib/kuberl-test; mount --bind "$S/disk" /var/lib/kuberl-test
 # Mount the cgroup hierarchies again so that their root is our own cgroup (cgroup v1 host).
 mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
 while IFS=: read -r _ c _; do
@@ -20,27 +23,10 @@ for kv in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_
           kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
   f=/run/sysctl-$(basename "${kv%=*}"); echo "${kv#*=}" >"$f"; mount --bind "$f" "/proc/sys/${kv%=*}"
 done
-C=$S/kube P=$S/kube/pki
-run() { local n=$1; shift; "$@" >"$S/logs/$n.log" 2>&1 & }
+run() { local n=$1; shift; "$@" >"$S/logs/$NAME-$n.log" 2>&1 & }
 
-run etcd etcd --data-dir "$S/etcd" --listen-client-urls http://127.0.0.1:2379 \
-  --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380 --logger zap
-run containerd containerd --config "$S/containerd.toml"
-run apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$NODE_IP" \
-  --service-cluster-ip-range 10.96.0.0/16 --authorization-mode Node,RBAC --allow-privileged \
-  --audit-policy-file "$S/audit.yaml" --audit-log-path "$S/logs/audit.log" \
-  --enable-admission-plugins NodeRestriction --client-ca-file "$P/ca.crt" \
-  --tls-cert-file "$P/apiserver.crt" --tls-private-key-file "$P/apiserver.key" \
-  --kubelet-client-certificate "$P/apiserver-kubelet-client.crt" --kubelet-client-key "$P/apiserver-kubelet-client.key" \
-  --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc.cluster.local \
-  --service-account-key-file "$P/sa.pub" --service-account-signing-key-file "$P/sa.key"
-until kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.3; done
-run controller-manager kube-controller-manager --kubeconfig "$C/controller-manager.conf" --leader-elect=false \
-  --secure-port 0 --use-service-account-credentials --root-ca-file "$P/ca.crt" \
-  --service-account-private-key-file "$P/sa.key" --flex-volume-plugin-dir /var/lib/flex
-run scheduler kube-scheduler --kubeconfig "$C/scheduler.conf" --leader-elect=false --secure-port 0
-run kubelet kubelet --config "$S/kubelet.yaml" --kubeconfig "$C/kubelet.conf" --node-ip "$NODE_IP"
+run containerd containerd --config "$N/containerd.toml"
+run kubelet kubelet --config "$S/kubelet.yaml" --kubeconfig "$N/kubelet.conf" --node-ip "$2"
 run kube-proxy kube-proxy --kubeconfig "$KUBECONFIG" --proxy-mode "${PROXY_MODE:-iptables}" \
-  --cluster-cidr 10.244.0.0/24 --conntrack-max-per-core 0 --oom-score-adj 0
-run coredns coredns -conf "$S/Corefile"
+  --cluster-cidr 10.244.0.0/16 --conntrack-max-per-core 0 --oom-score-adj 0
 while :; do sleep 3600 & wait $!; done
