@@ -6,10 +6,12 @@ import itertools
 import threading
 from pathlib import Path
 
+import grpc
 import pytest
 import torch
 import xxhash
 
+from kuberl.broadcast import delivery
 from kuberl.broadcast import main as broadcast
 from kuberl.mesh.client import PeerError, calling
 from kuberl.rollout.replica import RolloutService
@@ -232,6 +234,23 @@ async def test_a_replica_whose_buckets_broke_off_serves_nothing_until_the_lost_p
     data = await job.send(1, changed=0)
     await until(lambda: node.member.weights.version == 1)
     assert job.all_hold(data)
+
+
+async def test_a_part_whose_sender_missed_the_answer_does_not_wait_for_the_others(job, monkeypatch, caplog):
+    async def lose_one_answer(self, call, reading):
+        await follow(self, call, reading)
+        if not lost:
+            lost.append(call)
+            raise PeerError(grpc.StatusCode.UNAVAILABLE, "the connection dropped")
+
+    caplog.set_level("INFO")
+    follow, lost = delivery.Replica._follow, []
+    monkeypatch.setattr(delivery.Replica, "_follow", lose_one_answer)
+    await job.start("gloo", parts=2)
+    await job.add_replica()
+    data, _ = await job.publish(0)
+    await until(lambda: "caught up to version 0" in caplog.text)
+    assert lost and job.all_hold(data)
 
 
 async def test_a_replica_of_the_first_release_gets_its_weights(job):

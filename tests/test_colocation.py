@@ -77,6 +77,12 @@ def test_it_is_chosen_only_if_sharing_does_not_fit(project):
         assert how in project.train(status=9).stderr
 
 
+def test_taking_turns_uses_the_gpus_of_the_larger_side_and_says_what_it_leaves_out():
+    spec = manifest.load(RECIPE, ["trainer.gpus=2", "rollout={replicas: 8, gpus: 1, staging: buckets}"]).spec
+    fitted = fit.colocated(spec, 8)
+    assert (fitted.spec.trainer.gpus, fitted.spec.rollout.replicas) == (8, 8) and "rollout.staging" in fitted.notes[-1]
+
+
 def test_replicas_get_the_trainers_gpus_on_a_machine_and_in_a_pod(tmp_path, monkeypatch):
     job = manifest.load(RECIPE, ["trainer.gpus=8", "rollout={replicas: 4, gpus: 2}"])
     spec = fit.colocated(job.spec, 4).spec

@@ -165,7 +165,7 @@ REFUSED = {
     ),
     "packed.jsonl": (gzip.compress(LINES.encode()), "packed.jsonl: is compressed with gzip"),
     "seen.jsonl": (
-        '{"prompt": "<image>Find x.", "images": [{}]}',
+        '{"prompt": "<image>Find x.", "answer": 1, "images": [{}]}',
         "seen.jsonl:1: field 'images': should be an image's path",
     ),
     "role.jsonl": ('{"prompt": [{"role": "human", "content": "a"}]}', "write system, user, assistant or tool"),

@@ -16,7 +16,7 @@ from tests.support.services import Mesh
 
 
 class Scripted:
-    Load = None
+    Load = Update = None
 
     def __init__(self, node, streams):
         self.node, self.streams, self.requests = node, list(streams), []

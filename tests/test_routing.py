@@ -81,7 +81,7 @@ def test_a_whole_job_with_tools_stale_samples_and_a_layout(project):
     project.train()
     audit.assert_trained_as_journalled(project)
     column = pq.read_schema(project.run / "journal/step-000001.parquet").field("routed_experts")
-    assert column.type.value_type == pa.list_(pa.uint8(), 4)
+    assert column.type.value_type == pa.binary(4)
     first = tiny.plain(project.model)
     for row in project.journal()[1]:
         assert routes.own(first, row["token_ids"]).equal(routes.recorded(first, row))

@@ -23,5 +23,5 @@ spec:
     resources:
       requests: {memory: 256Gi}
       limits: {rdma/ib: 1}  # as your cluster's device plugin names it
-  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}}}
-  rollout: {replicas: 8, gpus: 4, resources: {requests: {memory: 96Gi}}}
+  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}, limits: {rdma/ib: 1}}}
+  rollout: {replicas: 8, gpus: 4, resources: {requests: {memory: 96Gi}, limits: {rdma/ib: 1}}}

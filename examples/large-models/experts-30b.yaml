@@ -16,6 +16,7 @@ spec:
   training: {steps: 300, learningRate: 1e-6}
   checkpoint: {everySteps: 20, keep: 2}
   storage: {size: 2Ti}
+  coordinator: {resources: {requests: {memory: 32Gi}}}  # a step's routes are up to 6 GB
   trainer:
     replicas: 2
     gpus: 8
@@ -23,5 +24,5 @@ spec:
     resources:
       requests: {memory: 256Gi}
       limits: {rdma/ib: 1}  # as your cluster's device plugin names it
-  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}}}
-  rollout: {replicas: 16, gpus: 2, staging: buckets, resources: {requests: {memory: 16Gi}}}
+  broadcast: {replicas: 2, gpus: 1, resources: {requests: {memory: 48Gi}, limits: {rdma/ib: 1}}}
+  rollout: {replicas: 16, gpus: 2, staging: buckets, resources: {requests: {memory: 16Gi}, limits: {rdma/ib: 1}}}

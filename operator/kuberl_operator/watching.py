@@ -65,7 +65,7 @@ class Watcher:
         self._old_deletions = self._cache.deletions()
         for kind, labels in WATCHED.items():
             unlisted = self._cache.all(kind)
-            for namespace in self._namespaces or [None]:
+            for namespace in self._namespaces or [""]:
                 async for listed in self._api.list(kind, namespace, metadata_only=not whole, labelSelector=labels):
                     unlisted.pop(address(listed), None)
                     if self._cache.is_news(listed):

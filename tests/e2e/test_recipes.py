@@ -54,7 +54,7 @@ def test_dapo_trains_only_groups_that_differ_and_shapes_long_replies(project):
         "algorithm.filterGroups.metric=odd",
         "algorithm.overlongBuffer={length: 2, penalty: 0.02}",
         "training.learningRate=2e-3",
-        steps=8,
+        steps=11,
     )
     for rows, line in zip(project.journal().values(), project.lines(), strict=True):
         trained = [row for row in rows if row["outcome"] == "trained"]

@@ -123,6 +123,7 @@ def test_a_mixture_of_experts(mixture, count, layout):
     [
         ("gpt_oss", {}, {"context": 2, "expert": 2}),  # sinks, windows, and experts with biases
         ("qwen3_next", {}, {"context": 2, "expert": 2}),  # linear attention
+        ("gemma3n_text", {"num_key_value_heads": 2}, {"tensor": 2}),  # an MLP that takes a mean over its width
         ("deepseek_v3", {"first_k_dense_replace": 1}, {"tensor": 2, "expert": 2}),  # latent attention
     ],
     ids=str,

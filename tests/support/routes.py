@@ -25,7 +25,12 @@ def own(model, token_ids):
 
 
 def recorded(model, row):
-    return torch.tensor(row["routed_experts"][1:]).unflatten(1, (len(model.model.layers), -1)).sort().values
+    return (
+        torch.tensor(list(map(list, row["routed_experts"][1:])))
+        .unflatten(1, (len(model.model.layers), -1))
+        .sort()
+        .values
+    )
 
 
 def row_logprobs(model, row, temperature):

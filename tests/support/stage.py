@@ -24,7 +24,7 @@ def call(name, /, **arguments):
 
 
 class ScriptedModel:
-    Load = None
+    Load = Update = None
 
     def __init__(self, chat):
         self.chat, self.script, self.prompts, self.pause = chat, None, [], 0

@@ -1949,8 +1949,8 @@ spec:
                 type: boolean
                 default: false
               backoffLimit:
-                description: Cluster only. How many crashes the job survives. A pod
-                  that is deleted, evicted or pre-empted does not count.
+                description: Cluster only. How many crashes with no step between them
+                  the job survives. An eviction does not count.
                 type: integer
                 minimum: 0
                 default: 6

@@ -30,6 +30,8 @@ from kuberl.weights.layout import transfer_seconds
 
 log = logging.getLogger(__name__)
 
+_PIECE_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class WeightUpdate:
@@ -63,7 +65,14 @@ class WeightUpdate:
 
     def frames(self) -> Iterator[Frame]:
         version = self.version
-        return take_frames(version.delta.copy()) if self.as_delta else frames(version.data, version.offset)
+        if not self.as_delta:
+            yield from frames(version.data, version.offset)
+            return
+        # A piece at a time, since each replica that is sent a stream would otherwise have a copy of its own.
+        pending = bytearray()
+        for start in range(0, len(version.delta), _PIECE_BYTES):
+            pending += version.delta[start : start + _PIECE_BYTES]
+            yield from take_frames(pending)
 
     def for_collective(self) -> Tensor:
         return torch.from_numpy(np.frombuffer(self.version.delta, np.uint8)) if self.as_delta else self.version.data
@@ -147,7 +156,8 @@ def store(update: WeightUpdate, folder: Path) -> WeightUpdate:
     """Leaves the files of the version before it too, which a slow replica may still be reading."""
     weights = update.version.id
     name = f"version-{weights.version:06d}-{update.version.part.index}-{weights.checksum:016x}"
-    name += "-delta" if update.as_delta else ""
+    if update.as_delta and (base := update.version.base):
+        name += f"-delta-{base.checksum:016x}"
     if not (folder / name).exists():
         with files.replacing(folder / name) as file:
             for frame in update.frames():

@@ -127,6 +127,7 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     from kuberl.launch import preflight
     from kuberl.memory.plan import Problem, plan
     from kuberl.memory.report import require_fit
+    from kuberl.models import division
     from kuberl.rollout.engine_selection import choose_engine
     from kuberl.runs import origin
 
@@ -149,6 +150,7 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
         in_turns = colocated(spec.model_copy(update={"sandbox": fitted.sandbox}), gpus)
         if plan(problem_of(in_turns.spec)).fits:
             here, fitted = in_turns, in_turns.spec
+            division.check(checked.skeleton, fitted.trainer.parallelism)
     for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":

@@ -111,7 +111,7 @@ class Api:
     ) -> AsyncIterator[Object]:
         """A page at a time. With no namespace, across all."""
         token = ""
-        options = {"accept": _METADATA_ONLY} if metadata_only else {}
+        options: Object = {"accept": _METADATA_ONLY} if metadata_only else {}
         while True:
             page = await self._json(
                 "GET", _path(kind, namespace), {**query, "limit": "200", "continue": token}, **options

@@ -82,7 +82,7 @@ def _is_pixels(value: Any) -> bool:
 
 
 def _image(value: Any) -> Piece:
-    inner: Piece = value.get("image") if isinstance(value, Mapping) else value
+    inner: Piece = value.get("image", "") if isinstance(value, Mapping) else value
     return inner if _is_pixels(inner) else images.from_encoded(content.url_of(value))
 
 

@@ -48,7 +48,7 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
 def colocated(spec: JobSpec, gpus: int) -> Fit:
     """The job with its trainer on all of these GPUs that it can use, and its replicas taking turns with it."""
     settings = _with_only_two_roles_on_gpus(spec)
-    ranks = min(spec.trainer.ranks, gpus)
+    ranks = min(max(spec.trainer.ranks, spec.rollout.replicas * spec.rollout.gpus), gpus)
     settings["trainer"].update(replicas=1, gpus=ranks, processes=None)
     settings["broadcast"]["replicas"] = 1
     rollout = settings["rollout"]
@@ -56,7 +56,16 @@ def colocated(spec: JobSpec, gpus: int) -> Fit:
     rollout["env"] = [{"name": name, "value": value} for name, value in spec.rollout.plain_env.items()]
     while rollout["replicas"] * rollout["gpus"] > ranks:
         _shrink(rollout, None)
-    return _explained(spec, _with_layout(settings, spec.trainer.parallelism), gpus, "train")
+    fitted = _explained(spec, _with_layout(settings, spec.trainer.parallelism), gpus, "train")
+    given = {
+        "rollout.staging": spec.rollout.staging == "buckets",
+        "rollout.autoscale": spec.rollout.autoscale is not None,
+        "broadcast.replicas": spec.broadcast.replicas > 1,
+        "algorithm.maxStaleness": spec.max_staleness > fitted.spec.max_staleness,
+    }
+    if dropped := [name for name in given if given[name]]:
+        fitted.notes.append(f"While they take turns, these do not apply: {', '.join(dropped)}.")
+    return fitted
 
 
 def can_colocate(spec: JobSpec, gpus: int, mode: roles.Mode) -> bool:

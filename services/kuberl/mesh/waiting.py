@@ -25,7 +25,7 @@ class Changes:
         return bool(condition())
 
 
-async def first_of(*loops: Coroutine[Any, Any, None]) -> None:
+async def first_of(*loops: Coroutine[Any, Any, object]) -> None:
     """Runs loops side by side until one returns or raises, and then cancels the rest."""
     tasks = [asyncio.create_task(loop) for loop in loops]
     try:

@@ -36,6 +36,8 @@ def tensor_regions(model: PreTrainedModel) -> list[Region]:
         first, last = ([child for child in styles if styles[child] == style] for style in ("colwise", "rowwise"))
         others = [style for style in styles.values() if style not in ("colwise", "rowwise", *_WHOLE_STYLES)]
         others += [name for name, _ in module.named_parameters(recurse=False)]
+        # Gemma 3n's MLP takes a mean over its whole width, which transformers' plan overlooks.
+        others += ["a mean"] if getattr(module, "activation_sparsity", 0) else []
         is_plain = all(type(base_layer(each)) is nn.Linear for each in (*first, *last))
         if first and len(last) == 1 and is_plain and not others and not any(map(_is_experts, module.modules())):
             found.append(Region(module, first, last[0]))

@@ -61,6 +61,12 @@ class Gate:
             return [self._waiting.pop(index) for index in indices]
         return []
 
+    def release(self, publication: str) -> None:
+        """Ends the wait of this publication's parts."""
+        for delivery in self._waiting.values():
+            if delivery.header.publication == publication:
+                delivery.progress.put_nowait(None)
+
     def leave(self, delivery: Delivery) -> None:
         if self._waiting.get(index := delivery.header.part.index) is delivery:
             del self._waiting[index]

@@ -44,6 +44,8 @@ class Updater:
         self._receiver = Receiver(node.placement.host, folder)
         self._updating = asyncio.Lock()
         self._staged: list[WeightsId] = []  # each part in the staging memory, if that is whole
+        self._loaded = ""  # the publication that was last taken whole
+        self._served = ""
         self._engine_call: asyncio.Task[None] | None = None
         self._turn: Turn | None = None
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -59,12 +61,16 @@ class Updater:
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, f"these weights do not fit the model: {difference}")
         if self._engine.staging is None and (header.HasField("base") or not header.HasField("part")):
             raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, "buckets need a part, and can take no deltas")
+        if self._is_repeated(header):
+            return
         delivery = Delivery(header, rest, blocks.span(header.part, self._layout.size))
         try:
             if parts := self._gate.arrive(delivery):
                 self._begin(parts)
             while (progress := await delivery.progress.get()) is not None:
                 yield progress
+            if self._is_repeated(header):
+                return
             if delivery.update is None or delivery.update.cancelled():
                 raise RefusedError(grpc.StatusCode.UNAVAILABLE, "another part of the version did not arrive")
             delivery.update.result()
@@ -72,6 +78,11 @@ class Updater:
             self._gate.leave(delivery)
             if delivery.update:
                 delivery.update.cancel()
+
+    def _is_repeated(self, header: LoadHeader) -> bool:
+        """A sender that missed our answer sends its part again. The others have theirs, and will not come."""
+        is_served = bool(self._served) and header.publication == self._served
+        return is_served and header.part.count > 1 and not header.HasField("seat")
 
     async def take_turns(self, turn: Turn) -> None:
         """It sleeps only when no reply is open. A reply that was stopped would go on with another seed."""
@@ -115,6 +126,7 @@ class Updater:
         for part in parts:
             await self._receiver.stage(part, staging)
         self._staged = [part.header.weights for part in parts]
+        self._loaded = parts[0].header.publication
 
     async def _swap_in(self) -> None:
         started = time.monotonic()
@@ -144,6 +156,7 @@ class Updater:
                 log.warning("an update broke off, so this replica serves nothing until it has a whole version")
                 await asyncio.shield(self._serve_nothing())
             raise
+        self._loaded = parts[0].header.publication
         await self._to_the_end(self._serve([part.header.weights for part in parts], started or time.monotonic()))
 
     def _to_the_end(self, call: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
@@ -162,6 +175,8 @@ class Updater:
     async def _serve(self, parts: Sequence[WeightsId], paused_at: float) -> None:
         weights = WeightsId(version=parts[0].version, checksum=blocks.total(part.checksum for part in parts))
         self._node.member.weights.CopyFrom(weights)
+        self._served = self._loaded
+        self._gate.release(self._served)
         self._replies.resume()
         metrics.ROLLOUT_VERSION().set(weights.version)
         metrics.ROLLOUT_PAUSE().inc(pause := time.monotonic() - paused_at)
@@ -172,6 +187,7 @@ class Updater:
     async def _serve_nothing(self) -> None:
         """Open replies end as interrupted, and go on at another replica."""
         self._node.member.ClearField("weights")
+        self._served = ""
         self._replies.resume()
         metrics.ROLLOUT_VERSION().set(-1)
         await self._node.announce()

@@ -87,10 +87,10 @@ class VllmEngine:
 
     async def _in_stretches(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         request = copy.copy(request)
-        left = request.max_new_tokens
+        left = whole = request.max_new_tokens
         while left:
             request.max_new_tokens = min(left, ROUTED_TOKENS)
-            (new,) = [each async for each in self._generate(request)]
+            (new,) = [each async for each in self._generate(request, is_new=left == whole)]
             yield new
             request.token_ids.extend(new.token_ids)
             is_full = len(request.token_ids) >= self._llm.model_config.max_model_len
@@ -100,7 +100,7 @@ class VllmEngine:
             request.given_tokens = 0
             request.seed = xxhash.xxh3_64_intdigest(f"{request.seed}/{left}".encode()) >> 1
 
-    async def _generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
+    async def _generate(self, request: GenerateRequest, *, is_new: bool = True) -> AsyncGenerator[NewTokens, None]:
         layers = self._routed_layers
         parameters = SamplingParams(
             temperature=request.temperature,
@@ -127,7 +127,7 @@ class VllmEngine:
                 async for output in outputs:
                     if first and request.images and list(output.prompt_token_ids) != list(request.token_ids):
                         raise RuntimeError("vLLM has changed the prompt's tokens")
-                    if first:
+                    if first and is_new:
                         metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
                     first = False
                     new = output.outputs[0]

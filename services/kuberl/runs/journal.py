@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,9 @@ _EPISODE_SCHEMA = pa.schema(
 _SETTINGS = b"kuberl.settings"
 # The groups of steps that were pruned. Parquet readers pass over names that begin with an underscore.
 _PRUNED = "_pruned.parquet"
+_ENTRY = b"kuberl.entry"
+# Parquet holds a whole row group in memory while it encodes it.
+_GROUP_ROWS = 128
 _LIMITS = "_micro-batches.json"
 _SCHEDULE = "_schedule.json"
 
@@ -101,7 +105,9 @@ def _table_of(batch: Batch) -> pa.Table:
     examples = {name: np.empty(0, dtype) for name, dtype in {"token_ids": np.int32, **STANDARD_COLUMNS}.items()}
     examples |= {name: column[:0] for row in cells for name, column in row.items()}
     for name, empty in examples.items():
-        table = table.append_column(name, _to_arrow([row.get(name) for row in cells], empty))
+        column = _to_arrow([row.get(name) for row in cells], empty)
+        entry = {_ENTRY: json.dumps([empty.dtype.name, *empty.shape[1:]])} if empty.ndim > 1 else None
+        table = table.append_column(pa.field(name, column.type, metadata=entry), column)
     if any(sample.media for sample in samples):
         table = table.append_column("media", pa.array([sample.media for sample in samples], pa.list_(pa.string())))
     return table
@@ -110,18 +116,24 @@ def _table_of(batch: Batch) -> pa.Table:
 def _to_arrow(cells: Sequence[NDArray[Any] | None], empty: NDArray[Any]) -> pa.Array:
     """A list for each sample, or null for one that lacks the column."""
     filled = [empty if cell is None else cell for cell in cells]
-    values = pa.array(np.concatenate([empty, *filled]).ravel())
-    for size in reversed(empty.shape[1:]):
-        values = pa.FixedSizeListArray.from_arrays(values, size)
+    joined = np.concatenate([empty, *filled])
+    if empty.ndim == 1:
+        values = pa.array(joined)
+    else:
+        # A row of numbers is kept as its bytes. Parquet would widen each small number, at 12 times the memory.
+        width = pa.binary(math.prod(empty.shape[1:]) * empty.itemsize)
+        values = pa.Array.from_buffers(width, len(joined), [None, pa.py_buffer(joined)])
     offsets = pa.array(np.cumsum([0, *map(len, filled)]), pa.int32())
     return pa.ListArray.from_arrays(offsets, values, mask=pa.array([cell is None for cell in cells], pa.bool_()))
 
 
-def _to_numpy(values: pa.Array) -> NDArray[Any]:
-    if not pa.types.is_fixed_size_list(values.type):
+def _to_numpy(values: pa.Array, field: pa.Field) -> NDArray[Any]:
+    if not pa.types.is_fixed_size_binary(values.type):
         return np.array(values)
-    inner = _to_numpy(values.flatten())
-    return inner.reshape(len(values), values.type.list_size, *inner.shape[1:])
+    dtype, *shape = json.loads(field.metadata[_ENTRY])
+    width = values.type.byte_width
+    own = values.buffers()[1].slice(values.offset * width, len(values) * width) if len(values) else b""
+    return np.frombuffer(own, dtype).reshape(len(values), *shape)
 
 
 def read(run: RunFolder, step: int) -> Batch:
@@ -132,7 +144,11 @@ def _batch_of(table: pa.Table, step: int) -> Batch:
     names = [name for name in table.column_names if name not in (*_EPISODE_SCHEMA.names, "media")]
     rows = table.drop_columns(names).to_pylist()
     for row, *cells in zip(rows, *(table[name] for name in names), strict=True):
-        arrays = {name: _to_numpy(cell.values) for name, cell in zip(names, cells, strict=True) if cell.is_valid}
+        arrays = {
+            name: _to_numpy(cell.values, table.field(name))
+            for name, cell in zip(names, cells, strict=True)
+            if cell.is_valid
+        }
         row["sample"] = Sample(arrays.pop("token_ids"), arrays, tuple(row.get("media", ())))
     episodes = []
     for episode_id, same in itertools.groupby(rows, lambda row: row["episode_id"]):
@@ -257,6 +273,12 @@ def _path(run: RunFolder, step: int) -> Path:
 def _encode(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(
-        table, sink, compression="zstd", use_dictionary=False, write_statistics=False, write_page_checksum=True
+        table,
+        sink,
+        _GROUP_ROWS,
+        compression="zstd",
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
     )
     return bytes(sink.getvalue())

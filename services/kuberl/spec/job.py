@@ -196,7 +196,7 @@ class JobSpec(Section):
     suspend: bool = False
     """Cluster only. True saves a checkpoint and frees every pod; false goes on from there."""
     backoff_limit: int = Field(6, ge=0)
-    """Cluster only. How many crashes the job survives. A pod that is deleted, evicted or pre-empted does not count."""
+    """Cluster only. How many crashes with no step between them the job survives. An eviction does not count."""
     active_deadline_seconds: int | None = Field(None, ge=1)
     """Cluster only. The job fails this long after it started, or was last resumed."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0)

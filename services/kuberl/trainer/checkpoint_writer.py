@@ -18,6 +18,6 @@ def writer_for(folder: Path) -> FileSystemWriter:
     if not files.is_remote(folder):
         return FileSystemWriter(folder)
     writer = FsspecWriter(str(folder))
-    writer.fs = _Store()
+    writer.fs = _Store()  # type: ignore[assignment]
     writer.fs.init_path(str(folder))
     return writer

@@ -29,7 +29,7 @@ def install(module: Any, owners: Group, tensor_ranks: Group) -> None:
 def _by_tokens(experts: Experts, ranks: Group, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Tensor ranks have the same tokens, so each takes a part of them."""
     own = [ranks.scattered(pad(each, (0, 0, 0, -len(hidden) % ranks.size))) for each in (hidden, chosen, weights)]
-    return ranks.gathered(experts(*own))[: len(hidden)]
+    return ranks.gathered(experts(*own))[: len(hidden)].clone()  # FSDP's hooks need a tensor that is no view
 
 
 def _dispatched(own: Experts, owners: Group, count: int, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
