@@ -22,8 +22,9 @@ from kuberl.cluster.api import Api, ApiError, Object
 from kuberl.mesh.probes import open_probes
 from kuberl.mesh.waiting import first_of
 from kuberl.telemetry import logs
-from kuberl_operator import election, metrics
+from kuberl_operator import metrics
 from kuberl_operator.cache import Cache, job_label
+from kuberl_operator.election import Election
 from kuberl_operator.plan import Settings
 from kuberl_operator.progress import Progress
 from kuberl_operator.reconcile import Reconciler
@@ -62,7 +63,7 @@ class Operator:
         prometheus_client.REGISTRY.register(self._reconciler.jobs)
         await open_probes(options.host, options.http_port, {"role": "operator"}, lambda: True, self._is_alive)
         if options.lease:
-            await election.lead(self._api, options.own_namespace, options.lease, self._lead)
+            await Election(self._api, options.own_namespace, options.lease).lead(self._lead)
         else:
             await self._lead()
 

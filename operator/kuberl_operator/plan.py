@@ -176,12 +176,8 @@ def _next_look(status: Status, seen: Observed, now: datetime) -> datetime | None
         return None
     # The scheduler and Kueue say all that they do in the pod, which is watched.
     is_up_to_them = all(pod and (is_ready(pod) or "nodeName" not in pod["spec"]) for pod in current)
-    if (
-        current
-        and is_up_to_them
-        and len(seen.pods) == len(current)
-        and all(map(storage.is_bound, seen.claims.values()))
-    ):
+    has_all_else = not seen.refusal and all(map(storage.is_bound, seen.claims.values()))
+    if is_up_to_them and has_all_else and len(seen.pods) == len(current) > 0:
         return None
     ready = status.condition("Ready")
     assert ready

@@ -162,7 +162,8 @@ def test_a_gpu_job_is_checked_first_and_then_scheduled_on_pretend_gpus(space, pr
     reward = project.write("trl.py", "def score(completions, anwser):\n    return [1]")
     space.mount({"model": project.model, "train.jsonl": project.folder / "train.jsonl", "trl.py": reward})
     task = {"name": "t", "data": {"path": "/data/train.jsonl"}, "rewards": [{"python": "/data/trl.py:score"}]}
-    gpus = {role: {"gpus": count, **IDLE} for role, count in (("trainer", 2), ("broadcast", 1), ("rollout", 1))}
+    small = {"resources": {"requests": {"cpu": "50m"}}, **IDLE}
+    gpus = {role: {"gpus": count, **small} for role, count in (("trainer", 2), ("broadcast", 1), ("rollout", 1))}
     space.apply(tasks=[task], sampling={"maxNewTokens": 8}, **gpus)
     status = space.wait(phase="Failed")
     assert status["reason"] == "InvalidInput" and "'anwser'" in status["message"]
@@ -184,7 +185,7 @@ def test_a_gpu_job_is_checked_first_and_then_scheduled_on_pretend_gpus(space, pr
             "reward-0": None,
         }
         requests = main["trainer-0"]["resources"]["requests"]
-        assert requests["cpu"] == "3" and int(requests["memory"].removesuffix("Mi")) > 4096
+        assert requests["cpu"] == "50m" and int(requests["memory"].removesuffix("Mi")) > 4096
         assert all(("kuberl-cuda:" in each["image"]) == bool(asked[place]) for place, each in main.items())
     finally:
         pretend(None)

@@ -44,7 +44,8 @@ def test_a_run_in_a_bucket(project, emulator, monkeypatch):
             return 412 if forward(f"/storage/v1/b/runs/o/{quote(name, safe='')}")[0] == 200 else forward()
 
     one_at_a_time = threading.Lock()
-    project.command = [sys.executable, "-m", "kuberl"]  # fsspec reads its variables as it is imported
+    # fsspec reads its variables as it is imported, which the process that jobs are forked from has done already.
+    project.patch = "import fsspec.config\nfsspec.config.set_conf_env(fsspec.config.conf)"
     project.manifest(training={"epochs": 1, "learningRate": 1e-3}, checkpoint={"everySteps": 2, "keep": 1})
     with Proxy(emulator, with_preconditions) as proxy:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.url)

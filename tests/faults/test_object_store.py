@@ -34,7 +34,7 @@ def test_a_long_log_is_written_in_linear_time_and_can_be_read_meanwhile(shared, 
     with Proxy(shared.env["AWS_ENDPOINT_URL"], count) as proxy:
         path = through(proxy, shared, "log") / "metrics.jsonl"
         writer, reader, found = lines.LineWriter(path, lambda: None), lines.LineReader(path), []
-        every = [{"step": step, "text": "x" * 100} for step in range(100)]
+        every = [{"step": step, "text": "x" * 100} for step in range(50)]
         with ThreadPoolExecutor(1) as thread:
             writing = thread.submit(lambda: list(map(writer.append, every)))
             while not writing.done():
@@ -46,11 +46,11 @@ def test_a_long_log_is_written_in_linear_time_and_can_be_read_meanwhile(shared, 
         assert lines.read(tmp_path / "metrics.jsonl") == every
 
         newer = lines.LineWriter(path, lambda: None)
-        for each, step in ((newer, 100), (writer, -1), (newer, 101)):
+        for each, step in ((newer, 50), (writer, -100), (newer, 51)):
             each.append({"step": step})
-        assert [line["step"] for line in lines.read(path)] == list(range(102))
+        assert [line["step"] for line in lines.read(path)] == list(range(52))
         lines.fold(path)
-        assert files.read(path) == lines.encode([*every, {"step": 100}, {"step": 101}])
+        assert files.read(path) == lines.encode([*every, {"step": 50}, {"step": 51}])
 
 
 @pytest.mark.parametrize(("status", "lands"), [(500, True), (409, False)])

@@ -62,7 +62,8 @@ class Store:
                 return not probe.connect_ex(self._held["s3.port"].getsockname())
 
         with (self._folder / "log").open("a") as log:
-            self._server = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self._folder)
+            # With no variables, since it would make an admin of the key in them.
+            self._server = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self._folder, env={})
         until(listens)
 
     def _kill(self):

@@ -164,7 +164,7 @@ def store(update: WeightUpdate, folder: Path) -> WeightUpdate:
                 file.write(with_size(frame))
     for path in folder.iterdir():
         if (found := re.search(r"version-(\d+)-", path.name)) and int(found[1]) < weights.version - 1:
-            path.unlink(missing_ok=True)
+            files.remove(path)
     return dataclasses.replace(update, file=name)
 
 

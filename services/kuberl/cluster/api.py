@@ -98,7 +98,7 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
 
 class Api:
     def __init__(self, client: ApiClient, manager: str) -> None:
-        self.client = client
+        self._client = client
         self._writing = {"fieldManager": manager, "fieldValidation": "Strict"}
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
@@ -129,6 +129,10 @@ class Api:
     async def create(self, wanted: Object) -> Object:
         return await self._json("POST", _path(wanted["kind"], wanted["metadata"]["namespace"]), self._writing, wanted)
 
+    async def replace(self, changed: Object) -> Object:
+        """Fails with 409 if the object has changed since it was read."""
+        return await self._json("PUT", _path_of(changed), self._writing, changed)
+
     async def replace_status(self, changed: Object) -> Object:
         """Fails with 409 if the object has changed since it was read."""
         return await self._json("PUT", f"{_path_of(changed)}/status", self._writing, changed)
@@ -147,7 +151,7 @@ class Api:
 
     async def log_tail(self, namespace: str, pod: str, container: str, lines: int) -> str:
         query = {"container": container, "tailLines": lines, "limitBytes": 1 << 20}
-        response = await _request(self.client, "GET", f"{_path('Pod', namespace, pod)}/log", query)
+        response = await _request(self._client, "GET", f"{_path('Pod', namespace, pod)}/log", query)
         return await response.text("utf-8", "replace")
 
     async def log_lines(self, pod: Object, container: str, tail: int | None, *, follow: bool) -> AsyncIterator[str]:
@@ -155,7 +159,7 @@ class Api:
         query = {"container": container, "timestamps": True, "follow": follow}
         query |= {} if tail is None else {"tailLines": tail}
         # A client of its own, or the streams of a large job would use up the connection pool.
-        async with ApiClient(self.client.configuration) as client:
+        async with ApiClient(self._client.configuration) as client:
             response = await _request(client, "GET", f"{_path_of(pod)}/log", query, seconds=None)
             while line := await response.content.readuntil(max_size=sys.maxsize):
                 yield line.decode(errors="replace").removesuffix("\n")
@@ -166,7 +170,7 @@ class Api:
 
         name = pod["metadata"]["name"]
         streams: dict[int, bytearray] = defaultdict(bytearray)
-        async with ws_client.WsApiClient(_for_websockets(self.client.configuration)) as client:
+        async with ws_client.WsApiClient(_for_websockets(self._client.configuration)) as client:
             connecting: Any = await CoreV1Api(client).connect_get_namespaced_pod_exec_without_preload_content(
                 name, pod["metadata"]["namespace"], [*command], container, stderr=True, stdout=True
             )
@@ -187,7 +191,7 @@ class Api:
         return status, bytes(streams[ws_client.STDOUT_CHANNEL]), errors
 
     async def _json(self, method: str, path: str, query: Object, body: Object | None = None, **options: Any) -> Object:
-        return dict(await (await _request(self.client, method, path, query, body=body, **options)).json())
+        return dict(await (await _request(self._client, method, path, query, body=body, **options)).json())
 
 
 async def _request(

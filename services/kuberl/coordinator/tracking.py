@@ -38,7 +38,7 @@ class TensorBoard:
 
         # Written anew at each start, so that no step is there twice. An open TensorBoard sees only a new name.
         for old in run.tensorboard.glob("events.out.tfevents.*.kuberl"):
-            old.unlink()
+            files.remove(old)
         self._target = run.tensorboard / f"events.out.tfevents.{time.time_ns()}.kuberl"
         self._path = Path(tempfile.mkdtemp(), "events") if files.is_remote(run.path) else self._target
         files.replace(self._path, b"")

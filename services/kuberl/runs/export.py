@@ -150,10 +150,10 @@ def _replacing(target: Path) -> Iterator[tuple[Path, Callable[[Path], None]]]:
 
         def upload(path: Path) -> None:
             files.copy(path, target / path.name)
-            path.unlink()
+            files.remove(path)
 
         # A model folder is whole if it has its config.json.
-        (target / "config.json").unlink(missing_ok=True)
+        files.remove(target / "config.json")
         files.remove_tree(target)
         with tempfile.TemporaryDirectory(prefix="kuberl-") as scratch:
             yield Path(scratch), upload

@@ -98,11 +98,22 @@ def read_from(path: Path, offset: int) -> bytes:
         return b""
 
 
+def remove(path: Path) -> None:
+    """If it is there. Some stores refuse a key to one prefix the bulk deletion that `unlink` would use."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            _store(path).rm_file(str(path))
+        else:
+            path.unlink()
+
+
 def remove_tree(path: Path) -> None:
     if not is_remote(path):
         shutil.rmtree(path, ignore_errors=True)
-    elif names := _store(path).find(str(path)):
-        _store(path).rm(names)
+        return
+    for name in _store(path).find(str(path)):
+        with contextlib.suppress(FileNotFoundError):
+            _store(path).rm_file(name)
 
 
 def move_tree(source: Path, target: Path) -> None:

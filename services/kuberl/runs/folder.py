@@ -150,16 +150,16 @@ class RunFolder:
             if changes := self.changes(job, manifest_folder):
                 self.add_notice(f"settings changed: {'; '.join(map(str, changes))}")
         elif self._job.exists() and self.job() != job:
-            self.evaluations.unlink(missing_ok=True)
-            self.tokenizer.unlink(missing_ok=True)
-            self.notices.unlink(missing_ok=True)
+            files.remove(self.evaluations)
+            files.remove(self.tokenizer)
+            files.remove(self.notices)
             files.remove_tree(self.base)
         try:
             self._write_state(RunState(manifest_folder=str(manifest_folder), data_digests=dict(data_digests)))
         except PermissionError as error:
             raise InputError(f"{self.path}: user {os.getuid()} cannot write the run here: {error.strerror}") from None
         files.replace(self._job, manifest.dump(job).encode())
-        self.failures.unlink(missing_ok=True)
+        files.remove(self.failures)
 
     def claim(self, role: str) -> int:
         """An incarnation number higher than any that this role has had."""

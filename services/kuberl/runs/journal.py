@@ -242,7 +242,7 @@ def prune(run: RunFolder, through: int) -> None:
         groups = sorted(_groups([run.journal / _PRUNED, *paths]))
         files.replace(run.journal / _PRUNED, _encode(pa.Table.from_pylist([group._asdict() for group in groups])))
         for path in paths:
-            path.unlink()
+            files.remove(path)
         if run.media.exists():
             media.keep_only(run, {name for step in run.journalled_steps() for name in _media_of(_path(run, step))})
 

@@ -81,7 +81,7 @@ class _ObjectLog:
             files.replace(self._path, bytes(self._content))
             self._folded = len(self._content)
             while self._starts:
-                self._piece(self._starts.pop()).unlink(missing_ok=True)
+                files.remove(self._piece(self._starts.pop()))
             return
         if not self._starts or start - self._starts[-1] >= PIECE_BYTES:
             self._starts.append(start)

@@ -35,4 +35,4 @@ def read(run: RunFolder, name: str) -> bytes:
 def keep_only(run: RunFolder, names: Collection[str]) -> None:
     for path in run.media.glob("*"):
         if path.name not in names:
-            path.unlink()
+            files.remove(path)

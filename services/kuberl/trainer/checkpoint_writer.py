@@ -13,6 +13,16 @@ class _Store(FileSystem):
     def mkdir(self, path: str | os.PathLike[str]) -> None:
         """A store has no folders. s3fs would try to make the bucket, which a key to one prefix may not."""
 
+    def rm_file(self, path: str | os.PathLike[str]) -> None:
+        assert self.fs
+        self.fs.rm_file(path)
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        """Without a bulk deletion, as in `files.remove`."""
+        assert self.fs
+        self.fs.cp_file(path, new_path)
+        self.rm_file(path)
+
 
 def writer_for(folder: Path) -> FileSystemWriter:
     if not files.is_remote(folder):
