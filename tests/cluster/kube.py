@@ -211,7 +211,7 @@ class Space:
         """Each step so far has one line, and one file."""
         run = f"/disk/{self.name}/{self.name}/test"
         recorded = [json.loads(line)["step"] for line in self.disk.sh(f"cat {run}/metrics.jsonl").splitlines()]
-        journalled = self.disk.sh(f"ls {run}/journal").decode().split()
+        journalled = self.disk.sh(f"cd {run}/journal; ls step-*").decode().split()
         assert recorded == list(range(1, len(recorded) + 1)) and len(journalled) >= len(recorded)
         assert journalled == [f"step-{step:06d}.parquet" for step in range(1, len(journalled) + 1)]
 

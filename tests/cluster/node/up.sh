@@ -59,6 +59,7 @@ apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
 rules:
+  - {level: None, resources: [{group: coordination.k8s.io}]}   # the operator renews its Lease all the time
   - {level: Metadata, userGroups: ["system:serviceaccounts:kuberl-system"], verbs: [create, update, patch, delete]}
 E
 cat >"$S/kubelet.yaml" <<E
