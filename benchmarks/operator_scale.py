@@ -48,7 +48,7 @@ def operator_figure(name: str) -> float:
     text = kube.kubectl(
         "get", f"--raw=/api/v1/namespaces/{kube.SYSTEM}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
     )
-    return next(float(line.split()[1]) for line in text.splitlines() if line.startswith(f"{name} "))
+    return next(float(line.split()[-1]) for line in text.splitlines() if line.startswith(name))
 
 
 def peak_memory() -> float:
@@ -107,7 +107,7 @@ async def measure(cluster: api.Api, namespace: str) -> None:
     await asyncio.sleep(2 * RESYNC_SECONDS)
     audit.read()
     cpu = operator_figure("process_cpu_seconds_total") - cpu
-    print(f"writes in {2 * RESYNC_SECONDS} s with nothing changing: {audit.writes - writes} ({cpu:.0f} s of CPU)")
+    print(f"writes in {2 * RESYNC_SECONDS} s with nothing changing: {audit.writes - writes} ({cpu:.1f} s of CPU)")
     print(f"peak resident memory: {peak_memory():.0f} MiB")
 
 

@@ -179,8 +179,8 @@ def test_rows_that_other_processes_check_come_out_the_same(project, monkeypatch)
     here = []
     monkeypatch.setattr(
         inspector,
-        "understand",
-        lambda *args, _real=inspector.understand, **options: here.append(0) or _real(*args, **options),
+        "understand_with_choice",
+        lambda *args, _real=inspector.understand_with_choice, **options: here.append(0) or _real(*args, **options),
     )
     (shared,) = load(project, *settings)
     assert len(here) == inspector.CHUNK_ROWS and 0 < shared.skipped == alone.skipped

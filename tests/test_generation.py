@@ -63,7 +63,7 @@ def chunk(token_ids, version=0, finish=Chunk.UNFINISHED):
 async def reply(router, chat, stop=()):
     tokens = SampleBuilder()
     tokens.add_given([5, 6])
-    ending = await Generator(router, chat).reply(tokens, Decoding(1, 1, 10, stop), Route(0), "seed")
+    ending = await Generator(router, chat).reply(tokens, {}, Decoding(1, 1, 10, stop), Route(0), "seed")
     return tokens.build(), ending
 
 

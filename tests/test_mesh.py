@@ -116,6 +116,7 @@ async def test_health_reflection_probes_and_metrics(mesh, node):
         assert re.search(r'kuberl_rpc_requests_total{code="OK",.*method="Reward/Score",.*role="reward"', shown)
         node.ready = False
         assert [(await session.get(path)).status for path in ("/healthz", "/readyz")] == [200, 503]
+        assert [(await session.get(f"/readyz?after={seconds}")).status for seconds in (0, 900)] == [200, 503]
 
 
 def test_every_method_has_its_callers():

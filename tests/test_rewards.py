@@ -6,8 +6,9 @@ import pytest
 
 from kuberl.data.rows import read_rows
 from kuberl.errors import InputError
-from kuberl.reward import graders, pool
+from kuberl.reward import conventions, graders, pool
 from kuberl.reward.scorer import Scorer
+from kuberl.usercode import UserFunction
 from kuberl.v1.reward_pb2 import Verdict
 from tests.support.jobs import alive, until
 
@@ -220,3 +221,11 @@ async def test_limits_on_memory_and_on_what_a_grading_starts(scoring, project, m
 async def test_a_parameter_that_nothing_supplies_is_refused_at_the_start(scoring):
     with pytest.raises(InputError, match=r"rewards.0: nothing supplies the parameter 'complation'.*'completion'"):
         await scoring("[{python: 'f.py:unknown'}]")[0].__aenter__()
+
+
+def test_a_column_that_no_row_has_is_an_error_where_no_check_has_run(project):
+    function = UserFunction(lambda completions, hint: [hint[0] is None], {})
+    task = project.job().spec.tasks[0]
+    episode = next(read_rows(task, "", False, 0)).for_rewards(task, "hi", [7], "stop")
+    assert conventions.call(function, episode | {"columns": ["prompt", "hint"]}, "t", {})["score"] == 1
+    assert "did you mean 'hints'" in conventions.call(function, episode | {"columns": ["hints"]}, "t", {})["error"]

@@ -64,6 +64,7 @@ def space(disk, project, chat_models):
         training={"steps": 4},
         sampling={"maxNewTokens": 8},
         env=[{"name": "TOKEN", "value": "s3cret"}],
+        trainer={"processes": 2},
         sandbox={"replicas": 2},
         coordinator={"workers": 2},
         backoffLimit=0,
@@ -93,10 +94,11 @@ def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
         space.wait(step=1)
         # A rate needs a scrape after step 1, which makes the series, and before the steps that raise them.
         scraped = f'timestamp(process_cpu_seconds_total{{namespace="{space.name}", rljob="test"}}) > {time.time()}'
-        until(lambda: len(query(scraped)) == 8)
+        until(lambda: len(query(scraped)) == 9)  # eight pods, and the trainer's has two ranks
         hold_at(space, 3)
         space.wait(step=3)
         until(lambda: query(f'kuberl_step{{namespace="{space.name}"}} == 3'))
+        until(lambda: len(query(f'kuberl_trainer_tokens_total{{namespace="{space.name}"}}')) == 2)
         queries = list(monitoring.panel_queries(space.name))
         assert len(queries) > 30
         with contextlib.suppress(AssertionError):
