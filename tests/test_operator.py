@@ -14,6 +14,7 @@ from kuberl_operator.cache import Cache
 from kuberl_operator.observed import Observed, Refusal
 from kuberl_operator.plan import CHECKPOINT_SECONDS, Settings, parse, plan
 from kuberl_operator.status import Images
+from kuberl_operator.watching import Watcher
 from kuberl_operator.work import WorkQueue
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
@@ -320,6 +321,22 @@ def test_the_cache_keeps_the_newest_whatever_the_order():
     assert cache.delete(service(11)) and not cache.put(service(10)) and cache.get("Service", "ns", "s") is None
     assert cache.put(service(12)) and not cache.delete(service(11)) and cache.put(service(13, "k"))
     assert (cache.labelled("Service", "ns", "j"), cache.labelled("Service", "ns", "k")) == ({}, {"s": service(13, "k")})
+
+
+async def test_a_resync_finds_what_was_deleted_while_a_watch_was_broken():
+    class Cluster:
+        async def list(self, kind, namespace, **_):
+            for name in present if kind == "Service" else ():
+                yield {"kind": kind, "metadata": {"namespace": "ns", "name": name, "resourceVersion": "1"}}
+
+    present, changed, cache = ["a", "b"], [], Cache()
+    watcher = Watcher(Cluster(), cache, [], lambda thing: changed.append(thing["metadata"]["name"]))
+    await watcher.fill()
+    for everything in (True, False):
+        present.pop()
+        await watcher.resync(everything=everything)
+        assert [place[2] for place in cache.all("Service")] == present
+    assert changed == ["a", "b", "b", "a"]
 
 
 def test_suspending_stops_the_coordinator_first():

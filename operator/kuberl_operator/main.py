@@ -7,12 +7,14 @@ The progress poll adds to the queue too.
 
 import argparse
 import asyncio
+import functools
 import gc
 import itertools
 import logging
 import signal
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 import prometheus_client
@@ -36,8 +38,8 @@ log = logging.getLogger(__name__)
 
 WORKERS = 8
 RECONCILE_SECONDS = 120
-# Secrets are not watched, so each job's are read again once in so many resyncs.
-SECRET_RESYNCS = 24
+# Once in so many resyncs, each job is looked at with its Secrets read again, and the whole cache is checked.
+FULL_RESYNC = 24
 # kopf lists everything again as it starts, and would miss what was deleted since our own list.
 _FIRST_RESYNC_SECONDS = 15
 _TRANSIENT = (ApiError, aiohttp.ClientError, TimeoutError)
@@ -70,7 +72,7 @@ class Operator:
     async def _lead(self) -> None:
         self._resynced = time.monotonic()
         # A plan takes a pod that is not in the cache for a deleted one. And kopf looks for the CRD only once.
-        await self._resync(whole=True)
+        await self._patiently(self._watcher.fill)
         metrics.LEADER().set(1)
         workers = (self._work() for _ in range(WORKERS))
         await first_of(self._watcher.watch(), self._keep_resyncing(), self._progress.run(), *workers)
@@ -112,18 +114,18 @@ class Operator:
 
     async def _keep_resyncing(self) -> None:
         await asyncio.sleep(min(_FIRST_RESYNC_SECONDS, self._options.resync_seconds))
-        for turn in itertools.cycle(range(SECRET_RESYNCS)):
-            await self._resync(whole=False)
+        for turn in itertools.cycle(range(FULL_RESYNC)):
+            await self._patiently(functools.partial(self._watcher.resync, everything=turn == 0))
             for _, namespace, name in self._cache.all("RLJob"):
-                if hash(key := (namespace, name)) % SECRET_RESYNCS == turn:
+                if hash(key := (namespace, name)) % FULL_RESYNC == turn:
                     self._reconciler.forget_secrets(key)
                     self._queue.add(key)
             await asyncio.sleep(self._options.resync_seconds)
 
-    async def _resync(self, *, whole: bool) -> None:
+    async def _patiently(self, listing: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
-                await self._watcher.resync(whole=whole)
+                await listing()
             except _TRANSIENT as error:
                 log.warning("cannot list: %r", error)
                 await asyncio.sleep(2)

@@ -1,5 +1,7 @@
 """The pod that fills one slot."""
 
+import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,10 +69,16 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
     ours = children.metadata(owner, slot.name)
     ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
     # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
-    manifest = {MANIFEST: document.dump(job.model_dump(exclude_defaults=True))} if slot.role != "sandbox" else {}
+    manifest = {MANIFEST: _as_yaml(job.model_dump_json(exclude_defaults=True))} if slot.role != "sandbox" else {}
     ours["annotations"] = {**manifest, "kubectl.kubernetes.io/default-container": MAIN}
     required = {"apiVersion": "v1", "kind": "Pod", "metadata": ours, "spec": {"restartPolicy": "Never"}}
     return dict(merge(merge(pod, kueue.marks(owner, job.spec, slot, status)), required))
+
+
+@functools.lru_cache(16)
+def _as_yaml(manifest_json: str) -> str:
+    """Once for all of a job's pods, since it takes longer than the rest of a pod."""
+    return document.dump(json.loads(manifest_json))
 
 
 def _defaults(pod: Object, workload: roles.Workload, status: Status) -> Object:

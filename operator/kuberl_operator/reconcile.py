@@ -111,7 +111,8 @@ class Reconciler:
             # Whatever removed a child may have removed a Secret too, and a stuck pod may be waiting for one.
             if stuck or any(kind != "Secret" and each not in around for kind, each in wanted):
                 self.forget_secrets(key)
-            around = await named(wanted, around | labelled("Secret"))
+            # A new job's children are simply created. If a name is taken that fails, and the next look reads them.
+            around = await named(wanted if "status" in raw else (), around | labelled("Secret"))
         notices = {each["metadata"]["name"]: notice for each in stuck if (notice := await self._notice(each))}
         version, refusal = self._refusals.get(key, (None, None))
         progress = await self._follow(key, pods.values(), around.get(children.name_of(raw, "identities")))
@@ -179,11 +180,16 @@ class Reconciler:
 
     async def _carry_out(self, seen: Observed, planned: Plan, now: datetime) -> Refusal | None:
         api = self._api
+
+        def write(thing: Object) -> Awaitable[None]:
+            is_there = thing["metadata"]["name"] in seen.children
+            return self._keep(api.apply(thing) if is_there else api.create(thing))
+
         await _all(api.delete(each.target, each.grace_seconds) for each in planned.delete)
         try:
             for secret in certificates.issue(seen.job, seen.children, now) if planned.issue_certificates else ():
-                await self._keep(api.apply(secret))
-            await _all(self._keep(api.apply(each)) for each in planned.apply)
+                await write(secret)
+            await _all(map(write, planned.apply))
             await _all(self._keep(api.create(each)) for each in planned.create)
         except ApiError as error:
             if error.code not in (400, 403, 422) and not is_from_admission(str(error)):

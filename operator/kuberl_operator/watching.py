@@ -21,6 +21,13 @@ WATCHED = {
 }
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy every object at every event, for kinds of handler that are not used here."""
+
+    def build(self, **_: Any) -> Any:
+        return {}
+
+
 class Watcher:
     def __init__(
         self, cluster: Api, cache: Cache, namespaces: Sequence[str], on_change: Callable[[Object], None]
@@ -31,12 +38,14 @@ class Watcher:
         self._namespaces = namespaces
         self._on_change = on_change
         self._old_deletions = cache.deletions()
+        self._listed_again: set[str] = set()  # kinds whose watch has started over since the last resync
 
     async def watch(self) -> None:
         registry = kopf.OperatorRegistry()
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
+        settings.persistence.diffbase_storage = _NoDiffs()
         settings.watching.chunk_size = 200
         settings.queueing.idle_timeout = 0.1  # it keeps a task for each object that long
         login: Any = kopf.login_with_service_account if api.in_cluster() else kopf.login_via_client
@@ -44,6 +53,8 @@ class Watcher:
 
         async def on_event(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
             thing: Object = {**event["object"], "kind": param}
+            if event["type"] is None:
+                self._listed_again.add(param)
             if self._cache.delete(thing) if event["type"] == "DELETED" else self._cache.put(thing):
                 self._on_change(thing)
 
@@ -56,22 +67,40 @@ class Watcher:
             registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
         )
 
-    async def resync(self, *, whole: bool) -> None:
-        """Holds the cache against the API server. A watch that broke off says nothing of what was deleted meanwhile.
+    async def fill(self) -> None:
+        for kind in WATCHED:
+            for namespace in self._namespaces or [""]:
+                await self._compare(kind, namespace, whole=True)
 
-        Unless `whole`, it lists only metadata, and reads the objects that differ.
-        """
+    async def resync(self, *, everything: bool = False) -> None:
+        """A watch that starts over lists what is there, and says nothing of what was deleted meanwhile."""
         self._cache.forget_deletions(self._old_deletions)
         self._old_deletions = self._cache.deletions()
-        for kind, labels in WATCHED.items():
-            unlisted = self._cache.all(kind)
-            for namespace in self._namespaces or [""]:
-                async for listed in self._api.list(kind, namespace, metadata_only=not whole, labelSelector=labels):
-                    unlisted.pop(address(listed), None)
-                    if self._cache.is_news(listed):
-                        thing = listed if whole else await self._api.get(*address(listed))
-                        if thing and self._cache.put(thing):
-                            self._on_change(thing)
-            for thing in unlisted.values():
-                if self._cache.delete(thing):
+        for kind in WATCHED:
+            is_suspect = everything or kind in self._listed_again
+            self._listed_again.discard(kind)
+            try:
+                for namespace in self._namespaces or [""]:
+                    # If nothing is left, there was no event to show that the watch started over.
+                    if is_suspect or await self._is_empty(kind, namespace):
+                        await self._compare(kind, namespace, whole=False)
+            except BaseException:
+                self._listed_again.add(kind)
+                raise
+
+    async def _is_empty(self, kind: str, namespace: str) -> bool:
+        listed = self._api.list(kind, namespace, metadata_only=True, labelSelector=WATCHED[kind])
+        return await anext(listed, None) is None
+
+    async def _compare(self, kind: str, namespace: str, *, whole: bool) -> None:
+        """Mends the cache. Unless `whole`, it lists only metadata, and reads the objects that differ."""
+        unlisted = {place: thing for place, thing in self._cache.all(kind).items() if namespace in ("", place[1])}
+        async for listed in self._api.list(kind, namespace, metadata_only=not whole, labelSelector=WATCHED[kind]):
+            unlisted.pop(address(listed), None)
+            if self._cache.is_news(listed):
+                thing = listed if whole else await self._api.get(*address(listed))
+                if thing and self._cache.put(thing):
                     self._on_change(thing)
+        for thing in unlisted.values():
+            if self._cache.delete(thing):
+                self._on_change(thing)

@@ -89,6 +89,8 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
     settings = Configuration()
     if in_cluster():
         config.load_incluster_config(settings)
+        # Looking for a proxy and a .netrc at each request would cost as much as the request.
+        settings.client_session_kwargs = {"trust_env": False}
     else:
         with _reading_the_kubeconfig():
             await config.load_kube_config(client_configuration=settings)
