@@ -236,7 +236,6 @@ def test_tied_pods_move_together_once_and_no_pod_on_a_lost_node_draws_them_back(
     world.step(44)
     assert world.made() == [] and world.last.again_at == world.now + timedelta(seconds=1)
     assert world.step(1).failures == 0
-    world.step(10)
     assert world.pod("coordinator-0") is not old and "deletionTimestamp" in old["metadata"]
     affinity = world.pod("trainer-0")["spec"]["affinity"]["podAffinity"]
     (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]
@@ -245,9 +244,29 @@ def test_tied_pods_move_together_once_and_no_pod_on_a_lost_node_draws_them_back(
     assert world.step(600).restarts == 2 and world.last.status.condition("Ready").reason == "Unschedulable"
 
 
+def test_tied_pods_that_are_all_lost_do_not_wait_for_their_node():
+    world = World("ReadWriteOnce", trainer={}).start()
+    for place in ("trainer-0", "coordinator-0"):
+        world.disrupt(place)
+        before = world.step().placement
+    world.cannot_place("trainer-0")
+    assert world.step().placement > before and world.made() == ["coordinator-0", "trainer-0"]
+
+
+def test_the_check_neither_binds_a_mount_nor_takes_the_coordinators_probes():
+    probe = {"spec": {"containers": [{"name": "main", "livenessProbe": {"failureThreshold": 30}}]}}
+    world = World(trainer={"gpus": 1}, coordinator={"podTemplate": probe}, mounts=[{"claimName": "c", "path": "/c"}])
+    world.claims["c"] = {"spec": {"accessModes": ["ReadWriteOnce"]}, "status": {"phase": "Pending"}}
+    assert "trainer-0" in places(world.plan().create)
+    world.claims["c"]["status"]["phase"] = "Bound"
+    (check,) = world.plan().create
+    assert "livenessProbe" not in check["spec"]["containers"][0] and "podAffinity" not in check["spec"]["affinity"]
+
+
 def test_tied_pods_that_kueue_sends_to_different_flavors_fail_the_job():
     world = World("ReadWriteOnce", trainer={}, queueName="q").start()
     world.cannot_place("coordinator-0")
+    world.pod("coordinator-0")["spec"]["nodeSelector"] = {"kubernetes.io/os": "linux"}
     assert world.step(100).phase == "Restarting"
     for place, pool in (("coordinator-0", "cpu"), ("trainer-0", "gpu")):
         world.pod(place)["spec"]["nodeSelector"] = {"pool": pool}
@@ -278,7 +297,10 @@ def test_a_gpu_job_is_checked_first_and_requests_what_the_manifest_leaves_open()
     assert not any("persistentVolumeClaim" in volume for volume in world.pod("check-0")["spec"]["volumes"])
     assert world.start().last.status.phase == "Running"
     assert requests("trainer-0") == {"cpu": "9", "memory": "40960Mi", "ephemeral-storage": "15360Mi"}
-    assert (requests("rollout-0"), requests("reward-0")) == ({"cpu": "2"}, {"cpu": "100m", "memory": "512Mi"})
+    assert (requests("rollout-0"), requests("reward-0")) == (
+        {"cpu": "2", "memory": "512Mi"},
+        {"cpu": "100m", "memory": "512Mi"},
+    )
     kept = [name for name, pod in world.pods.items() if "karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"]]
     assert places(map(world.pods.get, kept)) == ["coordinator-0", "trainer-0"]
     # As an older operator left it.

@@ -15,10 +15,10 @@ crd:
 operator:
   # One acts, and another takes over within half a minute if it is lost.
   replicas: 2
-  # How often the operator checks that its watches have missed nothing.
+  # How often the operator makes up for watches that broke off. It looks at every job once in 24 times this.
   resyncSeconds: 300
   resources:
-    requests: {cpu: 100m, memory: 192Mi}
+    requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 512Mi}
   # As in a pod.
   imagePullSecrets: []

@@ -179,7 +179,7 @@ def _with_slots(
     known = {(slot.role, slot.index): slot for slot in status.pods}
     suffix = digest([names["uid"], attempt])[:5]
     places = [(each.role, index) for each in roles.pod_workloads(spec) for index in range(each.replicas)]
-    if checking.is_due(status, spec):
+    if checking.is_due(status, spec, seen.claims):
         places = [(CHECK, 0)]
 
     def named(role: str, index: int) -> Slot:

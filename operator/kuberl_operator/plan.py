@@ -120,7 +120,8 @@ def _decide(
     if isinstance(job, str):
         return lifecycle.ended(status, Reason.INVALID_SPEC, job, now)
     # A job that has run has shown that its pods are valid, so it waits for whatever has changed around it.
-    if seen.refusal and seen.refusal.blames_the_object and status.phase not in ("Running", "Restarting"):
+    has_run = status.step > 0 or status.phase in ("Running", "Restarting")
+    if seen.refusal and seen.refusal.blames_the_object and not has_run:
         return lifecycle.ended(status, Reason.INVALID_SPEC, seen.refusal.message, now)
     if problem := storage.problem(job, claims):
         return lifecycle.ended(status, Reason.STORAGE_UNUSABLE, problem, now)

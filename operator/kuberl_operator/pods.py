@@ -35,6 +35,16 @@ _KEEP_IN_PLACE = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kub
 _SILENT_NODE_SECONDS = 10
 # By default Kueue evicts a group that is not ready after 30 minutes, of which the images' pulls take some.
 _READY_UNDER_KUEUE_SECONDS = 900
+# To install packages, load a model and meet the other ranks.
+_START_SECONDS = 7200
+# Takes away what the coordinator's template may have that suits only a service among the job's other pods.
+_ONLY_A_CHECK = {
+    "spec": {
+        "activeDeadlineSeconds": _START_SECONDS,
+        "affinity": {"podAffinity": None},
+        "containers": [{"name": MAIN, **dict.fromkeys(("startupProbe", "livenessProbe", "readinessProbe"))}],
+    }
+}
 # For lists that a pod template merges into, what names an item.
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 
@@ -65,7 +75,9 @@ def build(owner: Object, job: RLJob, slot: Slot, status: Status, claims: Mapping
     if is_tied and slot.role != CHECK:
         pod = merge(pod, ties.marks(job.metadata.name, role, status))
     pod = merge(pod, workload.settings.pod_template or {})
-    pod = merge(pod, _defaults(pod, workload, status))
+    pod = merge(pod, _defaults(pod, workload, status, queued=bool(spec.queue_name)))
+    if slot.role == CHECK:
+        pod = merge(merge({"spec": {"affinity": {}}}, pod), _ONLY_A_CHECK)
     ours = children.metadata(owner, slot.name)
     ours["labels"] |= {ROLE_LABEL: slot.role, INDEX_LABEL: str(slot.index)}
     # Each pod carries the manifest that it was made from. With no defaults in it, an older image can read it too.
@@ -81,7 +93,7 @@ def _as_yaml(manifest_json: str) -> str:
     return document.dump(json.loads(manifest_json))
 
 
-def _defaults(pod: Object, workload: roles.Workload, status: Status) -> Object:
+def _defaults(pod: Object, workload: roles.Workload, status: Status, *, queued: bool) -> Object:
     """Requests and tolerations, for each resource and taint that the manifest says nothing of."""
     named = {each.get("key") for each in _tolerations(pod)}
     lasting = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _SILENT_NODE_SECONDS}
@@ -89,9 +101,12 @@ def _defaults(pod: Object, workload: roles.Workload, status: Status) -> Object:
     tolerations = [{"key": taint, **lasting} for taint in taints if taint not in named]
     containers = _at(pod, "spec", "containers") or ()
     main = next((each for each in containers if _at(each, "name") == MAIN), None)
-    given = {name for part in ("requests", "limits") for name in _at(main, "resources", part) or ()}
+    requested, limited = ({*(_at(main, "resources", part) or ())} for part in ("requests", "limits"))
     least = layout.RESOURCES["requests"] if workload.settings.resources is None else {}
-    requests = {name: size for name, size in (least | checking.requests(status, workload)).items() if name not in given}
+    planned = {
+        name: size for name, size in checking.requests(status, workload, queued=queued).items() if name not in limited
+    }
+    requests = {name: size for name, size in (least | planned).items() if name not in requested}
     container = {"name": MAIN, "resources": {"requests": requests}}
     return {"spec": {"tolerations": tolerations, "containers": [container]}}
 
@@ -178,7 +193,10 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     theirs = settings.env if slot.role == "sandbox" else [*spec.env, *settings.env]
     if slot.role == CHECK:
         # Code of these roles is loaded there, and may read their secrets. The check sets their plain variables itself.
-        theirs = [*(each for each in (*spec.reward.env, *spec.environment.env) if each.value_from), *theirs]
+        secrets = [
+            each for role in (spec.trainer, spec.environment, spec.reward) for each in role.env if each.value_from
+        ]
+        theirs = [*spec.env, *secrets, *settings.env]
     arguments = _flags(owner, job, slot).arguments()
     ready = f"/readyz?after={_READY_UNDER_KUEUE_SECONDS}" if spec.queue_name else "/readyz"
 
@@ -197,8 +215,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
     }
     serving = {
         "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "metrics", "containerPort": HTTP_PORT}],
-        # Two hours to install packages, load a model and meet the other ranks.
-        "startupProbe": probe(ready, 2, 3600),
+        "startupProbe": probe(ready, 2, _START_SECONDS // 2),
         "livenessProbe": probe("/healthz", 10, FROZEN_SECONDS // 10),
     }
     return container if slot.role == CHECK else container | serving

@@ -34,14 +34,16 @@ def stranded(status: Status, pods: Mapping[str, Object], now: datetime) -> Judge
             for name, other in pods.items()
             if _is_tied(other, status) and is_placed(other) and _attempt(name) != _attempt(slot.name)
         ]
-        if anchors and now >= due:
+        # With none of the job's own pods left on that node, there is nothing to wait for.
+        current = {each.name for each in status.pods}
+        if anchors and (now >= due or not any(each["metadata"]["name"] in current for each in anchors)):
             message = (
                 f"it cannot join the job's volume on {anchors[0]['spec']['nodeName']}, so the pods that share the "
                 f"volume move together: {_why(pod)}"
             )
             failure = PodFailure(pod=slot.name, reason=Reason.DISRUPTED, message=message, time=now)
             tied = [each for each in status.pods if each.name in pods and _is_tied(pods[each.name], status)]
-            return Judged(tied, Verdict("restart", Exit(slot.name, disrupted=True), status.failures), failure)
+            return Judged(tied, Verdict("restart", Exit(slot.name), status.failures), failure)
     return None
 
 
@@ -53,7 +55,7 @@ def kept_apart(status: Status, pods: Mapping[str, Object], now: datetime) -> str
     wanted = trainer["spec"].get("nodeSelector", {})
     for slot, pod, due in _left_out(status, pods):
         given = pod["spec"].get("nodeSelector", {})
-        if now >= due and not given.items() <= wanted.items():
+        if now >= due and any(wanted.get(label, value) != value for label, value in given.items()):
             return (
                 f"spec.queueName: a ReadWriteOnce claim ties {slot.name} to the trainer's node, but Kueue admitted "
                 f"it for nodes with {given} and the trainer for {wanted}. Give {slot.role}.podTemplate the trainer's "

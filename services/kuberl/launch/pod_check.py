@@ -18,6 +18,9 @@ from kuberl.spec.job import JobSpec
 
 log = logging.getLogger(__name__)
 
+# The nodes are not known here. A replica whose whole copy is larger than this can fall back to buckets.
+_LEAST_HOST = 128 << 30
+
 
 def check(flags: ServeFlags) -> str:
     """Returns what each role's pod needs, as JSON for the operator."""
@@ -33,7 +36,7 @@ def check(flags: ServeFlags) -> str:
         stored.check_published(spec.model)
     for line in summary(checked.tasks):
         log.info("%s", line)
-    problem = checked.problem(Hardware(), vllm=spec.rollout.prefers_vllm)
+    problem = checked.problem(Hardware(host=_LEAST_HOST), vllm=spec.rollout.prefers_vllm)
     return json.dumps(
         [
             {"role": role, "memory": memory, "disk": _downloads(problem) if role == "trainer" else 0}

@@ -61,7 +61,8 @@ def preflight(
     if model.lora:
         lora.targets(lora.linear_layers(built), model.lora)
     if mode == "train" and "trainer" not in elsewhere:
-        functions.check(spec.algorithm)
+        with _variables(spec.trainer.plain_env):
+            functions.check(spec.algorithm)
     if mode != "evaluate":
         division.check(built, spec.trainer.parallelism)
     check_engine_args(spec, mode)

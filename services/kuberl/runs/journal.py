@@ -1,5 +1,7 @@
 """The journal: every episode that a step settled, written before the step is taken."""
 
+import contextlib
+import io
 import itertools
 import json
 import math
@@ -257,11 +259,15 @@ def _groups(paths: Sequence[Path]) -> set[GroupId]:
 
 
 def _table(path: Path, columns: list[str] | None = None) -> pa.Table:
-    with path.open("rb") as file:
+    if files.is_remote(path):
+        # A store's errors look like the reader's, so after any error the object is fetched apart from reading it.
+        with contextlib.suppress(pa.ArrowInvalid, OSError), path.open("rb") as file:
+            return pq.ParquetFile(file, page_checksum_verification=True).read(columns)
+    with io.BytesIO(files.read(path)) if files.is_remote(path) else path.open("rb") as file:
         try:
             return pq.ParquetFile(file, page_checksum_verification=True).read(columns)
         except (pa.ArrowInvalid, OSError) as error:
-            if getattr(error, "errno", None):  # the disk's or the store's error, and not the reader's
+            if getattr(error, "errno", None):  # the disk's error, and not the reader's
                 raise
             raise InputError(f"{path}: damaged: {error}") from None
 

@@ -58,8 +58,11 @@ def _in_gcs(uri: str) -> Any:
     except FileNotFoundError:
         raise InputError(f"{uri}: no such bucket") from None
     except (OSError, HttpError, aiohttp.ClientError) as error:
-        if str(error).startswith("Forbidden") or getattr(error, "code", None) == 401:
-            advice = "check GOOGLE_APPLICATION_CREDENTIALS, or the service account of the pods"
+        advice = "check GOOGLE_APPLICATION_CREDENTIALS, or the service account of the pods"
+        if str(error).startswith("Forbidden"):
             raise InputError(f"{uri}: {error}; {advice}") from None
+        # gcsfs goes on without credentials if a new node's metadata server is not up yet.
+        if getattr(error, "code", None) == 401:
+            raise OutageError(f"{uri}: {error}; {advice}") from None
         raise OutageError(f"{uri}: cannot reach the store: {error}") from None
     return path
