@@ -9,8 +9,11 @@ BUILDER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
+WORKERS ?= 2
+# Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
+RECIPE_TESTS := $(foreach name,recipes images going_on installed,tests/e2e/test_$(name).py)
 
-.PHONY: help install demo test test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -67,7 +70,11 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
 test: install .venv-openenv/installed ## Unit and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(RECIPE_TESTS:%=--ignore=%) \
+	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster)
+
+test-recipes: install ## Whole jobs with each algorithm and with images, runs that go on, and an installed copy
+	$(BIN)/pytest --numprocesses 2 $(RECIPE_TESTS)
 
 test-faults: install $(STORE) ## Whole jobs that are killed, frozen, scaled, stopped and taken up again
 	$(BIN)/pytest --numprocesses 2 tests/faults
@@ -76,13 +83,13 @@ test-monitoring: install $(PROMTOOL) ## The alerts in promtool, and the report i
 	$(BIN)/pytest tests/monitoring
 
 test-models: install ## The main families of models, the compiled trainer, and a published model, which it downloads
-	$(BIN)/pytest --numprocesses 2 tests/models
+	$(BIN)/pytest --numprocesses $(WORKERS) tests/models
 
 test-architectures: install ## Every type of causal language model that transformers knows, made tiny (slow)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 tests/architectures
 
 test-oldest: .venv-oldest/installed ## What touches models, on the oldest torch and transformers that pyproject.toml allows
-	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
+	.venv-oldest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(OLDEST_TESTS)
 OLDEST_TESTS := tests/e2e/test_architectures.py \
   $(foreach name,attention classifier collective conversation embedded_engine memory norms stored trainer trial vision,tests/test_$(name).py)
 

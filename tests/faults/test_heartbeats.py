@@ -73,8 +73,8 @@ def test_a_slow_store_holds_up_no_event_loop(project, monkeypatch):
     with Store(project.folder / "store") as store:
         for name, value in store.env.items():
             monkeypatch.setenv(name, value)
-        project.uri = "s3://runs/slow"
-        project.run = project.folder / "runs/s3-runs-slow"
+        project.uri = "s3://runs/team/slow"
+        project.run = project.folder / "runs/s3-runs-team-slow"
         project.patch = SLOW_STORE
         project.start()
         assert_heartbeats_are_answered_while_waiting(project)

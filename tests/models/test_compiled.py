@@ -24,7 +24,9 @@ def on_the_gpus_path(device, cases):
     return report, counters["stats"]["unique_graphs"], dict(counters["frames"]), list(counters["graph_break"])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "qwen3")) for name in CASES]
+)
 def test_compiled_blocks_share_their_graphs_and_give_the_gradient_of_plain_transformers(tmp_path, name):
     kind, sizes, settings = CASES[name]
     project = Project(tmp_path, tiny.save(tmp_path / "model", kind, num_hidden_layers=12, **sizes))

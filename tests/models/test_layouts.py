@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from kuberl.images import hash_of
+from kuberl.models import miniature
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.optimiser import Optimiser
 from kuberl.weights.layout import covers
@@ -123,7 +124,6 @@ def test_a_mixture_of_experts(mixture, count, layout):
     [
         ("gpt_oss", {}, {"context": 2, "expert": 2}),  # sinks, windows, and experts with biases
         ("qwen3_next", {}, {"context": 2, "expert": 2}),  # linear attention
-        ("gemma3n_text", {"num_key_value_heads": 2}, {"tensor": 2}),  # an MLP that takes a mean over its width
         ("deepseek_v3", {"first_k_dense_replace": 1}, {"tensor": 2, "expert": 2}),  # latent attention
     ],
     ids=str,
@@ -131,6 +131,16 @@ def test_a_mixture_of_experts(mixture, count, layout):
 def test_other_kinds_of_layer(tmp_path, kind, settings, layout):
     architectures.save(tmp_path / "model", kind, **settings)
     Model(tmp_path, {"full": ([], architectures.rows(), 4096)}).assert_agrees(2, layout)
+
+
+def test_an_mlp_that_takes_a_mean_over_its_width_stays_whole(tmp_path, monkeypatch):
+    def with_two_key_heads(config, cut_down=miniature.cut_down):
+        (config := cut_down(config)).update(HEADS)
+        return config
+
+    monkeypatch.setattr(miniature, "cut_down", with_two_key_heads)
+    architectures.save(tmp_path / "model", "gemma3n_text")
+    Model(tmp_path, {"full": ([], architectures.rows(), 4096)}).assert_agrees(2, {"tensor": 2})
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])

@@ -45,7 +45,10 @@ class TestTensorParallel(EngineContract):
 
 @pytest.mark.parametrize(
     ("kind", "settings", "tied"),
-    [("qwen3_moe", TENSOR_PARALLEL, False), ("mixtral", {"patch": "", "rollout": ROLLOUT}, True)],
+    [
+        ("qwen3_moe", TENSOR_PARALLEL, False),
+        pytest.param("mixtral", {"patch": "", "rollout": ROLLOUT}, True, marks=pytest.mark.exhaustive),
+    ],
     ids=["two", "one"],
 )
 async def test_a_mixture_of_experts_takes_updates_in_buckets(tmp_path, kind, settings, tied):

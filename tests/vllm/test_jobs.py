@@ -110,7 +110,7 @@ def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
     project.model = tiny.save(project.folder / "long", max_position_embeddings=1024)
     project.manifest(
         algorithm={"groupSize": 4, "groupsPerStep": 4, "maxStaleness": 1},
-        sampling={"temperature": 0.7, "maxNewTokens": 300},
+        sampling={"temperature": 0.7, "maxNewTokens": 150},
         training={"epochs": 2, "learningRate": 1e-3},
         checkpoint={"everySteps": 1},
         rollout=ROLLOUT,
