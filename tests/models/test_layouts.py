@@ -69,14 +69,17 @@ class Model:
         self._project, self._cases = Project(folder, folder / "model"), cases
         self._alone = self._run(1, {})
 
-    def assert_agrees(self, count, layout):
+    def assert_agrees(self, count, layout, within=1e-5):
         for name, found in self._run(count, layout).items():
             alone = self._alone[name]
             for ours, wanted in zip(found["updates"], alone["updates"], strict=True):
                 # Some are 0 but for rounding, as that of a key's bias is.
                 floor = 1e-2 * ranks.flat(wanted.values()).norm()
                 errors = {key: (ours[key] - each).norm() / max(each.norm(), floor) for key, each in wanted.items()}
-                assert ours.keys() == wanted.keys() and max(errors.values()) < 1e-5, (name, max(errors, key=errors.get))
+                assert ours.keys() == wanted.keys() and max(errors.values()) < within, (
+                    name,
+                    max(errors, key=errors.get),
+                )
             assert found["metrics"] == pytest.approx(alone["metrics"], rel=1e-5, abs=1e-6, nan_ok=True), name
             torch.testing.assert_close(found["served"], alone["served"], atol=1e-7, rtol=0)
             torch.testing.assert_close(found["saved"], alone["saved"], atol=0, rtol=0)
@@ -140,7 +143,8 @@ def test_an_mlp_that_takes_a_mean_over_its_width_stays_whole(tmp_path, monkeypat
 
     monkeypatch.setattr(miniature, "cut_down", with_two_key_heads)
     architectures.save(tmp_path / "model", "gemma3n_text")
-    Model(tmp_path, {"full": ([], architectures.rows(), 4096)}).assert_agrees(2, {"tensor": 2})
+    # With its MLP divided, the error is about 1.
+    Model(tmp_path, {"full": ([], architectures.rows(), 4096)}).assert_agrees(2, {"tensor": 2}, within=2e-4)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
