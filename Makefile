@@ -9,7 +9,6 @@ BUILDER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
-WORKERS ?= 2
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
 RECIPE_TESTS := $(foreach name,recipes images going_on installed,tests/e2e/test_$(name).py)
 
@@ -83,13 +82,13 @@ test-monitoring: install $(PROMTOOL) ## The alerts in promtool, and the report i
 	$(BIN)/pytest tests/monitoring
 
 test-models: install ## The main families of models, the compiled trainer, and a published model, which it downloads
-	$(BIN)/pytest --numprocesses $(WORKERS) tests/models
+	$(BIN)/pytest --numprocesses 2 tests/models
 
 test-architectures: install ## Every type of causal language model that transformers knows, made tiny (slow)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 tests/architectures
 
 test-oldest: .venv-oldest/installed ## What touches models, on the oldest torch and transformers that pyproject.toml allows
-	.venv-oldest/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(OLDEST_TESTS)
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
 OLDEST_TESTS := tests/e2e/test_architectures.py \
   $(foreach name,attention classifier collective conversation embedded_engine memory norms stored trainer trial vision,tests/test_$(name).py)
 

@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 from kuberl.errors import InputError
 from kuberl.models import image_trial, loading, source, trial
@@ -20,6 +21,13 @@ KINDS = (*vision.KINDS, "qwen3_5")
 A, B, TALL = vision.drawn(1), vision.drawn(2), vision.drawn(3, (20, 50), "JPEG")
 # The trial's verdict, for a model that would otherwise be packed.
 PLAIN = "from kuberl.models import trial\ntrial._try = lambda _: trial.Path(False)"
+
+
+@pytest.fixture(autouse=True)
+def _smolvlm_can_load(request):
+    uses_it = "idefics3" in request.node.name or "bad_processor_arguments" in request.node.name
+    if uses_it and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+        pytest.skip("this transformers wants torchvision for SmolVLM's processor")
 
 
 def row(folder, name, *turns):

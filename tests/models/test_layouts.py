@@ -28,8 +28,8 @@ DENSE = [
     (4, {"tensor": 2}),
     (4, {"context": 4}),
     (4, {"tensor": 2, "context": 2}),
-    (4, {"replicate": 2, "tensor": 2}),
-    (4, {"replicate": 2, "context": 2}),
+    pytest.param(4, {"replicate": 2, "tensor": 2}, marks=pytest.mark.exhaustive),
+    pytest.param(4, {"replicate": 2, "context": 2}, marks=pytest.mark.exhaustive),
 ]
 EXPERTS = [
     (4, {"expert": 4}),

@@ -58,6 +58,7 @@ def test_adapted_weights_and_fused_experts_reach_a_vllm_that_sleeps_in_between(p
     audit.assert_sampler_is_exact(project)
 
 
+@pytest.mark.exhaustive
 def test_a_routers_bias_reaches_vllm_from_a_model_that_was_published_in_fp8(project):
     settings = {
         "n_routed_experts": 4,
