@@ -85,6 +85,7 @@ class Engine:
 
 class Learner:
     layout, shard_bytes = LAYOUT, LAYOUT.size
+    path = types.SimpleNamespace(packs=True)
     planned = TrainerSettings(4096, gradient_checkpointing=False, offload=False, keeps_gathered=True)
     dims = types.SimpleNamespace(data=types.SimpleNamespace(size=1), data_indices=lambda: [0], counts_tokens=True)
 
