@@ -1,5 +1,6 @@
 """What a plan is made from, and how to read Kubernetes objects."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -49,6 +50,13 @@ def time_of(text: str) -> datetime:
 def condition(pod: Object, kind: str, value: str = "True") -> Object | None:
     conditions = pod.get("status", {}).get("conditions") or ()
     return next((each for each in conditions if each["type"] == kind and each["status"] == value), None)
+
+
+def why_unscheduled(pod: Object) -> str:
+    """In the scheduler's words. Empty if it has not refused the pod."""
+    said = (condition(pod, "PodScheduled", "False") or {}).get("message", "")
+    # What follows says only that the scheduler's last resorts did not help.
+    return str(re.split(" no new claims to deallocate| preemption:", said)[0])
 
 
 def containers(pod: Object) -> list[Object]:

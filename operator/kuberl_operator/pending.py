@@ -1,13 +1,12 @@
 """Why a job's pods are not running."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from kuberl.cluster.api import Object
 from kuberl_operator import kueue, storage
-from kuberl_operator.observed import Observed, Refusal, condition, containers, is_deleted, is_gated, time_of
+from kuberl_operator.observed import Observed, Refusal, containers, is_deleted, is_gated, time_of, why_unscheduled
 from kuberl_operator.status import Reason, Slot, Status
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -51,9 +50,7 @@ def of_pod(pod: Object, seen: Observed) -> PendingReason | None:
             return PendingReason(Reason.POD_SETUP_FAILED, f"{name}: {waiting.get('message', '')}")
     if "nodeName" in pod["spec"]:
         return PendingReason(Reason.POD_SETUP_FAILED, f"{name}: {seen.notices[name]}") if name in seen.notices else None
-    refused = (condition(pod, "PodScheduled", "False") or {}).get("message", "")
-    # What follows says only that the scheduler's last resorts did not help.
-    refused = re.split(" no new claims to deallocate| preemption:", refused)[0]
+    refused = why_unscheduled(pod)
     if "nvidia.com/gpu" in refused:
         return PendingReason(Reason.GPUS_UNAVAILABLE, f"{name}: {refused}")
     for claim in _claims_of(pod):

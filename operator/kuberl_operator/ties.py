@@ -8,7 +8,7 @@ from kuberl.cluster.layout import JOB_LABEL, ROLE_LABEL
 from kuberl.restarts import Exit, Verdict
 from kuberl_operator import kueue
 from kuberl_operator.failures import Judged
-from kuberl_operator.observed import condition, is_placed, time_of
+from kuberl_operator.observed import condition, is_placed, time_of, why_unscheduled
 from kuberl_operator.status import PodFailure, Reason, Slot, Status
 
 TIED = "kuberl.dev/tied-to-node"
@@ -39,7 +39,7 @@ def stranded(status: Status, pods: Mapping[str, Object], now: datetime) -> Judge
         if anchors and (now >= due or not any(each["metadata"]["name"] in current for each in anchors)):
             message = (
                 f"it cannot join the job's volume on {anchors[0]['spec']['nodeName']}, so the pods that share the "
-                f"volume move together: {_why(pod)}"
+                f"volume move together: {why_unscheduled(pod)}"
             )
             failure = PodFailure(pod=slot.name, reason=Reason.DISRUPTED, message=message, time=now)
             tied = [each for each in status.pods if each.name in pods and _is_tied(pods[each.name], status)]
@@ -88,7 +88,3 @@ def _is_tied(pod: Object, status: Status) -> bool:
 
 def _attempt(name: str) -> str:
     return name.rpartition("-")[2]
-
-
-def _why(pod: Object) -> str:
-    return str((condition(pod, "PodScheduled", "False") or {}).get("message", "")).partition(" no new claims")[0]

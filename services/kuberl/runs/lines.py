@@ -46,10 +46,11 @@ class LineWriter:
     def __init__(self, path: Path, fence: Callable[[], None]) -> None:
         self._path = path
         self._fence = fence
-        self._objects = _ObjectLog(path, _content(path)) if files.is_remote(path) else None
+        content = _content(path)
+        self._objects = _ObjectLog(path, content) if files.is_remote(path) else None
         if path.exists():
             fence()
-            files.replace(path, _content(path))
+            files.replace(path, content)
             files.remove_tree(_tail(path))
 
     def append(self, line: Mapping[str, Any]) -> None:
