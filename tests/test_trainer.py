@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import math
 
@@ -10,6 +11,7 @@ from tests.support.jobs import Project
 from tests.support.ranks import flat
 
 LORA = "model.lora={rank: 3, alpha: 12}"
+TEACHER = "tasks.0.teacher.name=any"
 ALGORITHMS = {
     "grpo": ["algorithm={}"],
     "dapo": ["algorithm={name: dapo, miniBatches: 2, dualClip: 1.1}"],
@@ -19,12 +21,23 @@ ALGORITHMS = {
     "cispo": ["algorithm={name: cispo, miniBatches: 2}"],
     "kl and entropy": ["algorithm={klCoefficient: 0.5, entropyCoefficient: 0.1, miniBatches: 2}"],
     "ppo": ["algorithm={name: ppo, miniBatches: 2, critic: {learningRate: 1e-3, gamma: 0.9, lambda: 0.8}}"],
+    "distill": ["algorithm={name: distill, miniBatches: 2}", TEACHER],
+    "rewards and teachers": ["algorithm={teacherCoefficient: 0.3}", TEACHER],
+    "kl in the reward": [
+        "algorithm={klInReward: {coefficient: 0.5, target: 0.1, horizon: 4}, groupSize: 2, groupsPerStep: 4}"
+    ],
+    "reinforce++ with kl": [LORA, "algorithm={name: reinforce++, klInReward: {coefficient: 2}}"],
+    "ppo with kl and teachers": [
+        "algorithm={name: ppo, klInReward: {coefficient: 0.3}, teacherCoefficient: 0.2}",
+        TEACHER,
+    ],
     "sft": ["algorithm={name: sft}", "tasks.0.rewards=null", "sampling=null"],
     "own loss": ["algorithm={loss: {python: 'own.py:loss'}, miniBatches: 2}"],
     "lora with kl": [LORA, "algorithm={klCoefficient: 0.5, miniBatches: 2}"],
     "recomputed": [LORA, "training.gradientCheckpointing=true"],
 }
-STEPS = {"ppo": 2, "recomputed": 2}
+# In a first step the KL is 0.
+STEPS = dict.fromkeys(("ppo", "recomputed", "kl in the reward", "reinforce++ with kl", "ppo with kl and teachers"), 2)
 OWN = """
 def loss(logprobs, proximal_logprobs, advantages):
     return (logprobs - proximal_logprobs).square() - advantages * logprobs
@@ -42,7 +55,12 @@ def home(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="module")
 def cases(home):
-    made = {name: (home.job(*settings).spec, ranks.samples()) for name, settings in ALGORITHMS.items()}
+    def samples(name):
+        if name == "distill":
+            return [dataclasses.replace(row, advantage=0.0) for row in ranks.taught(ranks.samples())]
+        return ranks.taught(ranks.samples(), but="2") if "teachers" in name else ranks.samples()
+
+    made = {name: (home.job(*settings).spec, samples(name)) for name, settings in ALGORITHMS.items()}
     return made | {"one sample": (home.job().spec, ranks.samples()[:1])}
 
 

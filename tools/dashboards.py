@@ -68,6 +68,12 @@ LEARNING = (
     Panel("Scores", "none", "The reward's parts, before their weights.", {"{{score}}": last("score_mean", "score")}),
     Panel("Entropy", "suffix: nats", "Near 0, the model has stopped exploring.", {"entropy": last("entropy_nats")}),
     Panel("Loss", "none", "In RL its level says little; with sft it should fall.", {"loss": last("loss")}),
+    Panel(
+        "KL",
+        "suffix: nats",
+        "For each token: from a teacher, where it should fall, or from the first weights. Other jobs have none.",
+        {"{{__name__}}": f'max by (__name__) ({{__name__=~"kuberl_(teacher_|reward_)?kl_nats", {JOB}}})'},
+    ),
     Panel("Gradient norm", "none", "Before clipping. Spikes come before a collapse.", {"norm": last("gradient_norm")}),
     Panel(
         "Clipped tokens",

@@ -13,8 +13,13 @@ _QUEUE = f"{_PREFIX}/queue-name"
 _GROUP = f"{_PREFIX}/pod-group-name"
 
 
-def is_core(slot: Slot) -> bool:
-    return slot.role in ("trainer", "broadcast") or slot.index == 0
+def is_core(slot: Slot, spec: JobSpec) -> bool:
+    least = len(spec.teachers()) if slot.role == "teacher" else 1
+    return slot.role in ("trainer", "broadcast") or slot.index < least
+
+
+def core(status: Status, spec: JobSpec) -> list[Slot]:
+    return [slot for slot in status.pods if is_core(slot, spec)]
 
 
 def queue_of(pod: Object) -> str | None:
@@ -51,23 +56,23 @@ def marks(job: Object, spec: JobSpec, slot: Slot, status: Status) -> Object:
         return {}
     labels = {_QUEUE: spec.queue_name}
     annotations = {}
-    if is_core(slot):
+    if is_core(slot, spec):
         labels[_GROUP] = _group(job, status)
-        annotations[f"{_PREFIX}/pod-group-total-count"] = str(sum(map(is_core, status.pods)))
+        annotations[f"{_PREFIX}/pod-group-total-count"] = str(len(core(status, spec)))
         # Else Kueue holds the quota and the pods of a stopped job, waiting for replacements.
         annotations[f"{_PREFIX}/retriable-in-group"] = "false"
     return {"metadata": {"labels": labels, "annotations": annotations}}
 
 
-def is_admitted(status: Status, pods: Mapping[str, Object]) -> bool:
-    return any(slot.name in pods and not is_gated(pods[slot.name]) for slot in status.pods if is_core(slot))
+def is_admitted(status: Status, spec: JobSpec, pods: Mapping[str, Object]) -> bool:
+    return any(slot.name in pods and not is_gated(pods[slot.name]) for slot in core(status, spec))
 
 
-def has_lost_its_group(status: Status, pods: Mapping[str, Object], lost: set[str]) -> bool:
+def has_lost_its_group(status: Status, spec: JobSpec, pods: Mapping[str, Object], lost: set[str]) -> bool:
     """Whether Kueue has stopped the group, or will take it for finished."""
-    core = [slot.name for slot in status.pods if is_core(slot)]
-    left = [name for name in core if name in pods and name not in lost]
-    return not left or any(name in pods and condition(pods[name], "TerminationTarget") for name in core)
+    names = [slot.name for slot in core(status, spec)]
+    left = [name for name in names if name in pods and name not in lost]
+    return not left or any(name in pods and condition(pods[name], "TerminationTarget") for name in names)
 
 
 def replaced_members(job: Object, status: Status, pods: Mapping[str, Object]) -> list[Object]:

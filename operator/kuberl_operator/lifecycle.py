@@ -95,9 +95,9 @@ def advance(status: Status, spec: JobSpec, seen: Observed, images: Images, now: 
         if verdict.action == "give up":
             message = f"crash {status.failures} is over backoffLimit ({spec.backoff_limit})"
             return ended(status, Reason.BACKOFF_LIMIT_EXCEEDED, f"{message}; {failure.pod}: {failure.message}", now)
-    if spec.queue_name and (problem := ties.kept_apart(status, seen.pods, now)):
+    if spec.queue_name and (problem := ties.kept_apart(status, spec, seen.pods, now)):
         return ended(status, Reason.STORAGE_UNUSABLE, problem, now)
-    if not failed and (stranded := ties.stranded(status, seen.pods, now)):
+    if not failed and (stranded := ties.stranded(status, spec, seen.pods, now)):
         failed, status = [stranded], status.but(placement=status.attempt + 1)
     status = _without(status, spec, seen, failed, images)
     if spec.queue_name and kueue.is_stuck(seen.job, status, seen.pods, now):
@@ -149,7 +149,7 @@ def _without(
     gone = {slot.name for each in failed for slot in each.slots}
     if failed:
         status = status.but(last_restart=failed[0].failure)
-        if spec.queue_name and kueue.has_lost_its_group(status, seen.pods, gone):
+        if spec.queue_name and kueue.has_lost_its_group(status, spec, seen.pods, gone):
             return status.but(pods=[], restarts=status.restarts + 1)
     if status.images != images:
         # An upgrade of the chart may be the fix for an image that cannot be pulled.
@@ -191,5 +191,5 @@ def _with_slots(
         pods=[slot.but(created=True) if slot.name in seen.pods else slot for slot in slots],
         attempt=status.attempt if known.keys() >= set(places) else attempt,
     )
-    started = not spec.queue_name or kueue.is_admitted(status, seen.pods)
+    started = not spec.queue_name or kueue.is_admitted(status, spec, seen.pods)
     return status.but(start_time=now) if started and status.start_time is None else status

@@ -82,7 +82,11 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     status = report.with_phase(status, job.spec, seen, blocker or refused or backing_off, now)
     events = list(report.events(before, status, seen))
     stop = list(_retired(status, seen, now))
-    times = [lifecycle.deadline_of(status, job.spec), ties.next_decision(status, seen.pods, now), *held.values()]
+    times = [
+        lifecycle.deadline_of(status, job.spec),
+        ties.next_decision(status, job.spec, seen.pods, now),
+        *held.values(),
+    ]
     again_at = min(filter(None, [*times, _next_look(status, seen, now)]), default=None)
     if blocker or not status.pods:
         return Plan(status, events, stop, again_at=again_at)
@@ -94,7 +98,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
     wanted = {each["metadata"]["name"]: each for each in around}
     surplus = [each for name, each in seen.children.items() if name not in wanted and each["kind"] != "Secret"]
     # Further replicas wait for the group, or they could take the quota that it needs.
-    everyone = not job.spec.queue_name or kueue.is_admitted(status, seen.pods)
+    everyone = not job.spec.queue_name or kueue.is_admitted(status, job.spec, seen.pods)
     group_has_room = not kueue.replaced_members(seen.job, status, seen.pods)
     return Plan(
         status,
@@ -106,7 +110,7 @@ def plan(seen: Observed, job: RLJob | str, settings: Settings, now: datetime) ->
         create=[
             pods.build(seen.job, job, slot, status, claims)
             for slot in unmade
-            if slot not in held and (group_has_room if kueue.is_core(slot) else everyone)
+            if slot not in held and (group_has_room if kueue.is_core(slot, job.spec) else everyone)
         ],
         again_at=again_at,
     )

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import JOB_LABEL, ROLE_LABEL
 from kuberl.restarts import Exit, Verdict
+from kuberl.spec.job import JobSpec
 from kuberl_operator import kueue
 from kuberl_operator.failures import Judged
 from kuberl_operator.observed import condition, is_placed, time_of, why_unscheduled
@@ -25,9 +26,9 @@ def marks(job_name: str, role: str, status: Status) -> Object:
     return {"metadata": {"labels": {TIED: _placement(status)}}, "spec": {"affinity": affinity}}
 
 
-def stranded(status: Status, pods: Mapping[str, Object], now: datetime) -> Judged | None:
+def stranded(status: Status, spec: JobSpec, pods: Mapping[str, Object], now: datetime) -> Judged | None:
     """All tied pods, if a replacement among them cannot join the others."""
-    for slot, pod, due in _left_out(status, pods):
+    for slot, pod, due in _left_out(status, spec, pods):
         # Pods that were made together have already had their choice of node.
         anchors = [
             other
@@ -47,13 +48,13 @@ def stranded(status: Status, pods: Mapping[str, Object], now: datetime) -> Judge
     return None
 
 
-def kept_apart(status: Status, pods: Mapping[str, Object], now: datetime) -> str | None:
+def kept_apart(status: Status, spec: JobSpec, pods: Mapping[str, Object], now: datetime) -> str | None:
     """Kueue chooses each pod's flavor by itself, and may send tied pods to different kinds of node."""
     trainer = next((pods.get(slot.name) for slot in status.pods if slot.role == "trainer"), None)
     if trainer is None or not is_placed(trainer):
         return None
     wanted = trainer["spec"].get("nodeSelector", {})
-    for slot, pod, due in _left_out(status, pods):
+    for slot, pod, due in _left_out(status, spec, pods):
         given = pod["spec"].get("nodeSelector", {})
         if now >= due and any(wanted.get(label, value) != value for label, value in given.items()):
             return (
@@ -64,13 +65,13 @@ def kept_apart(status: Status, pods: Mapping[str, Object], now: datetime) -> str
     return None
 
 
-def next_decision(status: Status, pods: Mapping[str, Object], now: datetime) -> datetime | None:
-    return min((due for _, _, due in _left_out(status, pods) if due > now), default=None)
+def next_decision(status: Status, spec: JobSpec, pods: Mapping[str, Object], now: datetime) -> datetime | None:
+    return min((due for _, _, due in _left_out(status, spec, pods) if due > now), default=None)
 
 
-def _left_out(status: Status, pods: Mapping[str, Object]) -> Iterator[tuple[Slot, Object, datetime]]:
+def _left_out(status: Status, spec: JobSpec, pods: Mapping[str, Object]) -> Iterator[tuple[Slot, Object, datetime]]:
     """Tied pods that the job needs and that fit no node, each with the end of our patience."""
-    for slot in filter(kueue.is_core, status.pods):
+    for slot in kueue.core(status, spec):
         pod = pods.get(slot.name)
         refused = condition(pod, "PodScheduled", "False") if pod and _is_tied(pod, status) else None
         if pod and refused and refused.get("reason") == "Unschedulable":

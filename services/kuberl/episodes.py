@@ -32,12 +32,13 @@ class Episode:
     sequences: Sequence[Sample]  # more than one if the conversation's history was rewritten
     messages: Sequence[Message]
     ending: Ending
-    reward: float | None  # None if it failed, and for a row that is trained as it is
+    reward: float | None  # None if it failed, and where sft or a teacher takes the place of rewards
     scores: Mapping[str, float] = field(default_factory=dict)
     details_json: str = "{}"
     error: str | None = None
     advantage: float | None = None
     filtered: bool = False
+    held_out: bool = False  # of an evaluation
     counts: Mapping[str, int] = field(default_factory=dict)  # `turns`, and any of COUNTED
     killed: str | None = None  # the kind of process that kept dying while it ran, if that is why it failed
     images: Mapping[str, bytes] = field(default_factory=dict)  # the files of its samples' media, until it is journalled
@@ -52,7 +53,7 @@ class Episode:
 
     @property
     def trained(self) -> bool:
-        return not (self.failed or self.filtered)
+        return not (self.failed or self.filtered or self.held_out)
 
     @property
     def sampled_tokens(self) -> int:
@@ -60,10 +61,12 @@ class Episode:
 
     @property
     def oldest_version(self) -> int | None:
-        """Of the weights that sampled its tokens."""
+        """Of the weights that sampled its tokens. None if they were given, as with sft."""
         versions = (sample.trained("versions") for sample in self.sequences)
-        return min((int(each.min()) for each in versions if len(each)), default=None)
+        return min((int(each.min()) for each in versions if len(each) and each.min() >= 0), default=None)
 
     @property
     def outcome(self) -> str:
-        return "failed" if self.failed else "filtered" if self.filtered else "trained"
+        if self.failed:
+            return "failed"
+        return "evaluated" if self.held_out else "filtered" if self.filtered else "trained"

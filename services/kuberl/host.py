@@ -29,7 +29,7 @@ def default_environment(role: str, processes: int, gpus: int) -> dict[str, str]:
     """For one of a role's `processes` on this machine. `gpus` is a replica's."""
     # Generation and training mostly take turns, so each role may use every core.
     # A replica on a GPU only launches kernels, and further threads would compete with vLLM's busy loops.
-    computes = role == "trainer" or (role == "rollout" and not gpus)
+    computes = role == "trainer" or (role in ("rollout", "teacher") and not gpus)
     threads = max(1, cores() // processes) if computes else 1
     # Micro-batches differ in size, which would fragment fixed segments.
     allocator = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if role == "trainer" and gpus else {}

@@ -19,10 +19,13 @@ STANDARD_COLUMNS: dict[str, DTypeLike] = {"loss_mask": np.bool_, "logprobs": np.
 MEDIA_STARTS = "media_starts"
 # With router replay: the experts that the token before this one went to, layer by layer. The first token has zeros.
 ROUTED_EXPERTS = "routed_experts"
+# With a teacher: its log-probability of each sampled token. Other tokens have 0.
+TEACHER_LOGPROBS = "teacher_logprobs"
 # The journal and packing have columns of their own with these names.
 _RESERVED = frozenset(
     {"token_ids", "media", "episode_id", "group_id", "task", "row", "epoch", "outcome", "ending", "reward", "scores"}
     | {"details", "error", "advantage", "messages", "advantages", "weights", "places", "sequences", "counts"}
+    | {"teacher_advantages"}
 )
 
 
@@ -55,6 +58,12 @@ class Sample:
     def trained(self, name: str) -> NDArray[Any]:
         """A column's entries for the tokens that bear loss."""
         return self.columns[name][self.loss_mask]
+
+    def teacher_advantages(self) -> NDArray[np.float32]:
+        """For the tokens that bear loss: the teacher's log-probability less the sampler's. Empty with no teacher."""
+        if TEACHER_LOGPROBS not in self.columns:
+            return np.empty(0, np.float32)
+        return np.asarray(self.trained(TEACHER_LOGPROBS) - self.trained("logprobs"), np.float32)
 
     def placed_media(self) -> list[PlacedImage]:
         starts = np.flatnonzero(self.columns.get(MEDIA_STARTS, ())).tolist()

@@ -1,4 +1,4 @@
-"""One job with tools and an agent, whose code runs in the sandbox's `restricted` pod. It is watched as it runs."""
+"""One job with tools, a teacher and an agent, watched as it runs. Its code runs in a `restricted` sandbox pod."""
 
 import contextlib
 import json
@@ -49,6 +49,7 @@ def space(disk, project, chat_models):
                 "data": data,
                 "tools": [{"builtin": "python"}],
                 "prefill": calls,
+                "teacher": {"name": "/data/model"},
                 "rewards": [{"builtin": "code"}],
             },
             {
@@ -60,7 +61,7 @@ def space(disk, project, chat_models):
             {"name": "agent", "data": data, "agent": {"python": "/data/agent.py:agent"}},
         ],
         evaluation={"tasks": [{"name": "held", "data": data, "rewards": [{"builtin": "code"}]}]},
-        algorithm={"groupSize": 2, "groupsPerStep": 3, "maxStaleness": 0},
+        algorithm={"groupSize": 2, "groupsPerStep": 3, "maxStaleness": 0, "teacherCoefficient": 1},
         training={"steps": 4},
         sampling={"maxNewTokens": 8},
         env=[{"name": "TOKEN", "value": "s3cret"}],
@@ -94,7 +95,7 @@ def test_prometheus_finds_every_pod_and_every_panel_has_data(space, project):
         space.wait(step=1)
         # A rate needs a scrape after step 1, which makes the series, and before the steps that raise them.
         scraped = f'timestamp(process_cpu_seconds_total{{namespace="{space.name}", rljob="test"}}) > {time.time()}'
-        until(lambda: len(query(scraped)) == 9)  # eight pods, and the trainer's has two ranks
+        until(lambda: len(query(scraped)) == 10)  # nine pods, and the trainer's has two ranks
         hold_at(space, 3)
         space.wait(step=3)
         until(lambda: query(f'kuberl_step{{namespace="{space.name}"}} == 3'))
@@ -110,7 +111,7 @@ def test_the_pod_monitors_name_labels_and_ports_that_exist(space):
     made = monitoring.for_prometheus_operator("--set=monitoring.stalledAfter=2h,monitoring.labels.release=stack")
     assert [each["metadata"]["labels"]["release"] for each in made.values()] == ["stack"] * 3
     assert made["PrometheusRule/kuberl-operator"]["spec"]["groups"][0]["rules"][1]["for"] == "2h"
-    for name, namespace, count in (("kuberl-operator", kube.SYSTEM, 1), ("kuberl-operator-jobs", space.name, 8)):
+    for name, namespace, count in (("kuberl-operator", kube.SYSTEM, 1), ("kuberl-operator-jobs", space.name, 9)):
         selector, (endpoint,) = (made[f"PodMonitor/{name}"]["spec"][key] for key in ("selector", "podMetricsEndpoints"))
         labels = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
         labels += [each["key"] for each in selector.get("matchExpressions", ())]
@@ -126,9 +127,19 @@ def test_the_command_line_reads_a_running_job(space, project):
     assert "did you mean 'tools'" in watch(space, project, "episodes", "--task=tool", status=2).stderr
     shown = watch(space, project, "logs", "coordinator").stdout
     assert "journalled step 1" in shown and "trainer-0" not in {line.split()[0] for line in shown.splitlines()}
+    assert "⟦" in watch(space, project, "episodes", "--evaluation", "--row=0").stdout
     logged = space.kubectl("logs", space.names()["coordinator-0"]).splitlines()
     line = json.loads(next(line for line in logged if "journalled step 1" in line))
     assert (line["job"], line["role"], line["step"]) == ("test", "coordinator", 1)
+
+
+def test_a_teacher_is_scaled_and_replaced_under_the_running_job(space, project):
+    before = space.names()
+    watch(space, project, "scale", "2", "--role=teacher")
+    until(lambda: "teacher-1" in space.names())
+    space.kubectl("delete", "pod", before.pop("teacher-0"))
+    until(lambda: "teacher-0" in space.names())
+    assert before.items() <= space.names().items()
 
 
 def test_it_completes_and_can_still_be_read(space, project):
@@ -142,7 +153,12 @@ def test_it_completes_and_can_still_be_read(space, project):
     assert "reader" not in space.kubectl("get", "pods")
     space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
     for line in project.lines():
-        assert line["episodes"] == 6 and line["logprob_gap"] < 0.1
+        assert line["episodes"] == 6 and line["logprob_gap"] < 0.1 and abs(line["teacher_kl"]) < 0.1
+    compared = json.loads(watch(space, project, "compare", "./run", "--json").stdout)
+    assert compared["settings"] == {} and [each["rows"] for each in compared["evaluations"]["held"]["differences"]] == [
+        1,
+        1,
+    ]
     rows = [row for step in project.journal().values() for row in step]
     assert {row["reward"] for row in rows if row["task"] == "code"} == {1}
     for messages in (json.loads(row["messages"]) for row in rows if row["task"] == "tools"):

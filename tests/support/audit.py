@@ -62,10 +62,11 @@ def assert_trained_as_journalled(project):
     load, of_row = _reference(project)
     spec, model = project.job().spec, load(project.model)
     of_row = routes.row_logprobs if spec.algorithm.router_replay else of_row
+    taught = spec.algorithm.teacher_coefficient or 1.0
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=spec.training.weight_decay)
     for rows, line in zip(project.journal().values(), project.lines(), strict=True):
         trained = [row for row in rows if row["outcome"] == "trained"]
-        loss = tiny.reference_loss(model, trained, spec.sampling.temperature, of_row=of_row)
+        loss = tiny.reference_loss(model, trained, spec.sampling.temperature, of_row=of_row, taught=taught)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), spec.training.max_grad_norm)
         assert abs(loss.item() - line["loss"]) < 1e-4
@@ -79,6 +80,23 @@ def assert_trained_as_journalled(project):
     )
     # By norm, since Adam magnifies rounding in the few gradients that are almost 0.
     assert (found - expected).norm() < 2e-3 * (expected - first).norm()
+
+
+@torch.no_grad()
+def assert_teachers_are_exact(project):
+    """Each sampled token has its task's teacher's log-probability, at temperature 1, and the metrics follow from it."""
+    load, of_row = _reference(project)
+    teachers = {task.name: task.teacher and load(task.teacher.name) for task in project.job().spec.tasks}
+    for rows, line in zip(project.journal().values(), project.lines(), strict=True):
+        gaps = []
+        for row in rows:
+            if not (teacher := teachers[row["task"]]):
+                assert row["teacher_logprobs"] is None
+                continue
+            mask, found = torch.tensor(row["loss_mask"]), torch.tensor(row["teacher_logprobs"])
+            torch.testing.assert_close(found, of_row(teacher, row, 1) * mask, atol=1e-4, rtol=0)
+            gaps.append((torch.tensor(row["logprobs"]) - found)[mask])
+        assert abs(line["teacher_kl"] - torch.cat(gaps).mean()) < 1e-5
 
 
 def assert_replay_gives_the_same_bits(project):

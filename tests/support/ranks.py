@@ -34,9 +34,12 @@ class Row:
     episode: str
     reward: float = 0.0
     images: tuple = ()  # each one's file and start
+    teacher: np.ndarray | None = None
 
     def sample(self):
         columns = {"loss_mask": self.loss_mask, "logprobs": self.logprobs, "fresh": self.loss_mask}
+        if self.teacher is not None:
+            columns["teacher_logprobs"] = self.teacher
         if self.images:
             columns["media_starts"] = np.isin(np.arange(len(self.token_ids)), [start for _, start in self.images])
         return Sample(self.token_ids, columns, tuple(hash_of(file) for file, _ in self.images))
@@ -60,9 +63,20 @@ def samples():
             mask = np.array([0] * prompt_length + mask, np.bool_)
             sampler = np.where(mask, [draw.uniform(-8, -5) for _ in mask], np.nan).astype(np.float32)
             advantage = 0.0 if group == 3 else draw.gauss()
-            made.append(Row(token_ids, mask, sampler, advantage, str(len(made)), draw.random()))
-    made[3] = dataclasses.replace(made[3], episode="2", advantage=made[2].advantage, reward=made[2].reward)
+            made.append(Row(token_ids, mask, sampler, advantage, f"{group}/{len(made)}", draw.random()))
+    made[3] = dataclasses.replace(made[3], episode="0/2", advantage=made[2].advantage, reward=made[2].reward)
     return made
+
+
+def taught(rows, but=""):
+    """With a teacher's log-probabilities, except in the group `but`."""
+    draw = np.random.default_rng(0)
+    return [
+        row
+        if row.episode.partition("/")[0] == but
+        else dataclasses.replace(row, teacher=(row.loss_mask * draw.uniform(-9, -4, len(row.loss_mask))).astype("f4"))
+        for row in rows
+    ]
 
 
 def run(folder, ranks, function, *args, gpus=False):

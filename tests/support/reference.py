@@ -30,11 +30,16 @@ def gradients(spec, batch, steps, adapters):
         optimisers[model].zero_grad()
 
     episodes = [list(same) for _, same in itertools.groupby(batch, lambda sample: sample.episode)]
+    coefficient = algorithm.kl_in_reward.coefficient if algorithm.kl_in_reward else 0
     for _ in range(steps):
         with torch.no_grad():
             before = {id(row): _logprobs(policy, row, spec)[0] for row in batch}
             values = [_values(critic, episode) for episode in episodes]
-        advantages, returns = _advantages(algorithm, episodes, values)
+            kls = [torch.cat([before[id(row)] - _logprobs(first, row, spec)[0] for row in each]) for each in episodes]
+        advantages, returns = _advantages(algorithm, episodes, values, [coefficient * kl for kl in kls])
+        if (control := algorithm.kl_in_reward) and control.target:
+            error = np.clip(np.mean([kl.mean() for kl in kls]) / control.target - 1, -0.2, 0.2)
+            coefficient *= 1 + float(error) * len(episodes) / control.horizon
         for chosen in np.array_split(np.arange(len(episodes)), algorithm.mini_batches):
             if algorithm.critic:
                 update(critic, [_value_loss(_values(critic, episodes[n]), values[n], returns[n]) for n in chosen])
@@ -55,16 +60,31 @@ def _values(critic, episode):
     return torch.cat([_outputs(critic, row)[:, 0] for row in episode])
 
 
-def _advantages(algorithm, episodes, values):
+def _advantages(algorithm, episodes, values, penalties):
+    if algorithm.kl_in_reward and algorithm.name == "reinforce++":
+        to_go = [each[0].reward - own.flip(0).cumsum(0).flip(0) for each, own in zip(episodes, penalties, strict=True)]
+        return _whitened(to_go), None
     if not (critic := algorithm.critic):
-        return [torch.full_like(v, each[0].advantage) for each, v in zip(episodes, values, strict=True)], None
-    raw = [torch.zeros_like(each) for each in values]
+        given = _grpo(episodes, penalties) if algorithm.kl_in_reward else [each[0].advantage for each in episodes]
+        return [torch.full_like(value, each) for each, value in zip(given, values, strict=True)], None
+    raw = [-each for each in penalties]
     for episode, value, advantage in zip(episodes, values, raw, strict=True):
-        advantage[-1] = episode[0].reward - value[-1]
+        advantage[-1] += episode[0].reward - value[-1]
         for t in reversed(range(len(value) - 1)):
-            advantage[t] = critic.gamma * (value[t + 1] + critic.lambda_ * advantage[t + 1]) - value[t]
+            advantage[t] += critic.gamma * (value[t + 1] + critic.lambda_ * advantage[t + 1]) - value[t]
+    return _whitened(raw), list(map(torch.add, raw, values))
+
+
+def _grpo(episodes, penalties):
+    rewards = np.array([each[0].reward - own.sum().item() for each, own in zip(episodes, penalties, strict=True)])
+    groups = np.array([each[0].episode.partition("/")[0] for each in episodes])
+    peers = [rewards[groups == group] for group in groups]
+    return [(reward - own.mean()) / (own.std(ddof=1) + 1e-6) for reward, own in zip(rewards, peers, strict=True)]
+
+
+def _whitened(raw):
     deviation, mean = torch.std_mean(torch.cat(raw))
-    return [(each - mean) / deviation for each in raw], list(map(torch.add, raw, values))
+    return [(each - mean) / deviation for each in raw]
 
 
 def _value_loss(now, before, returns):
@@ -75,6 +95,9 @@ def _loss(spec, policy, first, episode, before, advantages):
     algorithm, parts = spec.algorithm, []
     for row, advantage in zip(episode, advantages.split([int(r.loss_mask.sum()) for r in episode]), strict=True):
         logprobs, entropy = _logprobs(policy, row, spec)
+        if row.teacher is not None:
+            gap = torch.tensor((row.teacher - row.logprobs)[row.loss_mask])
+            advantage = gap if algorithm.name == "distill" else advantage + algorithm.teacher_coefficient * gap
         change = logprobs - before[id(row)]
         ratio = change.mean().exp() if algorithm.name == "gspo" else change.exp()
         weight = (before[id(row)] - torch.tensor(row.logprobs[row.loss_mask])).exp().clamp(max=2)

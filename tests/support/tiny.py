@@ -67,12 +67,15 @@ def row_logprobs(model, row, temperature):
     return logprobs(model, row["token_ids"], temperature)
 
 
-def reference_loss(model, rows, temperature, cap=2.0, of_row=row_logprobs):
+def reference_loss(model, rows, temperature, cap=2.0, of_row=row_logprobs, taught=1.0):
     """GRPO's loss for rows of token_ids, loss_mask, logprobs and advantage."""
     total = 0
     for row in rows:
         mask = torch.tensor(list(map(bool, row["loss_mask"])))
         current = of_row(model, row, temperature)[mask]
         weight = (current.detach() - torch.tensor(list(row["logprobs"]))[mask]).exp().clamp(max=cap)
-        total = total - (weight * row["advantage"] * (current - current.detach()).exp()).sum()
+        advantage = row["advantage"] or 0.0
+        if row.get("teacher_logprobs"):
+            advantage += taught * (torch.tensor(row["teacher_logprobs"]) - torch.tensor(row["logprobs"]))[mask]
+        total = total - (weight * advantage * (current - current.detach()).exp()).sum()
     return total / sum(int(sum(row["loss_mask"])) for row in rows)

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -126,3 +128,61 @@ def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
     audit.assert_each_row_once(project, rows=12, epochs=2, group_size=4)
     audit.assert_sampler_is_exact(project)
     audit.assert_trained_as_journalled(project)
+
+
+def test_a_teacher_scores_sequences_that_fill_its_context(project):
+    tiny.save(project.folder / "teacher", "qwen3", seed=1)
+    project.rows("train.jsonl", [{"prompt": "question " * 20 + str(number)} for number in range(4)])
+    project.manifest(tasks=[project.task(teacher={"name": "teacher"})], teacher=ROLLOUT)
+    prompt = int(
+        re.search(
+            r"prompts of up to (\d+)", project.kuberl("check", "job.yaml", "--set=algorithm.name=distill").stdout
+        )[1]
+    )
+    # The prompt is then computed in several chunks.
+    limits = {"max_model_len": prompt + 8, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    project.train("algorithm.name=distill", *(f"teacher.engineArgs.{name}={value}" for name, value in limits.items()))
+    assert "engine vllm" in project.log("teacher-0")
+    assert max(len(row["token_ids"]) for row in project.journal()[1]) == prompt + 8
+    audit.assert_teachers_are_exact(project)
+    audit.assert_trained_as_journalled(project)
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_sees_images(project):
+    project.model = vision.save(project.folder / "smolvlm", "idefics3")
+    vision.save(project.folder / "teacher", "idefics3", seed=1)
+    model = {"name": str(project.model), "processorArgs": {"size": {"longest_edge": 16}}}
+    tasks = [task | {"teacher": {"name": "teacher"}} for task in vision.two_tasks(project)]
+    project.manifest(model=model, tasks=tasks, teacher=ROLLOUT)
+    project.train("algorithm.name=distill")
+    audit.assert_teachers_are_exact(project)
+
+
+WITH_ADAPTER = """
+import json, sys, vllm, vllm.lora.request
+
+if __name__ == "__main__":
+    engine = vllm.LLM(sys.argv[1], dtype="float32", enable_lora=True, **json.loads(sys.argv[2]))
+    adapter = vllm.lora.request.LoRARequest("trained", 1, "adapter")
+    asked = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (output,) = engine.generate({"prompt_token_ids": list(range(20))}, asked, lora_request=adapter)
+    json.dump([0, *(output.prompt_logprobs[token][token].logprob for token in range(1, 20))], open("found.json", "w"))
+"""
+
+
+@pytest.mark.exhaustive
+def test_vllm_loads_an_exported_adapter(project):
+    project.train("model.lora.rank=8", "training.learningRate=2e-2")
+    project.kuberl("export", "run", "--adapter", "--to=adapter")
+    command = [
+        sys.executable,
+        project.write("adapted.py", WITH_ADAPTER),
+        project.model,
+        json.dumps(ROLLOUT["engineArgs"]),
+    ]
+    quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    subprocess.run(command, cwd=project.folder, env=os.environ | ENV | quiet, check=True)
+    found = torch.tensor(json.loads((project.folder / "found.json").read_text()))
+    merged, first = (tiny.logprobs(tiny.plain(each), range(20), 1) for each in (project.run / "model", project.model))
+    assert (found - merged).abs().max() < 1e-3 and (found - first).abs().max() > 0.1

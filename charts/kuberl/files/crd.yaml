@@ -274,6 +274,11 @@ spec:
                           - error
                           - skip
                           default: error
+                        shuffle:
+                          description: False draws rows in the file's order, in every
+                            epoch.
+                          type: boolean
+                          default: true
                       x-kubernetes-validations:
                       - rule: has(self.hub) || (!has(self.subset) && self.split ==
                           'train')
@@ -472,6 +477,22 @@ spec:
                           default: {}
                       required:
                       - python
+                    teacher:
+                      description: The model that scores this task's sampled tokens,
+                        for [distillation](distillation.md).
+                      type: object
+                      properties:
+                        name:
+                          description: A Hugging Face model id, or a folder. It must
+                            have the trained model's vocabulary.
+                          type: string
+                          minLength: 1
+                        revision:
+                          description: A branch, tag or commit of a hub model.
+                          type: string
+                          minLength: 1
+                      required:
+                      - name
                     maxTurns:
                       description: The most replies in an episode with tools, an environment
                         or an agent.
@@ -602,6 +623,11 @@ spec:
                               - error
                               - skip
                               default: error
+                            shuffle:
+                              description: False draws rows in the file's order, in
+                                every epoch.
+                              type: boolean
+                              default: true
                           x-kubernetes-validations:
                           - rule: has(self.hub) || (!has(self.subset) && self.split
                               == 'train')
@@ -805,6 +831,22 @@ spec:
                               default: {}
                           required:
                           - python
+                        teacher:
+                          description: The model that scores this task's sampled tokens,
+                            for [distillation](distillation.md).
+                          type: object
+                          properties:
+                            name:
+                              description: A Hugging Face model id, or a folder. It
+                                must have the trained model's vocabulary.
+                              type: string
+                              minLength: 1
+                            revision:
+                              description: A branch, tag or commit of a hub model.
+                              type: string
+                              minLength: 1
+                          required:
+                          - name
                         maxTurns:
                           description: The most replies in an episode with tools,
                             an environment or an agent.
@@ -872,6 +914,7 @@ spec:
                     - gspo
                     - cispo
                     - ppo
+                    - distill
                     - sft
                     default: grpo
                   groupSize:
@@ -914,6 +957,36 @@ spec:
                   klCoefficient:
                     description: The weight in the loss of the k3 estimate of the
                       KL divergence from the run's first weights.
+                    type: number
+                    minimum: 0
+                    default: 0.0
+                  klInReward:
+                    description: A KL penalty that is taken from the reward, before
+                      the advantage is worked out.
+                    type: object
+                    properties:
+                      coefficient:
+                        description: Each trained token costs this much of its log-probability
+                          less that under the run's first weights.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                        default: 0.001
+                      target:
+                        description: If set, the coefficient adapts, to bring the
+                          KL of a token to this.
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      horizon:
+                        description: 'With `target`: over this many episodes, the
+                          coefficient changes by about a fifth at most.'
+                        type: integer
+                        minimum: 1
+                        default: 10000
+                  teacherCoefficient:
+                    description: Adds this much of the teacher's log-probability less
+                      the sampler's to each token's advantage.
                     type: number
                     minimum: 0
                     default: 0.0
@@ -1044,6 +1117,7 @@ spec:
                   miniBatches: 1
                   maxStaleness: 1
                   klCoefficient: 0.0
+                  teacherCoefficient: 0.0
                   entropyCoefficient: 0.0
                   behaviorWeightCap: 2.0
                   routerReplay: false
@@ -1598,6 +1672,85 @@ spec:
                   engineArgs: {}
                   staging: auto
                   colocate: false
+              teacher:
+                description: The replicas that score tokens. They start if a task
+                  has a teacher.
+                type: object
+                properties:
+                  env:
+                    description: Environment variables for this role.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        value:
+                          description: Its value.
+                          type: string
+                          default: ''
+                        valueFrom:
+                          description: 'Cluster only. As in a pod, such as `{secretKeyRef:
+                            {name: hub, key: token}}`.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.value == '' || !has(self.valueFrom)
+                        message: value has no effect with valueFrom
+                    default: []
+                  image:
+                    description: Cluster only. This role's image, in place of the
+                      job's.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: 'Cluster only. A container''s `requests` and `limits`;
+                      `gpus` is added. Unset: 100m and 512Mi, or as planned.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  podTemplate:
+                    description: Cluster only. A pod's `metadata` and `spec`, merged
+                      last. KubeRL's container is `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: How many there are of each teacher.
+                    type: integer
+                    minimum: 1
+                    default: 1
+                  gpus:
+                    description: 'GPUs per replica: vLLM''s tensor-parallel size.'
+                    type: integer
+                    minimum: 0
+                    default: 0
+                  engine:
+                    description: '`auto` is `vllm` where it is installed and has a
+                      GPU, else `transformers`.'
+                    type: string
+                    enum:
+                    - auto
+                    - vllm
+                    - transformers
+                    default: auto
+                  engineArgs:
+                    description: vLLM's own engine arguments, such as `max_num_seqs`.
+                      Those that set its memory are planned, unless given.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                x-kubernetes-validations:
+                - rule: self.engine != 'transformers' || self.gpus <= 1
+                  message: engine transformers uses one GPU
+                default:
+                  env: []
+                  replicas: 1
+                  gpus: 0
+                  engine: auto
+                  engineArgs: {}
               reward:
                 description: The service that scores episodes.
                 type: object
@@ -1990,8 +2143,13 @@ spec:
             - rule: (size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task,
                 task.weight == 1.0)
               message: a task's weight has no effect with one task, or with training.epochs
-            - rule: self.algorithm.name == 'sft' || self.tasks.all(t, size(t.rewards)
-                > 0 || has(t.environment) || has(t.agent))
+            - rule: self.teacher.replicas == 1 || self.tasks.exists(t, has(t.teacher))
+                || (has(self.evaluation) && self.evaluation.tasks.exists(t, has(t.teacher)))
+              message: teacher has no effect unless a task has a teacher
+            - rule: self.algorithm.name != 'distill' || self.tasks.all(t, has(t.teacher))
+              message: with distill, a task needs a teacher
+            - rule: self.algorithm.name in ['sft', 'distill'] || self.tasks.all(t,
+                size(t.rewards) > 0 || has(t.environment) || has(t.agent))
               message: a task's rewards is required
           status:
             description: How the job stands.

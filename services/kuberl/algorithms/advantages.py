@@ -32,14 +32,16 @@ def whitened(values: Tensor, counts: Tensor) -> Tensor:
     return deviations / ((deviations.square() * counts).sum() / (counts.sum() - 1) + 1e-8).sqrt()
 
 
-def gae(values: Tensor, rewards: Tensor, lengths: Tensor, gamma: float, lambda_: float) -> Tensor:
+def gae(
+    values: Tensor, rewards: Tensor, lengths: Tensor, gamma: float, lambda_: float, penalties: Tensor | float = 0.0
+) -> Tensor:
     """For the trained tokens of episodes laid end to end, so an observation between two costs no discount.
 
-    Each episode's reward comes with its last token (Schulman et al., 2016).
+    Each episode's reward comes with its last token, and each token has its own penalty (Schulman et al., 2016).
     """
     last = lengths.cumsum(0) - 1
     goes_on = torch.ones_like(values).index_fill(0, last, 0)
-    sums = (gamma * goes_on * values.roll(-1) - values).index_add(0, last, rewards)
+    sums = (gamma * goes_on * values.roll(-1) - values - penalties).index_add(0, last, rewards)
     # sums[t] += factors[t] * sums[t + 1], from the end, in as many rounds as the longest episode has bits.
     factors = gamma * lambda_ * goes_on
     reach = 1

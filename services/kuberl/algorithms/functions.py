@@ -1,7 +1,8 @@
 """Calling an advantage or a loss. A built-in one and a user's are called alike: by keyword, with what they declare."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from kuberl import usercode
 from kuberl.algorithms import advantages, losses
 from kuberl.errors import InputError
+from kuberl.samples import TEACHER_LOGPROBS
 from kuberl.spec.algorithm import Algorithm
 from kuberl.text import excerpt
 from kuberl.usercode import UserFunction
 
 ADVANTAGE_NAMES = ("rewards", "lengths", "scores")
-_PER_TOKEN = ("logprobs", "proximal_logprobs", "sampler_logprobs", "advantages")
+_PER_TOKEN = ("logprobs", "proximal_logprobs", "sampler_logprobs", TEACHER_LOGPROBS, "advantages")
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
 LOSS_NAMES = (*_PER_TOKEN, "sequences", *_CLIPS)
 
@@ -41,14 +43,30 @@ class TensorFunction:
         return result
 
 
-def advantage_of(algorithm: Algorithm) -> TensorFunction | None:
+def advantage_of(algorithm: Algorithm, builtin: str | None = None) -> TensorFunction | None:
     """None where the trainer needs none, or works them out token by token."""
     place = "spec.algorithm.advantage"
     if own := algorithm.advantage:
         (function := usercode.load(own.python, own.args, place)).check(ADVANTAGE_NAMES, place)
         return TensorFunction(function, place)
-    name = algorithm.preset.advantage
+    name = algorithm.preset.advantage if builtin is None else builtin
     return TensorFunction(UserFunction(getattr(advantages, name), {}), place) if name else None
+
+
+def of_group(
+    function: TensorFunction, rewards: Tensor, lengths: Tensor, scores: Sequence[Mapping[str, float]], *, whole: bool
+) -> Tensor:
+    """The advantages of a group's scored episodes. `whole` is whether those are all that it has."""
+    by_name = {
+        name: torch.tensor([each.get(name, math.nan) for each in scores], dtype=torch.float64)
+        for name in {name for each in scores for name in each}
+    }
+    found = function(rewards, rewards=rewards, lengths=lengths, scores=by_name)
+    if len(rewards) == 1 and not whole:  # the standard deviation of one episode is NaN
+        found = found.nan_to_num(0, 0, 0)
+    if not found.isfinite().all():
+        raise InputError(f"spec.algorithm.advantage: gave {found.tolist()} for the rewards {rewards.tolist()}")
+    return found.double()
 
 
 def loss_of(algorithm: Algorithm, builtin: str) -> TensorFunction:

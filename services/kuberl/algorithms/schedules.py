@@ -33,6 +33,16 @@ def step_settings(spec: JobSpec, step: int, steps: int) -> dict[str, Any]:
             for name in ("behavior_weight_cap", "mini_batches", "kl_coefficient", "entropy_coefficient")
         },
     }
+    if algorithm.distills or algorithm.teacher_coefficient:
+        settings["teacher_coefficient"] = algorithm.teacher_coefficient or 1.0
+    if kl := algorithm.kl_in_reward:
+        settings |= {
+            "reward_kl_coefficient": kl.coefficient,
+            "reward_kl_target": kl.target or 0.0,
+            "reward_kl_horizon": kl.horizon,
+            "advantage": preset.advantage,
+            "whitened": preset.whitened,
+        }
     if critic := algorithm.critic:
         settings |= {
             "critic_learning_rate": critic.learning_rate * rate / spec.training.learning_rate,

@@ -19,7 +19,7 @@ from kuberl.chat.parsers import PARSERS
 from kuberl.episodes import Message
 from kuberl.errors import InputError, check_reachable
 from kuberl.models.processor import Processor, TextOnlyError, published_settings
-from kuberl.models.source import hub_options, load_config, takes_images
+from kuberl.models.source import configured, context_of, hub_options, load_config, takes_images
 from kuberl.samples import PlacedImage, SampleBuilder
 from kuberl.spec.model import Model
 
@@ -60,7 +60,7 @@ class Chat:
     def __init__(self, model: Model) -> None:
         self.model = model
         config = load_config(model)
-        self.context: int | None = _configured(config, "max_position_embeddings")
+        self.context = context_of(config)
         self._tokenizer = load_tokenizer(model)
         self._args = model.template_args
         added = self._tokenizer.added_tokens_decoder
@@ -287,16 +287,10 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def _configured(config: Any, name: str) -> Any:
-    """A multimodal checkpoint keeps most of its language model's settings apart."""
-    found = getattr(config, name, None)
-    return getattr(config.get_text_config(), name, None) if found is None else found
-
-
 def _declared_stops(model: Model, config: Any, tokenizer: Any) -> set[int]:
     try:
         declared = GenerationConfig.from_pretrained(model.location, revision=model.revision or "main").eos_token_id
     except OSError:
-        declared = _configured(config, "eos_token_id")
+        declared = configured(config, "eos_token_id")
     stops = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     return {token for token in stops if token is not None}

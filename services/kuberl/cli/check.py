@@ -21,7 +21,8 @@ from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, plan
 from kuberl.models import stored, trial
 from kuberl.runs.folder import RunFolder
-from kuberl.spec import roles
+from kuberl.spec import roles, teachers
+from kuberl.spec.caveats import caveats
 from kuberl.spec.job import JobSpec
 from kuberl.text import printable, without_middle
 
@@ -41,6 +42,8 @@ def check(spec: JobSpec, folder: Path, run: RunFolder, *, show_rows: bool, card:
         print("Your code takes `sandbox`. For kubectl apply, add `sandbox: {}` to the spec.", file=sys.stderr)
     if spec.trainer.gpus and spec.trainer.replicas > 1 and not spec.trainer.asks_for_rdma:
         print(f"Warning: {_NO_RDMA}", file=sys.stderr)
+    for caveat in caveats(spec):
+        print(f"Note: {caveat}", file=sys.stderr)
     tasks = checked.tasks
     sections = [
         summary(tasks),
@@ -71,6 +74,15 @@ def role_lines(problem: Problem, made: Plan) -> Iterator[str]:
         yield from (f"  {'':<26}{line}" for line in rest)
 
 
+def teacher_lines(checked: Checked, card: int | None, *, vllm: bool, proven: bool = False) -> Iterator[str]:
+    """Raises if a teacher does not fit its card."""
+    for teacher, problem in checked.teacher_problems(card, vllm=vllm).items():
+        with teachers.blamed(checked.spec, teacher):
+            made = report.require_fit(problem, proven=proven, warn=print)
+        yield printable(f"  teacher {teacher}")
+        yield from (f"  {'':<26}{line}" for line in report.describe(problem, made, "rollout"))
+
+
 def _preview(checked: Checked) -> Iterator[str]:
     yield "\nTokens in a prompt, after templating:"
     for each in checked.tasks:
@@ -85,6 +97,7 @@ def _memory(checked: Checked, card: int | None) -> Iterator[str]:
     on = f" on GPUs of {report.size(card)}," if card else ""
     yield f"\nRoles, and roughly their memory{on} with sequences of {problem.lengths.longest:,} tokens:"
     yield from role_lines(problem, made)
+    yield from teacher_lines(checked, card, vllm=spec.teacher.prefers_vllm)
     if not card:
         if roles.total_gpus(spec):
             yield "Add --gpu-memory, as in 24Gi, for the settings that fit a card."

@@ -60,9 +60,15 @@ def parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="plan memory for such a GPU, as in 24Gi; exit 2 if it cannot fit",
     )
-    score = command("score", "Score completions with the first task's rewards.")
-    score.add_argument("file", type=Path, metavar="FILE", help='JSON lines of {"row": INDEX, "completion": TEXT}')
-    command("eval", "Run a job's evaluation on its model, without training.")
+    score = command("score", "Score completions or whole conversations with the first task's rewards.")
+    score.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help='JSON lines of {"row": INDEX, "completion": TEXT}, or with "messages" for a whole conversation',
+    )
+    evaluate = command("eval", "Run a job's evaluation on its model, without training.")
+    evaluate.add_argument("--dir", help="a new or empty folder, or a URI, in which to keep the episodes")
     submit = command("submit", "Check a job, and apply it with its local files to the current cluster.")
     submit.add_argument("-n", "--namespace", help="default: the manifest's, or else that of the current context")
     submit.add_argument("--no-check", action="store_true", help="for rewards or data that load only in the cluster")
@@ -70,12 +76,14 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("run", metavar="RUN", help="a run folder, or its URI")
     export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument("--adapter", action="store_true", help="only the LoRA adapters, as a PEFT folder")
     replay = command("replay", "Train again from a run's journal alone, with no generation.", takes_job=False)
     replay.add_argument("run", metavar="RUN", help="a run folder, or its URI")
     replay.add_argument("--dir", required=True, help="a new or empty folder")
-    scale = command("scale", "Set the rollout replicas of a job that is running.", takes_job=False)
+    scale = command("scale", "Set the replicas of a job that is running.", takes_job=False)
     scale.add_argument("run", metavar="RUN", help="a run folder, or the name of an RLJob in the current cluster")
     scale.add_argument("replicas", type=int, metavar="N")
+    scale.add_argument("--role", choices=("rollout", "teacher"), default="rollout", help="default: %(default)s")
     scale.add_argument("-n", "--namespace", help="the RLJob's (default: that of the current context)")
     watch.add_commands(functools.partial(command, takes_job=False))
     convert = command("import", "Print the manifest that means the same as another system's job.", takes_job=False)
@@ -91,7 +99,7 @@ def parser() -> argparse.ArgumentParser:
     )
     for added in commands.choices.values():
         for action in added._actions:
-            if action.dest in ("job", "file", "run", "dir", "to"):
+            if action.dest in ("job", "file", "run", "others", "dir", "to"):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
     return root
 
@@ -125,7 +133,7 @@ def dispatch(args: argparse.Namespace) -> None:
     elif args.command == "export":
         from kuberl.cli.export import export_run
 
-        export_run(RunFolder.at(args.run), args.step, args.to)
+        export_run(RunFolder.at(args.run), args.step, args.to, adapter=args.adapter)
     elif args.command == "replay":
         from kuberl.cli.run import replay
 
@@ -133,7 +141,7 @@ def dispatch(args: argparse.Namespace) -> None:
     elif args.command == "scale":
         from kuberl.cli.scale import scale
 
-        scale(args.run, args.replicas, args.namespace)
+        scale(args.run, args.replicas, args.namespace, args.role)
     else:
         job = manifest.load(args.job, args.set)
         try:
@@ -158,7 +166,7 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
     elif args.command == "eval":
         from kuberl.cli.run import evaluate
 
-        evaluate(job, args.job.parent.resolve())
+        evaluate(job, args.job.parent.resolve(), RunFolder.at(args.dir) if args.dir else None)
     else:
         from kuberl.cli.run import run
 
@@ -170,6 +178,9 @@ def _arguments() -> argparse.Namespace:
     # Before Python 3.12, argparse takes no optional positional after a flag.
     if args.command == "logs" and not args.role and len(rest) == 1 and not rest[0].startswith("-"):
         args.role = rest.pop()
+    if args.command == "report":
+        args.others += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
     return parser().parse_args() if rest else args
 
 

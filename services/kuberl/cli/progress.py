@@ -10,7 +10,7 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from kuberl.inspection.status import TROUBLES, change, duration, evaluations, notice_text, number, troubles
+from kuberl.inspection.status import TROUBLES, change, duration, evaluations, notice_text, number, result, troubles
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import LineReader, read
 from kuberl.text import printable
@@ -79,8 +79,7 @@ class Progress:
             if notice["time"] >= _COMMAND_BEGAN:
                 self.note(notice_text(notice))
         for line in self._evaluations.read_new():
-            result = f"{line['task']} {number(line['reward_mean'])} ({line['episodes']} episodes)"
-            self.note(f"evaluation at step {line['step']}: {result}")
+            self.note(f"evaluation at step {line['step']}: {line['task']} {result(line)} ({line['episodes']} episodes)")
         description = f"{self._figures()}  {self._activity}" if self._steps else self._activity
         self._bar.update(self._task, description=description, completed=self._step, total=self._steps or None)
 
@@ -93,8 +92,11 @@ class Progress:
                 sum(line["step_seconds"] for line in self._recent), 1e-9
             )
             left = duration(pace * max(self._steps - self._step, 0))
-            supervised = last["reward_mean"] is None and last["episodes"] and last["loss"] is not None
-            text += f"  loss {last['loss']:.3f}" if supervised else f"  reward {number(last['reward_mean'])}"
+            if last["reward_mean"] is not None or not last["episodes"]:
+                text += f"  reward {number(last['reward_mean'])}"
+            elif "teacher_kl" not in last:
+                text += f"  loss {number(last['loss'])}"
+            text += f"  teacher KL {number(last['teacher_kl'])}" if "teacher_kl" in last else ""
             text += f"  {rate:,.0f} tokens/s  {left} left"
         return text
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import fcntl
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -24,7 +23,8 @@ from kuberl.launch.local import LocalJob
 from kuberl.launch.supervisor import Supervisor
 from kuberl.runs import code, files
 from kuberl.runs.folder import RunFolder
-from kuberl.spec import roles
+from kuberl.spec import roles, teachers
+from kuberl.spec.caveats import caveats
 from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.roles import Mode
 
@@ -62,20 +62,26 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
     print(summary(folder))
 
 
-def evaluate(job: RLJob, manifest_folder: Path) -> None:
+def evaluate(job: RLJob, manifest_folder: Path, kept: RunFolder | None = None) -> None:
     if job.spec.evaluation is None:
         raise InputError("spec.evaluation: there is nothing to evaluate; add evaluation.tasks")
+    if kept:
+        files.check_unused(kept.path)
     template = _template()
     if (start := job.spec.model.origin) and start.is_name:
         start = start.model_copy(update={"run": str(RunFolder.default(job).path.resolve().with_name(start.run))})
         job = job.model_copy(update={"spec": job.spec.with_model(job.spec.model.model_copy(update={"origin": start}))})
     fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), "evaluate")
     # Left behind on a failure, since the error points to its logs.
-    folder = RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
-    folder.open(job, manifest_folder, {})
-    complete = _launch(job, fitted, manifest_folder, folder, [], "evaluate", template)
-    results = folder.evaluations.read_text() if complete else ""
-    shutil.rmtree(folder.path)
+    folder = kept or RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
+    with _locked(folder.local) as lock:
+        folder.open(job, manifest_folder, {})
+        complete = _launch(job, fitted, manifest_folder, folder, [lock], "evaluate", template)
+    results = files.read(folder.evaluations).decode() if complete else ""
+    # With model.from, base/ is a copy of the weights that were evaluated.
+    files.remove_tree(folder.base if kept else folder.path)
+    if kept and not complete:
+        folder.update(state="stopped")
     if not complete:
         raise KeyboardInterrupt
     print(results, end="")
@@ -121,7 +127,7 @@ def _template() -> forks.Template | None:
 
 def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
     """The job fitted to this machine, and its training data's digests."""
-    from kuberl.cli.check import role_lines
+    from kuberl.cli.check import role_lines, teacher_lines
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
     from kuberl.launch import preflight
@@ -153,6 +159,12 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
             division.check(checked.skeleton, fitted.trainer.parallelism)
     for line in (*here.notes, *preflight.summary(tasks)):
         _say(line)
+    for caveat in caveats(spec) if mode == "train" else ():
+        _say(f"Note: {caveat}")
+    teacher_engine = None
+    for teacher in checked.teachers:
+        with teachers.blamed(fitted, teacher):
+            teacher_engine = choose_engine(teachers.as_job(fitted, teacher))
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         unused = "; rollout.engineArgs do not apply" if spec.rollout.engine_args else ""
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
@@ -160,6 +172,9 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
         problem = problem_of(fitted)
         made = require_fit(problem, proven=bool(run.last_step()), warn=_say)
         _say("\n".join(role_lines(problem, made)))
+    if checked.teachers and fitted.teacher.gpus:
+        card = min(map(host.gpu_memory, range(gpus)))
+        _say("\n".join(teacher_lines(checked, card, vllm=teacher_engine == "vllm", proven=bool(run.last_step()))))
     return fitted, digests(tasks)
 
 

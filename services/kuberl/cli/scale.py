@@ -10,28 +10,28 @@ from kuberl.runs.folder import RunFolder, names_a_folder
 _ANSWER_SECONDS = 10
 
 
-def scale(run: str, replicas: int, namespace: str | None) -> None:
+def scale(run: str, replicas: int, namespace: str | None, role: str = "rollout") -> None:
     if replicas < 1:
-        raise InputError(f"N: a job needs at least 1 rollout replica, not {replicas}")
+        raise InputError(f"N: a job needs at least 1 {role} replica, not {replicas}")
     if names_a_folder(run, namespace):
-        _scale_here(RunFolder.at(run), replicas)
+        _scale_here(RunFolder.at(run), replicas, role)
     else:
         from kuberl.cluster import api
 
         async def patch() -> None:
             async with api.connect("kuberl") as cluster:
-                await cluster.scale(namespace or api.current_namespace(), run, replicas)
+                await cluster.scale(namespace or api.current_namespace(), run, replicas, role)
 
         with api.explaining(f"{run} is not a run folder, and "):
             asyncio.run(patch())
-    print(f"{run}: {replicas} rollout replicas")
+    print(f"{run}: {replicas} " + ("replicas of each teacher" if role == "teacher" else "rollout replicas"))
 
 
-def _scale_here(run: RunFolder, replicas: int) -> None:
+def _scale_here(run: RunFolder, replicas: int, role: str) -> None:
     """The launcher deletes the request file once it has acted, and writes a refusal file if it refuses."""
     run.state()
     run.scale_refusal.unlink(missing_ok=True)
-    files.replace(run.scale_request, str(replicas).encode())
+    files.replace(run.scale_request, (str(replicas) if role == "rollout" else f"{replicas} {role}").encode())
     deadline = time.monotonic() + _ANSWER_SECONDS
     while run.scale_request.exists():
         if time.monotonic() > deadline:

@@ -139,11 +139,12 @@ class Api:
         """Fails with 409 if the object has changed since it was read."""
         return await self._json("PUT", f"{_path_of(changed)}/status", self._writing, changed)
 
-    async def scale(self, namespace: str, job: str, replicas: int) -> None:
-        path = f"{_path('RLJob', namespace, job)}/scale"
-        await self._json(
-            "PATCH", path, {}, {"spec": {"replicas": replicas}}, content_type="application/merge-patch+json"
-        )
+    async def scale(self, namespace: str, job: str, replicas: int, role: str = "rollout") -> None:
+        """The scale subresource, which needs fewer rights, stands for the rollout replicas alone."""
+        path = _path("RLJob", namespace, job)
+        change: Object = {"replicas": replicas}
+        path, change = (f"{path}/scale", change) if role == "rollout" else (path, {role: change})
+        await self._json("PATCH", path, {}, {"spec": change}, content_type="application/merge-patch+json")
 
     async def delete(self, seen: Object, grace_seconds: int | None = None) -> None:
         """Deletes this object, and never a later one of the same name."""

@@ -37,13 +37,14 @@ class RolloutBuffer:
         self._spec = spec
         self._run_group = run_group
         self._on_news = on_news
-        self._advantage = advantage_of(algorithm) if tasks else None
+        # A KL penalty is known only in the trainer, which then works out the advantages.
+        self._advantage = advantage_of(algorithm) if tasks and not algorithm.kl_in_reward else None
         self._filter = shaping.GroupFilter(algorithm.filters, algorithm.groups_per_step) if algorithm.filters else None
         self._tasks = {source.task.name: source for source in tasks}
         rows = {name: source.rows.indices for name, source in self._tasks.items()}
-        self._draws = order.draw(
-            rows, {task.name: task.weight for task in spec.tasks}, training.epochs, training.seed, settled
-        )
+        weights = {task.name: task.weight for task in spec.tasks}
+        unshuffled = {task.name for task in spec.tasks if not task.data.shuffle}
+        self._draws = order.draw(rows, weights, training.epochs, training.seed, settled, unshuffled)
         self._upcoming = next(self._draws, None)
         steps = training.steps or journalled + math.ceil(
             order.remaining(rows, training.epochs or 0, settled) / algorithm.groups_per_step
@@ -109,7 +110,7 @@ class RolloutBuffer:
         self._failures.check()
         episodes = [episode for group in groups for episode in self._finished.pop(group)] + self._dropped
         self._dropped = []
-        if self._spec.algorithm.preset.whitened:
+        if self._advantage and self._spec.algorithm.preset.whitened:
             episodes = shaping.with_whitened_advantages(episodes)
         return Batch(step, episodes, step_settings(self._spec, step, max(self.schedule_steps, step)))
 

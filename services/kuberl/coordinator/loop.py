@@ -147,7 +147,8 @@ class Coordinator:
             await self._wait_for_news()
 
     async def _tell_runner(self) -> None:
-        await self._runner.follow([*self._state.members.of("rollout", "reward", "environment"), *self._state.sandboxes])
+        members = self._state.members.of("rollout", "teacher", "reward", "environment")
+        await self._runner.follow([*members, *self._state.sandboxes])
 
     async def _record(self) -> None:
         state = self._state
@@ -196,6 +197,8 @@ class Coordinator:
 
     async def _prune(self) -> None:
         trainer = self._state.trainer
+        if self._evaluation:
+            return  # no record names its images yet
         if self._journal_steps and trainer and (now := (trainer.saved, self.history.journalled)) != self._pruned_at:
             await self.history.prune(self._journal_steps)
             self._pruned_at = now

@@ -85,6 +85,7 @@ async def main(
         trains=mode != "evaluate",
         on_policy=mode != "replay" and not spec.algorithm.supervised,
         broadcast_replicas=spec.broadcast.replicas,
+        teachers=set(map(str, roles.teachers(spec, mode))),
         changes=node.changes,
     )
     coordinator = await asyncio.to_thread(Coordinator, node, spec, run, tasks, state, runner, timer, fence)
@@ -130,7 +131,7 @@ def _open_run(
     origin.take(spec, run, history=trains)
     if trains:
         repair.repair_metrics(run)
-        code.keep(run, job.spec, folder, column_digests(tasks))
-    if trains and not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
+    code.keep(run, job.spec, folder, column_digests(tasks))
+    if not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
         files.replace(run.tokenizer, vocabulary.encode())
     return incarnation, spec.with_model(origin.first_weights(spec.model, run, weights=False))

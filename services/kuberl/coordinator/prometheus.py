@@ -38,7 +38,7 @@ def count_step(batch: Batch, line: Mapping[str, Any]) -> None:
         for kind in episode.counts.keys() & COUNTED:
             metrics.EPISODE_EVENTS(episode.group.task, kind).inc(episode.counts[kind])
         metrics.LENGTH(episode.group.task).observe(episode.sampled_tokens)
-        if episode.trained and episode.reward is not None and (oldest := episode.oldest_version) is not None:
+        if episode.trained and (oldest := episode.oldest_version) is not None:
             metrics.STALENESS().observe(batch.step - 1 - oldest)
     for group, outcome in summaries.outcomes(batch.episodes).items():
         metrics.GROUPS(group.task, outcome).inc()

@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -26,6 +27,7 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 COMMAND_WAIT_SECONDS = 2.0
 _PART_BYTES = 1 << 20
+_OFF: dict[str, Any] = {"teacher_coefficient": 0.0, "reward_kl_coefficient": 0.0}
 _PHASES = {pb.Order.TRAIN: "training", pb.Order.PUBLISH: "sync", pb.Order.CHECKPOINT: "checkpoint"}
 
 
@@ -97,10 +99,10 @@ class CoordinatorService(CoordinatorServicer):
             batch = await self._history.batch(step)
             lowered = self._retries.begin_step(step, request.incarnation)
             order.max_tokens_per_micro_batch = await self._history.micro_batch_limit(step, lowered)
-        # A setting that is newer than the journal comes from the manifest.
-        order.settings.CopyFrom(pb.StepSettings(**step_settings(self._spec, 1, 1) | batch.settings))
+        # A setting that is newer than the journal comes from the manifest, unless it turns something on.
+        order.settings.CopyFrom(pb.StepSettings(**step_settings(self._spec, 1, 1) | _OFF | batch.settings))
         yield pb.OrderPart(order=order)
-        for part in _parts(batch.episodes):
+        for part in _parts(batch.episodes, with_scores=bool(order.settings.reward_kl_coefficient)):
             yield part
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelFiles:
@@ -127,7 +129,7 @@ class CoordinatorService(CoordinatorServicer):
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "the coordinator is failing") from None
 
 
-def _parts(episodes: Sequence[Episode]) -> Iterator[pb.OrderPart]:
+def _parts(episodes: Sequence[Episode], *, with_scores: bool) -> Iterator[pb.OrderPart]:
     part = pb.OrderPart()
     size = 0
     for episode in episodes:
@@ -139,5 +141,6 @@ def _parts(episodes: Sequence[Episode]) -> Iterator[pb.OrderPart]:
                 size = 0
             sequence = part.sequences.add(episode=episode.id, advantage=episode.advantage, reward=episode.reward)
             sequence.MergeFrom(samples.to_proto(sample))
+            sequence.scores.update(episode.scores if with_scores else {})
             size += length
     yield part

@@ -1,13 +1,12 @@
 """From scored episodes to what the trainer is given: filtering and advantages. No I/O here."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import torch
 
 from kuberl.algorithms.advantages import whitened
-from kuberl.algorithms.functions import TensorFunction
+from kuberl.algorithms.functions import TensorFunction, of_group
 from kuberl.episodes import Episode
 from kuberl.errors import InputError, JobError
 from kuberl.spec.algorithm import FilterGroups
@@ -19,16 +18,8 @@ def with_advantages(group: Sequence[Episode], function: TensorFunction | None) -
     if function is None or not (scored := [episode for episode in group if not episode.failed]):
         return list(group)
     rewards = torch.tensor([episode.reward for episode in scored], dtype=torch.float64)
-    scores = {
-        name: torch.tensor([episode.scores.get(name, math.nan) for episode in scored], dtype=torch.float64)
-        for name in {name for episode in scored for name in episode.scores}
-    }
-    found = function(rewards, rewards=rewards, lengths=_lengths(scored), scores=scores)
-    if len(scored) == 1 < len(group):  # the standard deviation of one episode is NaN
-        found = found.nan_to_num(0, 0, 0)
-    if not found.isfinite().all():
-        raise InputError(f"spec.algorithm.advantage: gave {found.tolist()} for the rewards {rewards.tolist()}")
-    values = iter(found.double().tolist())
+    scores = [episode.scores for episode in scored]
+    values = iter(of_group(function, rewards, _lengths(scored), scores, whole=len(scored) == len(group)).tolist())
     return [episode if episode.failed else dataclasses.replace(episode, advantage=next(values)) for episode in group]
 
 

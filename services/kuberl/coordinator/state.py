@@ -1,6 +1,6 @@
 """The state of the job, which the main loop and the service share, and what follows from it. No I/O here."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from kuberl.coordinator.phases import LONG_STEP
@@ -15,6 +15,7 @@ class JobState:
     trains: bool = True
     on_policy: bool = True  # whether the training data is sampled, so that every version must be published
     broadcast_replicas: int = 1
+    teachers: Set[str] = frozenset()
 
     # The main loop writes these.
     journalled: int = 0  # the last step in the journal
@@ -89,7 +90,8 @@ class JobState:
     def absent(self) -> list[str]:
         """The roles that the job is waiting for. A trainer counts once it has asked for a command."""
         trainer = self.trainer and self.members.of("trainer")
-        known = {"sandbox": self.sandboxes, "trainer": trainer, "broadcast": self.broadcasts}
+        every_teacher = self.teachers <= {member.model for member in self.members.of("teacher")}
+        known = {"sandbox": self.sandboxes, "trainer": trainer, "broadcast": self.broadcasts, "teacher": every_teacher}
         return [role for role in self.needed if not known.get(role, self.members.of(role))]
 
     def activity(self) -> str:

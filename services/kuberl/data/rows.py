@@ -271,6 +271,15 @@ def _required(record: dict[str, Any], field: str, where: str, setting: str) -> A
     return value
 
 
+def messages_of(value: Any, where: str) -> list[Message]:
+    """Chat messages from outside a data set, held to the same rules. They can bring no images."""
+    record = Record(where, {})
+    messages = _prompt(value, where, RowImages(record, "only the row's own images are scored"))
+    if isinstance(messages, str):
+        raise InputError(f"{where}: should be a list of chat messages, not {excerpt(value)}")
+    return messages
+
+
 def _prompt(value: Any, where: str, found: RowImages) -> str | list[Message]:
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:

@@ -36,7 +36,7 @@ def find(lines: Sequence[Line], spec: JobSpec) -> Bottleneck | None:
         advice = "Gradings run into their timeoutSeconds and score 0. Raise that, or mend the reward."
         return Bottleneck(phase, share, "tasks.rewards.timeoutSeconds", advice)
     work = found.get("training", 0)
-    waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "sync"))
+    waits = sum(found.get(each, 0) for each in ("generation", "environment", "reward", "teacher", "sync"))
     if (
         not (spec.algorithm.max_staleness or spec.algorithm.supervised or spec.rollout.colocate)
         and min(work, waits) > 0.2
@@ -56,6 +56,8 @@ def fix(phase: str, spec: JobSpec) -> tuple[str | None, str]:
             return setting, f"Raise {setting}. If a few long replies are the cause, lower sampling.maxNewTokens."
         case "reward":
             return "reward.replicas", "Raise reward.replicas, or make the slowest reward faster."
+        case "teacher":
+            return "teacher.replicas", "Raise teacher.replicas, or teacher.gpus."
         case "environment":
             sandbox = " or sandbox.replicas" if spec.sandbox_in_use else ""
             return "environment.replicas", f"Raise environment.replicas{sandbox}, or make the slowest tool faster."

@@ -8,25 +8,24 @@ import io
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
 from kuberl import images
 from kuberl.errors import InputError
 from kuberl.inspection import bottleneck, charts, status
-from kuberl.inspection.episodes import Reader, Shown, brief
-from kuberl.runs import journal, lines, media
+from kuberl.inspection.episodes import Reader, Shown, brief, spread
+from kuberl.runs import evaluations, journal, lines, media
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
 from kuberl.text import without_middle
 
-T = TypeVar("T")
-
 # A sample of the episodes, so that a long run's report still opens.
 STEPS = 10
+EVALUATIONS = 2
 GROUPS = 8
 EPISODES = 16
 CHARACTERS = 12_000
@@ -41,23 +40,28 @@ def page(run: RunFolder) -> str:
     slowest = bottleneck.find(steps, run.job().spec)
     summary |= {"time_shares": bottleneck.shares(steps), "bottleneck": slowest and dataclasses.asdict(slowest)}
     episodes = list(_sample(run))
-    assets = files(__package__)
-    script = assets.joinpath("report.js").read_text("utf-8")
-    template = jinja2.Environment(autoescape=True).from_string(assets.joinpath("report.html").read_text("utf-8"))
-    return template.render(
+    return render(
+        "report",
         name=summary["name"],
         rows=list(status.rows(summary, time.time())),
         figures=[figure for figure in curves(steps, lines.read(run.evaluations)) if figure],
         shares=list(zip(bottleneck.shares(steps).items(), charts.COLOURS, strict=False)),
         episodes=episodes,
-        images=_previews(run, episodes),
+        images=previews(run, episodes),
         limits={"steps": STEPS, "groups": GROUPS, "episodes": EPISODES},
-        script=script,
-        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple[str, str, str] | None]:
+def render(template: str, **values: Any) -> str:
+    """The template of this name, with its script."""
+    assets = files(__package__)
+    script = "\n".join(assets.joinpath(f"{each}.js").read_text("utf-8") for each in ("cards", template))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    return templates.get_template(f"{template}.html").render(script=script, digest=digest, **values)
+
+
+def curves(steps: Sequence[Line], results: Sequence[Line]) -> Iterator[tuple[str, str, str] | None]:
     """Each chart's title, how to read it, and its SVG."""
 
     def of(value: Callable[[Line], Any], among: Sequence[Line] = steps) -> charts.Points:
@@ -76,14 +80,15 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
             hint += f" {more} more are left out."
         return (title, hint, charts.chart(title, series, **options)) if series else None
 
-    held_out = {
-        f"evaluation: {task}": of(_field("reward_mean"), [line for line in evaluations if line["task"] == task])
-        for task in dict.fromkeys(line["task"] for line in evaluations)
-    }
+    tasks = dict.fromkeys(line["task"] for line in results)
+    by_task = {task: [line for line in results if line["task"] == task] for task in tasks}
+    held_out = {f"evaluation: {task}": of(_field("reward_mean"), own) for task, own in by_task.items()}
     trained = {f"training: {task}": points for task, points in inside("task_rewards").items()}
     length = of(lambda line: line["sampled_tokens"] / line["episodes"] if line["episodes"] else None)
     phases = inside("phase_seconds", 0.0)
     yield figure("Reward", "It should rise, on training and held-out rows alike.", held_out | trained)
+    taught = {f"evaluation: {task}": of(_field("teacher_kl"), own) for task, own in by_task.items()}
+    yield figure("KL from the teacher", "In nats for each token. It should fall.", taught | fields("teacher_kl"))
     yield figure("Scores", "The parts of the reward, before their weights.", inside("scores"))
     yield figure("Entropy", "In nats. Near 0, the model has stopped exploring.", fields("entropy"))
     yield figure("Length", "Sampled tokens in an episode, on average.", {"tokens": length})
@@ -96,6 +101,8 @@ def curves(steps: Sequence[Line], evaluations: Sequence[Line]) -> Iterator[tuple
     counts = fields(*(name for name, count in status.troubles(steps).items() if count))
     yield figure("Calls and trouble", "In each step. A grading that times out scores 0.", counts)
     yield figure("Loss", "In RL its value says little. With sft it should fall.", fields("loss", "kl", "value_loss"))
+    penalty = fields("reward_kl", "reward_kl_coefficient")
+    yield figure("KL in the reward", "From the first weights, and what a nat of it costs.", penalty)
     yield figure("Gradient norm", "Before clipping. Spikes often precede a collapse.", fields("grad_norm"))
     gaps = fields("logprob_gap", "fresh_logprob_gap")
     yield figure("Log-probability gap", "Trainer minus sampler. On fresh samples it should be near 0.", gaps)
@@ -111,17 +118,27 @@ def _sample(run: RunFolder) -> Iterator[Shown]:
     reader = Reader(run)
     for batch in _batches(run):
         groups = [list(same) for _, same in itertools.groupby(batch.episodes, lambda episode: episode.group)]
-        for episode in (episode for group in _spread(groups, GROUPS) for episode in group[:EPISODES]):
-            shown = reader.show(batch.step, episode)
-            details = json.dumps(shown["details"], ensure_ascii=False)[:1000] if shown["details"] else ""
-            yield shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
+        for episode in (episode for group in spread(groups, GROUPS) for episode in group[:EPISODES]):
+            yield for_a_page(reader.show(batch.step, episode))
+    for step in spread(list(evaluations.paths(run)), EVALUATIONS):
+        with contextlib.suppress(InputError):  # damaged
+            listed = evaluations.listing(run, step)
+            rows = [list(same) for _, same in itertools.groupby(listed, lambda each: (each["task"], each["row"]))]
+            chosen = [each for row in spread(rows, GROUPS) for each in row[:EPISODES]]
+            yield from (for_a_page(reader.show(step, episode)) for episode in evaluations.read(run, step, chosen))
 
 
-def _previews(run: RunFolder, episodes: Sequence[Shown]) -> dict[str, str]:
+def for_a_page(shown: Shown) -> Shown:
+    details = json.dumps(shown["details"], ensure_ascii=False)[:1000] if shown["details"] else ""
+    return shown | {"messages": None, "details": details, "sequences": _shortened(shown["sequences"])}
+
+
+def previews(run: RunFolder, episodes: Sequence[Shown], known: Collection[str] = ()) -> dict[str, str]:
     """Small copies as data URLs, by hash. The newest steps' come first."""
     spans = (span for episode in reversed(episodes) for spans in episode["sequences"] for span in spans)
     found = {}
-    for name in itertools.islice(dict.fromkeys(name for span in spans for name in span.get("media", ())), IMAGES):
+    names = dict.fromkeys(name for span in spans for name in span.get("media", ()) if name not in known)
+    for name in itertools.islice(names, max(IMAGES - len(known), 0)):
         with contextlib.suppress(InputError, images.ImageError):  # pruned meanwhile, or damaged
             image = images.pixels(media.read(run, name))
             image.thumbnail(IMAGE_SIZE)
@@ -131,16 +148,11 @@ def _previews(run: RunFolder, episodes: Sequence[Shown]) -> dict[str, str]:
 
 
 def _batches(run: RunFolder) -> Iterator[journal.Batch]:
-    for step in _spread(run.journalled_steps(), STEPS):
+    for step in spread(run.journalled_steps(), STEPS):
         with contextlib.suppress(FileNotFoundError, InputError):  # pruned meanwhile, or damaged
             yield journal.read(run, step)
     if failures := journal.read_failures(run):
         yield failures
-
-
-def _spread(items: Sequence[T], count: int) -> Sequence[T]:
-    """With the first and the last."""
-    return items if len(items) <= count else [items[round(n * (len(items) - 1) / (count - 1))] for n in range(count)]
 
 
 def _shortened(sequences: list[list[dict[str, Any]]]) -> list[list[dict[str, Any]]]:

@@ -80,7 +80,7 @@ def of_folder(run: RunFolder) -> Status:
             "last_step_time": steps[-1]["time"],
             "step_seconds": seconds / len(recent),
             "sampled_tokens_per_second": sum(line["sampled_tokens"] for line in recent) / max(seconds, 1e-9),
-            "reward": {"window": window, "first": _reward(steps[:window]), "last": _reward(steps[-window:])},
+            "reward": {"window": window, "first": mean_reward(steps[:window]), "last": mean_reward(steps[-window:])},
             "last_step": steps[-1],
             "time_shares": bottleneck.shares(recent),
             "bottleneck": found and dataclasses.asdict(found),
@@ -102,16 +102,27 @@ def evaluations(run: RunFolder) -> Status:
     found: Status = {}
     for line in lines.read(run.evaluations):
         point = {"step": line["step"], "reward_mean": line["reward_mean"]}
+        point |= {name: line[name] for name in ("reward_stderr", "pass_at_k", "teacher_kl") if name in line}
         found.setdefault(line["task"], {"first": point})["last"] = point
     return found
 
 
 def change(ends: Status) -> str:
-    points = (f"{number(each['reward_mean'])} at step {each['step']}" for each in ends.values())
-    return " -> ".join(dict.fromkeys(points))
+    return " -> ".join(dict.fromkeys(f"{result(each)} at step {each['step']}" for each in ends.values()))
 
 
-def _reward(steps: Sequence[Line]) -> float | None:
+def result(line: Line) -> str:
+    """An evaluation's figures."""
+    error = "" if line.get("reward_stderr") is None else f" ± {number(line['reward_stderr'])}"
+    parts = [number(line["reward_mean"]) + error] * (line["reward_mean"] is not None or "teacher_kl" not in line)
+    if (most := max(map(int, line.get("pass_at_k", ())), default=1)) > 1:
+        parts.append(f"pass@{most} {number(line['pass_at_k'][str(most)])}")
+    if "teacher_kl" in line:
+        parts.append(f"teacher KL {number(line['teacher_kl'])}")
+    return ", ".join(parts)
+
+
+def mean_reward(steps: Sequence[Line]) -> float | None:
     rewards = [line["reward_mean"] for line in steps if line["reward_mean"] is not None]
     return statistics.fmean(rewards) if rewards else None
 
@@ -143,7 +154,16 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
     for task, ends in status["evaluations"].items():
         yield "Evaluation", f"{task}: {change(ends)}"
     if last:
-        fields = ("loss", "entropy", "grad_norm", "logprob_gap", "truncated_fraction", "staleness_max")
+        fields = (
+            "loss",
+            "teacher_kl",
+            "reward_kl",
+            "entropy",
+            "grad_norm",
+            "logprob_gap",
+            "truncated_fraction",
+            "staleness_max",
+        )
         yield "Last step", ", ".join(f"{name} {last[name]:.3g}" for name in fields if last.get(name) is not None)
     if groups := status["groups"]:
         all_equal = "no_advantage" in groups and "trained" not in groups
@@ -151,9 +171,13 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         yield "Groups", f"{', '.join(f'{count} {name}' for name, count in groups.items())} in recent steps.{idle}"
     if status["failed_episodes"]:
         yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"
+    if last and (last.get("turns_mean") not in (None, 1) or status["tool_calls"]):
+        yield "Turns", f"{last.get('turns_mean') or 0:.3g} replies in an episode of the last step, on average"
     if calls := status["tool_calls"]:
-        turns = f", in episodes of {last['turns_mean']:.3g} turns lately" if last and last.get("turns_mean") else ""
-        yield "Tools", f"{calls:,} calls so far, {status['malformed_calls']:,} of them malformed{turns}"
+        yield (
+            "Tools",
+            f"{calls:,} calls so far: {status['malformed_calls']:,} malformed, {status['tool_errors']:,} errors",
+        )
     yield from (("Trouble", text.format(status[name])) for name, text in TROUBLES.items() if status[name])
     yield from (("Notice", notice_text(each)) for each in status["notices"][-RECENT:])
     if shares := status["time_shares"]:

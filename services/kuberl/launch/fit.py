@@ -32,7 +32,7 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
         )
     if gpus and roles.colocates(spec, mode):
         return colocated(spec, gpus)
-    settings = _with_only_two_roles_on_gpus(spec)
+    settings = _with_fewer_roles_on_gpus(spec, gpus - (1 if mode == "evaluate" else 2), mode)
     trainer, rollout = settings["trainer"], settings["rollout"]
     rollout["colocate"] = roles.colocates(spec, mode)
     if not gpus:
@@ -47,8 +47,10 @@ def fit(spec: JobSpec, gpus: int, cpu_cores: int, mode: roles.Mode = "train") ->
 
 def colocated(spec: JobSpec, gpus: int) -> Fit:
     """The job with its trainer on all of these GPUs that it can use, and its replicas taking turns with it."""
-    settings = _with_only_two_roles_on_gpus(spec)
-    ranks = min(max(spec.trainer.ranks, spec.rollout.replicas * spec.rollout.gpus), gpus)
+    settings = _with_fewer_roles_on_gpus(spec, gpus - 1, "train")
+    teacher = settings["teacher"]
+    left = gpus - len(spec.teachers()) * teacher["replicas"] * teacher["gpus"]
+    ranks = min(max(spec.trainer.ranks, spec.rollout.replicas * spec.rollout.gpus), left)
     settings["trainer"].update(replicas=1, gpus=ranks, processes=None)
     settings["broadcast"]["replicas"] = 1
     rollout = settings["rollout"]
@@ -74,8 +76,12 @@ def can_colocate(spec: JobSpec, gpus: int, mode: roles.Mode) -> bool:
     return too_few and mode == "train" and bool(spec.trainer.gpus and spec.rollout.gpus)
 
 
-def _with_only_two_roles_on_gpus(spec: JobSpec) -> dict[str, Any]:
+def _with_fewer_roles_on_gpus(spec: JobSpec, spare: int, mode: roles.Mode) -> dict[str, Any]:
+    """Trainer and replicas keep theirs. So does one replica of each teacher, if the `spare` GPUs are enough."""
     settings = spec.model_dump()
+    if spec.teacher.gpus:
+        has_room = len(roles.teachers(spec, mode)) * spec.teacher.gpus <= spare
+        settings["teacher"].update(replicas=1, gpus=spec.teacher.gpus if has_room else 0)
     broadcast = settings["broadcast"]
     broadcast.update(gpus=0, transport="auto" if broadcast["transport"] == "nccl" else broadcast["transport"])
     settings["reward"]["gpus"] = 0
@@ -83,7 +89,7 @@ def _with_only_two_roles_on_gpus(spec: JobSpec) -> dict[str, Any]:
 
 
 def _explained(spec: JobSpec, fitted: JobSpec, gpus: int, mode: roles.Mode) -> Fit:
-    shown = (*_GPU_ROLES, "reward") if spec.reward.gpus else _GPU_ROLES
+    shown = (*_GPU_ROLES, "teacher", *(["reward"] if spec.reward.gpus else []))
     layout = "; ".join(describe(each) for each in roles.workloads(fitted, mode) if each.role in shown)
     sharing = ", sharing the GPU" if shares_a_gpu(fitted, gpus, mode) else ""
     sharing = ", taking turns with the trainer" if roles.colocates(fitted, mode) else sharing

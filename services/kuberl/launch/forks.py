@@ -19,7 +19,9 @@ from typing import NoReturn
 
 from kuberl.host import TUNING
 
-ROLES = ("coordinator", "trainer", "broadcast", "rollout")
+# The roles that are forked, and the module of each.
+ROLES = {role: f"kuberl.{role}.main" for role in ("coordinator", "trainer", "broadcast", "rollout")}
+ROLES["teacher"] = "kuberl.rollout.teacher"
 
 
 class Forked:
@@ -55,8 +57,8 @@ class Template:
 
     def __init__(self) -> None:
         os.environ.update({**TUNING, **os.environ})  # libraries read these as they load
-        for role in ROLES:
-            importlib.import_module(f"kuberl.{role}.main")
+        for module in ROLES.values():
+            importlib.import_module(module)
         gc.freeze()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         sys.stdout.flush()

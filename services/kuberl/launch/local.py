@@ -134,7 +134,8 @@ class LocalJob:
         self._gpus = gpus
         self._template = template
         workloads = roles.workloads(fitted, mode)
-        self._rollout = next((each for each in workloads if each.role == "rollout"), None)
+        self._workloads = {each.role: each for each in workloads}
+        self.teachers = len(roles.teachers(fitted, mode))
         # Other processes are started with these addresses, so the ports are chosen now.
         ports = {
             (each.role, index): self._reserve_port()
@@ -182,10 +183,10 @@ class LocalJob:
                 for index in range(replica * workload.processes, (replica + 1) * workload.processes):
                     self.processes.append(self._process(workload, index, flags, its_gpus))
 
-    def add_replicas(self, indices: Sequence[int]) -> list[Process]:
-        """Rollout replicas, not yet started. Raises if this machine has no room for them."""
-        if (workload := self._rollout) is None:
-            raise InputError("this run has no rollout replicas")
+    def add_replicas(self, role: str, indices: Sequence[int]) -> list[Process]:
+        """They are not yet started. Raises if this machine has no room for them."""
+        if (workload := self._workloads.get(role)) is None:
+            raise InputError(f"this run has no {role} replicas")
         others = [each for each in self.processes if not (workload.colocated and each.role == "trainer")]
         free = [gpu for gpu in self._gpus if not any(gpu in process.gpus for process in others)]
         if len(free) < len(indices) * workload.gpus:

@@ -8,11 +8,12 @@ from pathlib import Path
 from kuberl.errors import InputError
 from kuberl.launch.preflight import preflight, summary
 from kuberl.memory.hardware import Hardware
-from kuberl.memory.plan import Problem, pod_memory
+from kuberl.memory.plan import Problem, pod_memory, replica_memory
 from kuberl.models import stored
 from kuberl.runs import stores
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
+from kuberl.spec.caveats import caveats
 from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import JobSpec
 
@@ -36,11 +37,16 @@ def check(flags: ServeFlags) -> str:
         stored.check_published(spec.model)
     for line in summary(checked.tasks):
         log.info("%s", line)
+    for caveat in caveats(spec):
+        log.warning("%s", caveat)
     problem = checked.problem(Hardware(host=_LEAST_HOST), vllm=spec.rollout.prefers_vllm)
+    memories = pod_memory(problem)
+    if taught := checked.teacher_problems(None, vllm=spec.teacher.prefers_vllm).values():
+        memories["teacher"] = max(map(replica_memory, taught))
     return json.dumps(
         [
             {"role": role, "memory": memory, "disk": _downloads(problem) if role == "trainer" else 0}
-            for role, memory in pod_memory(problem).items()
+            for role, memory in memories.items()
         ]
     )
 

@@ -19,20 +19,24 @@ from kuberl.data.tasks import TaskRows, load_tasks, may_have_images, sequence_le
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
 from kuberl.host import reward_workers
+from kuberl.launch import teacher_check
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem
 from kuberl.memory.shape import ModelShape
 from kuberl.mesh.client import MAX_MESSAGE_BYTES
 from kuberl.models import division, image_trial, loading, lora, routing, stored
+from kuberl.models.source import context_of
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
 from kuberl.rollout.engine_selection import check_engine_args
 from kuberl.runs import origin
 from kuberl.runs.folder import RunFolder
+from kuberl.spec import roles, teachers
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.spec.services import Sandbox
+from kuberl.spec.tasks import Teacher
 from kuberl.text import excerpt, printable
 from kuberl.usercode import NoSandboxError
 
@@ -44,11 +48,26 @@ class Checked(NamedTuple):
     tasks: list[TaskRows]
     chat: Chat
     skeleton: PreTrainedModel
+    teachers: Mapping[Teacher, PreTrainedModel]  # their skeletons
 
     def problem(self, hardware: Hardware, *, vllm: bool, mode: Mode = "train") -> Problem:
         """What the memory plan starts from."""
         lengths = sequence_lengths(self.spec, self.tasks, self.chat)
         return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, vllm, mode)
+
+    def teacher_problems(self, card: int | None, *, vllm: bool) -> dict[Teacher, Problem]:
+        lengths = sequence_lengths(self.spec, self.tasks, self.chat)
+        return {
+            teacher: Problem(
+                ModelShape.of(built),
+                teachers.as_job(self.spec, teacher),
+                lengths.within(context_of(built.config)),
+                Hardware(rollout_card=card),
+                vllm,
+                "evaluate",
+            )
+            for teacher, built in self.teachers.items()
+        }
 
 
 def preflight(
@@ -83,7 +102,8 @@ def preflight(
     if spec.algorithm.router_replay and mode != "evaluate":
         routing.check(built)
         _check_size_of_routes(built, sequence_lengths(spec, tasks, chat).longest)
-    return Checked(spec, tasks, chat, built)
+    skeletons = {each: teacher_check.check(spec, each, chat, tasks) for each in roles.teachers(spec, mode)}
+    return Checked(spec, tasks, chat, built, skeletons)
 
 
 def _check_size_of_routes(built: PreTrainedModel, longest: int) -> None:

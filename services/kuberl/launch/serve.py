@@ -159,7 +159,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
     job = manifest.with_absolute_paths(manifest.read(flags.job), folder)
     spec = manifest.read(flags.fitted).spec if flags.fitted else job.spec
     _check_gpus(flags.role, spec)
-    if flags.role in ("trainer", "rollout") and not getattr(spec, flags.role).gpus:
+    if flags.role in ("trainer", "rollout", "teacher") and not getattr(spec, flags.role).gpus:
         if flags.role == "trainer" and spec.trainer.ranks > 1:
             return_freed_memory()
         else:
@@ -212,6 +212,10 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             from kuberl.rollout import main as rollout
 
             await rollout.main(node, spec, run, flags.mode, around, turn)
+        case "teacher":
+            from kuberl.rollout import teacher
+
+            await teacher.main(node, spec, roles.teacher_of(spec, flags.rank, flags.mode), around)
         case "reward":
             from kuberl.reward import main as reward
 

@@ -130,20 +130,22 @@ class Supervisor:
         if self._draining or not self._run.scale_request.exists():
             return
         try:
-            self._scale(int(self._run.scale_request.read_text()))
+            wanted, *role = self._run.scale_request.read_text().split()
+            self._scale(int(wanted), *role)
         except InputError as refusal:
             files.replace(self._run.scale_refusal, str(refusal).encode())
         except FileNotFoundError:
             return
         self._run.scale_request.unlink(missing_ok=True)
 
-    def _scale(self, wanted: int) -> None:
-        replicas = [process for process in self._job.processes if process.role == "rollout"]
-        self._start(self._job.add_replicas(range(len(replicas), wanted)))
+    def _scale(self, of_each: int, role: str = "rollout") -> None:
+        replicas = [process for process in self._job.processes if process.role == role]
+        wanted = of_each * (self._job.teachers if role == "teacher" else 1)
+        self._start(self._job.add_replicas(role, range(len(replicas), wanted)))
         for process in replicas[wanted:]:
             process.terminate()
             self._draining[process.name] = time.monotonic() + DRAIN_SECONDS
-        self._progress.note(f"Scaling from {len(replicas)} to {wanted} rollout replicas")
+        self._progress.note(f"Scaling from {len(replicas)} to {wanted} {role} replicas")
 
     def _autoscale(self, wanted: int) -> None:
         self._wanted = wanted

@@ -191,7 +191,7 @@ def _pinned(shape: ModelShape, width: int, ranks: int, bucket: int = 1 << 60) ->
 def _trainer_state(shape: ModelShape, spec: JobSpec) -> int:
     """One rank's shards: float32 weights and, for those that learn, a gradient and AdamW's two moments."""
     state = _networks(spec) * (4 * (shape.parameters + _adapters(shape, spec)) + 12 * _trained(shape, spec))
-    if spec.algorithm.kl_coefficient and not spec.model.lora:
+    if spec.algorithm.needs_reference and not spec.model.lora:
         state += _WIDTH[roles.compute_dtype(spec)] * shape.parameters
     return state // spec.trainer.ranks_per_copy
 

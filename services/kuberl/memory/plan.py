@@ -130,10 +130,16 @@ def pod_memory(problem: Problem) -> dict[str, int]:
     trainer = spec.trainer.ranks_per_replica * rank
     if made.replica is None:
         return {"trainer": trainer}
-    replica = made.replica.host + (0 if spec.rollout.gpus else total(made.replica.device))
+    replica = replica_memory(problem)
     if spec.rollout.colocate:
         return {"trainer": trainer + spec.rollout.replicas * replica, "broadcast": made.broadcast_host}
     return {"trainer": trainer, "broadcast": made.broadcast_host, "rollout": replica}
+
+
+def replica_memory(problem: Problem) -> int:
+    replica = plan(problem).replica
+    assert replica
+    return replica.host + (0 if problem.spec.rollout.gpus else total(replica.device))
 
 
 def allocator_share(problem: Problem, made: Plan, role: str) -> float:

@@ -11,6 +11,7 @@ from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Plan, Problem, allocator_share
 from kuberl.memory.shape import Lengths, ModelShape
 from kuberl.mesh.node import Node
+from kuberl.models.source import context_of
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.v1.coordinator_pb2 import LengthsRequest
@@ -24,9 +25,12 @@ async def plan_here(
     """Raises if the job cannot fit. On a shared card it also holds this process's torch to its part."""
     role = node.placement.role
     told = await node.ask_coordinator(lambda stub: stub.GetLengths(LengthsRequest(), timeout=30))
-    problem = Problem(ModelShape.of(skeleton), spec, Lengths(told.expected, told.longest), hardware, vllm, mode)
+    lengths = Lengths(told.expected, told.longest)
+    if role == "teacher":
+        lengths = lengths.within(context_of(skeleton.config))
+    problem = Problem(ModelShape.of(skeleton), spec, lengths, hardware, vllm, mode)
     made = report.require_fit(problem, proven=bool(told.step), warn=log.warning)
-    log.info("planned: %s", "; ".join(report.describe(problem, made, role)))
+    log.info("planned: %s", "; ".join(report.describe(problem, made, "trainer" if role == "trainer" else "rollout")))
     if hardware.shared and made.fits and (role == "trainer" or not vllm):
         # torch keeps what it has freed, which a neighbour that starts later would then lack.
         await asyncio.to_thread(torch.cuda.set_per_process_memory_fraction, allocator_share(problem, made, role), 0)

@@ -24,6 +24,10 @@ class Lengths:
     longest: int
     images: bool = False  # whether a sequence may hold one
 
+    def within(self, context: int | None) -> "Lengths":
+        most = context or self.longest
+        return Lengths(min(self.expected, most), min(self.longest, most), self.images)
+
 
 @dataclass(frozen=True)
 class ModelShape:

@@ -24,12 +24,13 @@ CALLERS: dict[str, Collection[str]] = {
     "/kuberl.v1.Coordinator/Heartbeat": set(ROLES) - {"sandbox"},
     "/kuberl.v1.Coordinator/NextOrder": ["trainer"],
     "/kuberl.v1.Coordinator/GetModel": ["rollout"],
-    "/kuberl.v1.Coordinator/GetLengths": ["trainer", "rollout"],
+    "/kuberl.v1.Coordinator/GetLengths": ["trainer", "rollout", "teacher"],
     "/kuberl.v1.Coordinator/Status": [OBSERVER],
     "/kuberl.v1.Broadcast/Publish": ["trainer"],
     "/kuberl.v1.Rollout/Generate": ["coordinator"],
     "/kuberl.v1.Rollout/Load": ["broadcast"],
     "/kuberl.v1.Rollout/Update": ["broadcast"],
+    "/kuberl.v1.Teacher/Score": ["coordinator"],
     "/kuberl.v1.Reward/Score": ["coordinator"],
     **{
         f"/kuberl.v1.Environment/{method}": ["coordinator"]

@@ -51,7 +51,7 @@ class Members:
         silent = []
         for role, by_name in self._latest.items():
             ages = [(now - time) / pace for _, time, pace in by_name.values()]
-            limit = _limit(sorted(ages)) if role in ("rollout", "reward") else EXPIRY_SECONDS
+            limit = _limit(sorted(ages)) if role in ("rollout", "teacher", "reward") else EXPIRY_SECONDS
             for (member, time, _), age in zip(list(by_name.values()), ages, strict=True):
                 if age > limit or now - time > EXPIRY_SECONDS:
                     silent.append(by_name.pop(member.name).member)

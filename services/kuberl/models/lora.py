@@ -1,4 +1,4 @@
-"""Low-rank adapters. Replicas and exports get them merged, so only the trainer knows of them."""
+"""Low-rank adapters. Replicas get them merged, so only the trainer and the export know of them."""
 
 import contextlib
 from collections import Counter
@@ -51,15 +51,23 @@ def adapt(model: PreTrainedModel, settings: Lora) -> PreTrainedModel:
     """Adds adapters that have no memory yet, and freezes all else."""
     import peft  # slow to import, and most jobs do not need it
 
+    peft.inject_adapter_in_model(peft_config(model, settings), model, low_cpu_mem_usage=True)
+    return model
+
+
+def peft_config(model: PreTrainedModel, settings: Lora, **more: Any) -> Any:
+    """For a model that has no adapters yet."""
+    import peft
+
     names = targets(linear_layers(model), settings)
-    config = peft.LoraConfig(
+    alpha = settings.scale * settings.rank
+    return peft.LoraConfig(
         r=settings.rank,
-        lora_alpha=settings.scale * settings.rank,  # type: ignore[arg-type]
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
         target_modules=names,
         fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
+        **more,
     )
-    peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-    return model
 
 
 def own_name(name: str) -> str:

@@ -124,6 +124,17 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return any(getattr(config, name) is config.get_text_config() for name in config.sub_configs)
 
 
+def configured(config: PreTrainedConfig, name: str) -> Any:
+    """A multimodal checkpoint keeps most of its language model's settings apart."""
+    found = getattr(config, name, None)
+    return getattr(config.get_text_config(), name, None) if found is None else found
+
+
+def context_of(config: PreTrainedConfig) -> int | None:
+    context: int | None = configured(config, "max_position_embeddings")
+    return context
+
+
 def takes_images(config: PreTrainedConfig) -> bool:
     return is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 

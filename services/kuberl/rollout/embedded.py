@@ -20,14 +20,16 @@ from kuberl.colocation.vacancy import Vacancy
 from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
 from kuberl.models import source, trial
 from kuberl.models.forward import fuse_norms
+from kuberl.rollout import scoring
 from kuberl.rollout.engine import NewTokens
-from kuberl.rollout.images import ImageInputs
+from kuberl.rollout.images import ImageInputs, Request
 from kuberl.rollout.routes import with_routes
-from kuberl.rollout.rows import Asked, PackedRows, PlainRows
+from kuberl.rollout.rows import Asked, PackedRows, PlainRows, Tower
 from kuberl.rollout.sampling import sample
 from kuberl.samples import PlacedImage
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.v1.teacher_pb2 import ScoreTokensRequest
 from kuberl.weights.layout import Layout
 
 MAX_ROWS = EMBEDDED_SEQUENCES
@@ -82,6 +84,8 @@ class EmbeddedEngine:
             fuse_norms(model)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._waiting: deque[_Request] = deque()
+        self._unscored: deque[tuple[scoring.Given, asyncio.Future[list[float]]]] = deque()
+        self._scoring = scoring.packed if path.packs else scoring.one_by_one
         self._work = asyncio.Event()
         # Only the engine's thread changes these.
         self._rows: list[_Request] = []
@@ -90,11 +94,7 @@ class EmbeddedEngine:
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
-        shown = await self._images.of(request) if self._images else []
-        assert len(shown) == len(request.images)
-        placed = tuple(PlacedImage(image.hash, start) for image, start in shown)
-        prompt = Asked(tuple(request.token_ids), placed, {image.hash: image.inputs for image, _ in shown})
-        waiting = _Request(request, prompt, random.Random(request.seed))
+        waiting = _Request(request, await self._asked(request), random.Random(request.seed))
         self._waiting.append(waiting)
         self._work.set()
         try:
@@ -102,6 +102,18 @@ class EmbeddedEngine:
                 yield piece
         finally:
             waiting.done = True
+
+    async def score(self, request: ScoreTokensRequest) -> list[float]:
+        given = scoring.Given(await self._asked(request), list(request.scored))
+        self._unscored.append((given, result := asyncio.get_running_loop().create_future()))
+        self._work.set()
+        return list(await result)
+
+    async def _asked(self, request: Request) -> Asked:
+        shown = await self._images.of(request) if self._images else []
+        assert len(shown) == len(request.images)
+        placed = tuple(PlacedImage(image.hash, start) for image, start in shown)
+        return Asked(tuple(request.token_ids), placed, {image.hash: image.inputs for image, _ in shown})
 
     async def load(self) -> None:
         assert self.staging is not None
@@ -116,8 +128,9 @@ class EmbeddedEngine:
     async def run(self) -> None:
         while True:
             await self._work.wait()
+            await self._score_some()
             joining = self._admit()
-            if not joining and all(request.done for request in self._rows):
+            if not (joining or self._unscored) and all(request.done for request in self._rows):
                 self._work.clear()
                 continue
             for request, new in await asyncio.wrap_future(self._thread.submit(self._step, joining)):
@@ -129,6 +142,25 @@ class EmbeddedEngine:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _score_some(self) -> None:
+        taken: list[tuple[scoring.Given, asyncio.Future[list[float]]]] = []
+        room = MAX_PREFILL_TOKENS
+        while self._unscored and (not taken or len(self._unscored[0][0].sequence) <= room):
+            given, result = self._unscored.popleft()
+            if not result.cancelled():
+                taken.append((given, result))
+                room -= len(given.sequence)
+        if not taken:
+            return
+        work = self._thread.submit(self._score, [given for given, _ in taken])
+        for (_, result), logprobs in zip(taken, await asyncio.wrap_future(work), strict=True):
+            if not result.cancelled():
+                result.set_result(logprobs)
+
+    @torch.inference_mode()
+    def _score(self, batch: list[scoring.Given]) -> list[list[float]]:
+        return self._scoring(self._model, batch, Tower(self._model).encode)
 
     def _admit(self) -> list[_Request]:
         staying = [request for request in self._rows if not request.done]

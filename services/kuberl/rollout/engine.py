@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kuberl.samples import Columns
 from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.v1.teacher_pb2 import ScoreTokensRequest
 
 
 class NewTokens(NamedTuple):
@@ -26,6 +27,9 @@ class Engine(Protocol):
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         """Yields tokens up to a stop token or the limit. Closing it aborts."""
+
+    async def score(self, request: ScoreTokensRequest) -> list[float]:
+        """The log-probability of each scored token, at temperature 1."""
 
     async def load(self) -> None:
         """Takes its weights from `staging`, and forgets all that it has cached. No request is open meanwhile."""

@@ -19,8 +19,10 @@ from kuberl.models.processor import Processor
 from kuberl.models.splice import MismatchError, check_span
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.v1.teacher_pb2 import ScoreTokensRequest
 
 T = TypeVar("T")
+Request = GenerateRequest | ScoreTokensRequest
 
 # Of the processor's output. A group's requests come together, and an episode's later turns bring its images again.
 MOST_KEPT_BYTES = 256 << 20
@@ -48,7 +50,7 @@ class ImageInputs(Generic[T]):
     def processor(self) -> Processor:
         return Processor(self._model)
 
-    async def of(self, request: GenerateRequest) -> list[tuple[Processed[T], int]]:
+    async def of(self, request: Request) -> list[tuple[Processed[T], int]]:
         """Each with its start. Raises RefusedError."""
         if not request.images:
             return []
@@ -59,7 +61,7 @@ class ImageInputs(Generic[T]):
         except (InputError, MismatchError) as error:
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
 
-    def _of(self, request: GenerateRequest) -> list[tuple[Processed[T], int]]:
+    def _of(self, request: Request) -> list[tuple[Processed[T], int]]:
         found = list(zip(map(self._processed, request.images), request.image_starts, strict=True))
         end = 0
         for image, start in found:

@@ -84,6 +84,24 @@ async def _plan(
     return made.replica
 
 
+async def start_engine(
+    node: Node,
+    spec: JobSpec,
+    skeleton: PreTrainedModel,
+    layout: Layout,
+    mode: roles.Mode,
+    around: Hardware,
+    turn: Turn | None,
+) -> Engine:
+    planned = await _plan(node, spec, skeleton, mode, around)
+    images = choose_engine(spec) == "vllm" and await _may_get_images(node, skeleton)
+    if turn:
+        await turn.take()
+    address = node.placement.host
+    alone = mode == "evaluate"
+    return await asyncio.to_thread(build_engine, spec, layout, address, planned, pretrained=alone, images=images)
+
+
 async def main(
     node: Node, spec: JobSpec, run: RunFolder | None, mode: roles.Mode, around: Hardware, turn: Turn | None
 ) -> None:
@@ -98,12 +116,7 @@ async def main(
         spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
     skeleton = await asyncio.to_thread(loading.checked_skeleton, spec.model)
     layout = loading.layout_of(skeleton, roles.serving_dtype(spec))
-    planned = await _plan(node, spec, skeleton, mode, around)
-    images = choose_engine(spec) == "vllm" and await _may_get_images(node, skeleton)
-    address = node.placement.host
-    if turn:
-        await turn.take()
-    engine = await asyncio.to_thread(build_engine, spec, layout, address, planned, pretrained=alone, images=images)
+    engine = await start_engine(node, spec, skeleton, layout, mode, around, turn)
     try:
         node.member.capacity = engine.capacity
         if alone:

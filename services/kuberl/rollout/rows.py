@@ -41,7 +41,7 @@ class Asked:
         return len(self.token_ids)
 
 
-class _Tower:
+class Tower:
     """Remembers recent images, since each turn of an episode is a new prompt."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -77,7 +77,7 @@ class PackedRows:
         self._lengths: list[int] = []  # of each row in the cache
         self._shifts: list[int] = []
         self._prompts: dict[Asked, _Computed] = {}
-        self._tower = _Tower(model)
+        self._tower = Tower(model)
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:
         """Appends a row for each prompt, and returns the logits of its first token."""
@@ -118,7 +118,7 @@ class PackedRows:
 
     def forget_prompts(self) -> None:
         self._prompts.clear()
-        self._tower = _Tower(self._model)
+        self._tower = Tower(self._model)
 
     def _recorded(self, lengths: list[int]) -> Sequence[NDArray[Any] | None]:
         return (
@@ -159,7 +159,7 @@ class PlainRows:
         self.routes: Sequence[NDArray[Any] | None] = ()
         self._caches = caches
         self._rows: list[Decoding] = []
-        self._tower = _Tower(model)
+        self._tower = Tower(model)
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:
         metrics.count_prompt(sum(map(len, prompts)), cached=0)
@@ -175,4 +175,4 @@ class PlainRows:
         self._rows.pop()
 
     def forget_prompts(self) -> None:
-        self._tower = _Tower(self._model)
+        self._tower = Tower(self._model)

@@ -26,6 +26,7 @@ from kuberl.mesh.guard import RefusedError
 from kuberl.models import quantisation, routing, source
 from kuberl.rollout import vllm_worker
 from kuberl.rollout.engine import NewTokens
+from kuberl.rollout.images import Request
 from kuberl.rollout.routes import with_routes
 from kuberl.rollout.vllm_images import ImagePrompts
 from kuberl.spec import roles
@@ -33,6 +34,7 @@ from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
 from kuberl.text import suggest
 from kuberl.v1.rollout_pb2 import GenerateRequest
+from kuberl.v1.teacher_pb2 import ScoreTokensRequest
 from kuberl.weights import collective, shared
 from kuberl.weights.layout import Layout
 
@@ -114,6 +116,41 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA if layers is None else RequestOutputKind.FINAL_ONLY,
             routed_experts_prompt_start=max(len(request.token_ids) - request.given_tokens - 1, 0) if layers else 0,
         )
+        first = True
+        async with aclosing(self._outputs(request, parameters)) as outputs:
+            async for output in outputs:
+                if first and is_new:
+                    metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
+                first = False
+                new = output.outputs[0]
+                pairs = zip(new.token_ids, new.logprobs or (), strict=True)
+                tokens = NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
+                if layers and tokens.token_ids:
+                    routes = new.routed_experts[:, layers]  # it has a row for dense layers too
+                    tokens = with_routes(tokens, routes.reshape(len(routes), -1), request.given_tokens)
+                yield tokens
+
+    async def score(self, request: ScoreTokensRequest) -> list[float]:
+        # vLLM always samples a token, so a sequence that fills its context would be refused.
+        # The last scored token is therefore left out, and asked for among the choices for that one.
+        last = request.scored[-1]
+        before = copy.copy(request)
+        del before.token_ids[last:]
+        shown = sum(start < last for start in request.image_starts)
+        del before.images[shown:], before.image_starts[shown:]
+        parameters = SamplingParams(
+            max_tokens=1,
+            seed=0,
+            prompt_logprobs=0,
+            logprob_token_ids=[request.token_ids[last]],
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        (output,) = [each async for each in self._outputs(before, parameters)]
+        found = [*output.prompt_logprobs, *output.outputs[0].logprobs]
+        return [found[index][request.token_ids[index]].logprob for index in request.scored]
+
+    async def _outputs(self, request: Request, parameters: Any) -> AsyncGenerator[Any, None]:
         prompt = {"type": "token", "prompt_token_ids": list(request.token_ids)}
         if request.images and not self._images:
             raise RefusedError(
@@ -121,22 +158,14 @@ class VllmEngine:
             )
         if request.images and self._images:
             prompt = await self._images.of(request)
-        first = True
+        unchecked = bool(request.images)
         try:
             async with aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
                 async for output in outputs:
-                    if first and request.images and list(output.prompt_token_ids) != list(request.token_ids):
+                    if unchecked and list(output.prompt_token_ids) != list(request.token_ids):
                         raise RuntimeError("vLLM has changed the prompt's tokens")
-                    if first and is_new:
-                        metrics.count_prompt(len(request.token_ids), cached=output.num_cached_tokens or 0)
-                    first = False
-                    new = output.outputs[0]
-                    pairs = zip(new.token_ids, new.logprobs or (), strict=True)
-                    tokens = NewTokens(list(new.token_ids), [found[token].logprob for token, found in pairs])
-                    if layers and tokens.token_ids:
-                        routes = new.routed_experts[:, layers]  # it has a row for dense layers too
-                        tokens = with_routes(tokens, routes.reshape(len(routes), -1), request.given_tokens)
-                    yield tokens
+                    unchecked = False
+                    yield output
         except EngineDeadError:
             # A lost replica, not a bad request: the episode goes on elsewhere.
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "vLLM's engine has died") from None

@@ -11,9 +11,8 @@ from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 
 from kuberl.errors import InputError
-from kuberl.rollout.images import ImageInputs
+from kuberl.rollout.images import ImageInputs, Request
 from kuberl.spec.model import Model
-from kuberl.v1.rollout_pb2 import GenerateRequest
 
 
 class ImagePrompts:
@@ -21,7 +20,7 @@ class ImagePrompts:
         self._theirs = renderer.get_mm_processor()
         self._inputs = ImageInputs(model, self._item)
 
-    async def of(self, request: GenerateRequest) -> Any:
+    async def of(self, request: Request) -> Any:
         shown = await self._inputs.of(request)
         slot = self._inputs.processor.slot_id
         places = [PlaceholderRange(start, len(image.span), torch.tensor(image.span) == slot) for image, start in shown]

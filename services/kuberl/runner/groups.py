@@ -28,6 +28,7 @@ from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
 from kuberl.runner.router import Losses, Route, Router, SuspectError
 from kuberl.runner.sessions import Session
 from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, ServerOutageError, in_tokeniser, tokenising
+from kuberl.runner.teaching import taught
 from kuberl.runner.turns import run_turns
 from kuberl.samples import Sample, SampleBuilder
 from kuberl.spec.algorithm import OverlongBuffer
@@ -61,6 +62,8 @@ class GroupRunner:
         capacities = CAPACITY | {"environment": spec.environment.max_episodes}
         workers = max(spec.coordinator.workers, 1)
         self.routers = {role: Router(node, role, most, worker, workers) for role, most in capacities.items()}
+        for teacher in spec.teachers():
+            self.routers[f"teacher {teacher}"] = Router(node, "teacher", 1, worker, workers, str(teacher))
         self.endpoint = Endpoint(spec.model.location)
         self._generator = Generator(self.routers["rollout"], chat)
 
@@ -87,6 +90,7 @@ class GroupRunner:
         source = self._tasks[request.place]
         row = request.row
         route = Route(request.min_version)
+        to_teacher = Route(losses=route.losses)
 
         # Read once, for all the group's episodes.
         reading = functools.cache(lambda: asyncio.ensure_future(_read_images(row)))
@@ -101,7 +105,7 @@ class GroupRunner:
             else:
                 if self._spec.algorithm.supervised and not source.evaluation:
                     return await self._demonstration(request, number, images)
-                episode = await self._episode(source, request, number, route, images)
+                episode = await self._episode(source, request, number, route, to_teacher, images)
             if episode.failed and not episode.killed:
                 log.warning("failed: %s", episode.error)
             return episode
@@ -115,7 +119,13 @@ class GroupRunner:
         return Episode(request.group, number, samples, row.messages, "stop", None, images=_files(samples, images))
 
     async def _episode(
-        self, source: LoadedTask, request: GroupRequest, number: int, route: Route, images: Mapping[str, Image]
+        self,
+        source: LoadedTask,
+        request: GroupRequest,
+        number: int,
+        route: Route,
+        to_teacher: Route,
+        images: Mapping[str, Image],
     ) -> Episode:
         row = request.row
         group_seed = f"{self._spec.training.seed}/{source.evaluation}/{request.group}"
@@ -127,8 +137,10 @@ class GroupRunner:
             try:
                 await state.take_images(self._chat, images.values())
                 ending, verdict = await self._attempt(state, source, request, group_seed, route.losses)
-                episode = _scored(_episode_of(state, request, number, ending), state, verdict, source.task, row)
-                return self._shaped(episode, state, source)
+                episode = _episode_of(state, request, number, ending)
+                optional = bool(source.task.teacher) and (source.evaluation or self._spec.algorithm.distills)
+                episode = _scored(episode, state, verdict, source.task, row, optional=optional)
+                return await self._taught(self._shaped(episode, state, source), state, source.task, to_teacher)
             except SuspectError as role:
                 episode = _episode_of(state, request, number, "error")
                 return dataclasses.replace(episode, error=f"{row.where}: {role} replicas died", killed=str(role))
@@ -145,6 +157,14 @@ class GroupRunner:
                 log.info("starts over: %s", error)
             with state.during("environment"):
                 await asyncio.sleep(OUTAGE_PAUSES[outages - 1] if is_outage else 0)
+
+    async def _taught(self, episode: Episode, state: EpisodeState, task: Task, route: Route) -> Episode:
+        if episode.failed or not task.teacher:
+            return episode
+        router = self.routers[f"teacher {task.teacher}"]
+        with state.during("teacher"):
+            samples = [await taught(router, each, state.images, route) for each in episode.sequences]
+        return dataclasses.replace(episode, sequences=samples)
 
     def _decoding(self, source: LoadedTask) -> Decoding:
         sampling = self._spec.sampling
@@ -310,10 +330,15 @@ def with_overlong_penalty(episode: Episode, response: int, longest: int, buffer:
     return dataclasses.replace(episode, reward=episode.reward + penalty, scores={**episode.scores, "overlong": penalty})
 
 
-def _scored(episode: Episode, state: EpisodeState, verdict: Verdict, task: Task, row: Row) -> Episode:
+def _scored(
+    episode: Episode, state: EpisodeState, verdict: Verdict, task: Task, row: Row, *, optional: bool
+) -> Episode:
+    """If a reward is `optional`, an episode with none has not failed."""
     # A limit that cut an episode short may have kept its environment or agent from giving any reward. That is 0.
-    cut_short = task.interacts and episode.ending != "stop"
+    cut_short = task.interacts and episode.ending != "stop" and bool(task.rewards or task.environment or task.agent)
     unscored = verdict.status == Verdict.NONE_APPLIED and state.reward is None and not cut_short
+    if unscored and optional:
+        return episode
     if verdict.status == Verdict.ERROR or unscored:
         return dataclasses.replace(episode, error=f"{row.where}: {verdict.error}")
     if not math.isfinite(reward := verdict.reward + (state.reward or 0.0)):

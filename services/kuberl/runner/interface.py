@@ -11,7 +11,7 @@ from kuberl.episodes import Episode, GroupId
 from kuberl.spec.job import JobSpec
 from kuberl.v1.coordinator_pb2 import Member
 
-EPISODE_PHASES = ("generation", "environment", "reward")
+EPISODE_PHASES = ("generation", "environment", "reward", "teacher")
 # Is told how many episodes are in each phase, whenever that changes.
 PhaseListener = Callable[[Counter[str]], None]
 

@@ -57,13 +57,17 @@ class _Replica:
 
 
 class Router:
-    def __init__(self, node: Node, role: str, capacity: int, worker: int = 0, workers: int = 1) -> None:
+    def __init__(
+        self, node: Node, role: str, capacity: int, worker: int = 0, workers: int = 1, model: str = ""
+    ) -> None:
         """Beyond a replica's capacity, requests wait here, where any replica can still take them.
 
         `capacity` is that of a replica that does not state its own. Each of several workers has its share of it.
+        `model` picks one teacher's replicas.
         """
         self._node = node
         self._role = role
+        self._model = model
         self._capacity = capacity
         self._worker = worker
         self._workers = workers
@@ -71,7 +75,7 @@ class Router:
         self._waiting: deque[tuple[Route, asyncio.Future[_Replica]]] = deque()
 
     async def follow(self, members: Sequence[Member]) -> None:
-        own = [member for member in members if member.role == self._role]
+        own = [member for member in members if member.role == self._role and member.model == self._model]
         # Each heartbeat makes a new Member object, so identity tells who has sent one since the last call.
         self.heard_from(*(m for m in own if m.id not in self._replicas or self._replicas[m.id].member is not m))
         await self.keep_only(own)

@@ -44,6 +44,12 @@ def edited(run: RunFolder, spec: JobSpec, folder: Path) -> list[str]:
     return _edited(before, _digests(_contents(spec, folder))) if before else []
 
 
+def newest_files(run: RunFolder) -> dict[str, bytes]:
+    """By name, as they were at the run's last start."""
+    index = _newest_index(run)
+    return {name: files.read_from(index.parent / name, 0) for name in _newest(run)["files"]} if index else {}
+
+
 def _edited(before: Mapping[str, Any], digests: Mapping[str, str]) -> list[str]:
     return [name for name, digest in digests.items() if before["files"].get(name) != digest]
 
@@ -56,8 +62,12 @@ def copy(source: RunFolder, target: RunFolder, through: int) -> None:
 
 
 def _newest(run: RunFolder) -> dict[str, Any]:
-    index = max(run.code.glob(f"step-*/{_INDEX}"), key=str, default=None)
+    index = _newest_index(run)
     return dict(json.loads(files.read(index))) if index else {}
+
+
+def _newest_index(run: RunFolder) -> Path | None:
+    return max(run.code.glob(f"step-*/{_INDEX}"), key=str, default=None)
 
 
 def _contents(spec: JobSpec, folder: Path) -> dict[str, bytes]:

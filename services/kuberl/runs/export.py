@@ -60,6 +60,34 @@ def export(model: Model, saved: Saved | None, target: Path, dtype: str) -> None:
         _describe(model, built, dtype, folder)
 
 
+def export_adapter(model: Model, saved: Saved, target: Path, base: str) -> None:
+    """As PEFT saves one, with the tokenizer and template. `base` names the model that it goes on."""
+    assert model.lora
+    built = skeleton(model)
+    config = lora.peft_config(
+        built,
+        model.lora,
+        base_model_name_or_path=base,
+        revision=model.revision,
+        task_type=None if is_multimodal(built.config) else "CAUSAL_LM",
+        inference_mode=True,
+    )
+    tensors = {
+        f"base_model.model.{name.replace('.default.weight', '.weight')}": tensor
+        for name, tensor in _adapters(model, saved).items()
+    }
+    with _replacing(target) as (folder, _):
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        config.save_pretrained(folder)
+        load_tokenizer(model).save_pretrained(folder)
+
+
+def _adapters(model: Model, saved: Saved) -> dict[str, Tensor]:
+    assert model.lora
+    adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
+    return _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
+
+
 def needs_first_weights(model: Model, built: PreTrainedModel) -> bool:
     """Whether some of the model is frozen, and so is in no checkpoint."""
     return bool(model.lora) or is_multimodal(built.config) or not all(each.requires_grad for each in built.parameters())
@@ -93,8 +121,7 @@ def _weights(
     found = {}
     adapters = {}
     if saved and model.lora:
-        adapted = lora.adapt(skeleton(model), model.lora).named_parameters()
-        adapters = _read(saved, {name: torch.empty(each.shape) for name, each in adapted if each.requires_grad})
+        adapters = _adapters(model, saved)
     elif saved:
         kept = [name for name in names if every[name].requires_grad or (name in buffers and name in held)]
         found = _read(saved, {name: torch.empty(every[name].shape, dtype=dtypes[name]) for name in kept})

@@ -41,6 +41,7 @@ class RunFolder:
         self.neighbours = neighbours or path.parent
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "evaluations.jsonl"
+        self.evaluation_episodes = path / "evaluations"
         self.notices = path / "notices.jsonl"
         self.failures = path / "failures.parquet"
         self.code = path / "code"
@@ -151,6 +152,7 @@ class RunFolder:
                 self.add_notice(f"settings changed: {'; '.join(map(str, changes))}")
         elif self._job.exists() and self.job() != job:
             files.remove(self.evaluations)
+            files.remove_tree(self.evaluation_episodes)
             files.remove(self.tokenizer)
             files.remove(self.notices)
             files.remove_tree(self.base)

@@ -1,9 +1,10 @@
 """The run's images. Each is stored once, under its hash, and before any record that names it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from kuberl import images
+from kuberl.episodes import Episode
 from kuberl.errors import InputError
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
@@ -19,6 +20,15 @@ def write(run: RunFolder, by_hash: Mapping[str, bytes]) -> None:
     # An object store takes tens of milliseconds for each, and the step waits for all.
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         list(threads.map(write_one, by_hash))
+
+
+def write_of(run: RunFolder, episodes: Iterable[Episode]) -> None:
+    write(run, {name: data for episode in episodes for name, data in episode.images.items()})
+
+
+def copy(source: RunFolder, target: RunFolder, names: Iterable[str]) -> None:
+    for name in names:
+        write(target, {name: read(source, name)})
 
 
 def read(run: RunFolder, name: str) -> bytes:

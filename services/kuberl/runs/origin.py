@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kuberl.chat.template import load_tokenizer
 from kuberl.errors import InputError
 from kuberl.models.source import load_config, skeleton
-from kuberl.runs import checkpoints, code, files, journal, lines
+from kuberl.runs import checkpoints, code, evaluations, files, journal, lines
 from kuberl.runs.checkpoints import Saved
 from kuberl.runs.export import export, needs_first_weights
 from kuberl.runs.folder import RunFolder
@@ -53,6 +53,7 @@ def take(spec: JobSpec, run: RunFolder, *, history: bool) -> None:
         for old, new in ((source.metrics, run.metrics), (source.evaluations, run.evaluations)):
             lines.rewrite(new, (line for line in lines.read(old) if line["step"] <= saved.step))
         journal.copy(source, run, saved.step)
+        evaluations.copy(source, run, saved.step)
         code.copy(source, run, saved.step)
     theirs = _model_of(source, spec.model, weights=False)
     if branches or needs_first_weights(theirs, skeleton(theirs)):

@@ -29,8 +29,11 @@ PRESETS = {
     "gspo": Preset("grpo", "gspo", clip_low=3e-4, clip_high=4e-4, loss_aggregation="seq-mean-token-mean"),
     "cispo": Preset("grpo", "cispo", clip_low=1.0),
     "ppo": Preset("", "ppo"),
+    "distill": Preset("", "ppo"),
     "sft": Preset("", "likelihood"),
 }
+_OF_REWARDS = "filter_groups overlong_buffer advantage kl_in_reward teacher_coefficient"
+_UNUSED = {"distill": _OF_REWARDS, "sft": f"group_size max_staleness behavior_weight_cap router_replay {_OF_REWARDS}"}
 _FROM_PRESET = ("clip_low", "clip_high", "dual_clip", "loss_aggregation")
 
 
@@ -73,6 +76,21 @@ class Critic(Section):
     """GAE's trade of variance for bias."""
 
 
+class KlInReward(Section):
+    coefficient: float = Field(0.001, gt=0)
+    """Each trained token costs this much of its log-probability less that under the run's first weights."""
+    target: float | None = Field(None, gt=0)
+    """If set, the coefficient adapts, to bring the KL of a token to this."""
+    horizon: int = Field(10_000, ge=1)
+    """With `target`: over this many episodes, the coefficient changes by about a fifth at most."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.target is None:
+            self.refuse("horizon", "without target")
+        return self
+
+
 class Function(Section):
     python: PythonReference
     """A function on tensors, with the signature of the built-in ones."""
@@ -81,7 +99,7 @@ class Function(Section):
 
 
 class Algorithm(Section):
-    name: Literal["grpo", "dapo", "dr-grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "sft"] = "grpo"
+    name: Literal["grpo", "dapo", "dr-grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "distill", "sft"] = "grpo"
     """A [preset](algorithms.md) for the settings below. One that you set wins."""
     group_size: int = Field(8, ge=1)
     """Episodes per row."""
@@ -99,6 +117,10 @@ class Algorithm(Section):
     """The bound on the ratio where the advantage is negative."""
     kl_coefficient: float = Field(0.0, ge=0)
     """The weight in the loss of the k3 estimate of the KL divergence from the run's first weights."""
+    kl_in_reward: KlInReward | None = None
+    """A KL penalty that is taken from the reward, before the advantage is worked out."""
+    teacher_coefficient: float = Field(0.0, ge=0)
+    """Adds this much of the teacher's log-probability less the sampler's to each token's advantage."""
     entropy_coefficient: float = Field(0.0, ge=0)
     """The weight of the entropy bonus."""
     loss_aggregation: Aggregation | None = None
@@ -128,6 +150,15 @@ class Algorithm(Section):
         return self.name == "sft"
 
     @property
+    def distills(self) -> bool:
+        """Whether it learns from teachers alone."""
+        return self.name == "distill"
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_coefficient or self.kl_in_reward)
+
+    @property
     def filters(self) -> FilterGroups | None:
         return self.filter_groups if self.filter_groups and self.filter_groups.enabled else None
 
@@ -145,12 +176,8 @@ class Algorithm(Section):
     def _rules(self) -> Self:
         preset = PRESETS[self.name]
         reason = f"with {self.name}"
-        if self.supervised:
-            unused = (
-                "group_size max_staleness behavior_weight_cap router_replay filter_groups overlong_buffer advantage"
-            )
-            for field in unused.split():
-                self.refuse(field, reason)
+        for field in _UNUSED.get(self.name, "").split():
+            self.refuse(field, reason)
         self.refuse("advantage" if self.name == "ppo" else "critic", reason)
         for field in () if self.loss else ("clip_low", "clip_high", "dual_clip"):
             if getattr(self, field) != getattr(preset, field):
@@ -164,4 +191,7 @@ class Algorithm(Section):
             raise FieldError(("groupSize",), "must be at least 2, since a group's episodes are compared")
         if self.mini_batches > (episodes := self.groups_per_step * (1 if self.supervised else self.group_size)):
             raise FieldError(("miniBatches",), f"a step has only {episodes} episodes to divide")
+        if (kl := self.kl_in_reward) and kl.target and 5 * kl.horizon <= episodes:
+            problem = f"a step of {episodes} episodes could take the coefficient to 0; raise it above {episodes // 5}"
+            raise FieldError(("klInReward", "horizon"), problem)
         return self

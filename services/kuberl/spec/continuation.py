@@ -50,6 +50,11 @@ def changes(
     ]
 
 
+def settings(spec: JobSpec, folder: str) -> dict[str, Any]:
+    """Every setting by its path, with the files in the manifest's `folder` named from there."""
+    return {path: _relative(value, folder) for path, value in _leaves("", spec.model_dump())}
+
+
 def adds_steps(before: JobSpec, after: JobSpec, last: int) -> bool:
     """Whether a run that was complete at step `last` has more to train."""
     old, new = before.training, after.training

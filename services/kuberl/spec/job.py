@@ -17,9 +17,10 @@ from kuberl.spec.services import (
     RewardRole,
     Rollout,
     Sandbox,
+    TeacherRole,
     Trainer,
 )
-from kuberl.spec.tasks import Task, Text, check_distinct
+from kuberl.spec.tasks import Task, Teacher, Text, check_distinct
 from kuberl.text import suggest
 
 
@@ -57,6 +58,8 @@ class Evaluation(Section):
     def _rules(self) -> Self:
         check_distinct("tasks", [task.name for task in self.tasks])
         _refuse_weights(self.tasks, "in an evaluation, which runs every row")
+        for index, task in enumerate(self.tasks):
+            task.data.refuse("shuffle", "in an evaluation, which runs every row", ("tasks", index, "data"))
         _check_temperature(self.temperature)
         if self.temperature == 0:
             self.refuse("samples", "at temperature 0")
@@ -149,7 +152,12 @@ class JobSpec(Section):
         "(size(self.tasks) > 1 && has(self.training.steps)) || self.tasks.all(task, task.weight == 1.0)": (
             "a task's weight has no effect with one task, or with training.epochs"
         ),
-        "self.algorithm.name == 'sft' || "
+        "self.teacher.replicas == 1 || self.tasks.exists(t, has(t.teacher)) || "
+        "(has(self.evaluation) && self.evaluation.tasks.exists(t, has(t.teacher)))": (
+            "teacher has no effect unless a task has a teacher"
+        ),
+        "self.algorithm.name != 'distill' || self.tasks.all(t, has(t.teacher))": "with distill, a task needs a teacher",
+        "self.algorithm.name in ['sft', 'distill'] || "
         "self.tasks.all(t, size(t.rewards) > 0 || has(t.environment) || has(t.agent))": "a task's rewards is required",
     }
 
@@ -177,6 +185,8 @@ class JobSpec(Section):
     """The service that carries weights from the trainer to the replicas."""
     rollout: Rollout = Rollout()
     """The replicas that generate."""
+    teacher: TeacherRole = TeacherRole()
+    """The replicas that score tokens. They start if a task has a teacher."""
     reward: RewardRole = RewardRole()
     """The service that scores episodes."""
     environment: EnvironmentRole = EnvironmentRole()
@@ -221,6 +231,11 @@ class JobSpec(Section):
     def interacts(self) -> bool:
         return any(task.interacts for _, task, _ in self.all_tasks())
 
+    def teachers(self, *, evaluation_only: bool = False) -> list[Teacher]:
+        """Each once, however many tasks name it."""
+        tasks = (task for _, task, evaluation in self.all_tasks() if evaluation or not evaluation_only)
+        return list(dict.fromkeys(task.teacher for task in tasks if task.teacher))
+
     @property
     def sandbox_in_use(self) -> Sandbox | None:
         return self.sandbox or (Sandbox() if any(task.runs_code for _, task, _ in self.all_tasks()) else None)
@@ -242,6 +257,7 @@ class JobSpec(Section):
             _refuse_weights(self.tasks, "with training.epochs, which trains every row once an epoch")
         self._check_tasks()
         self._check_algorithm()
+        self._check_teachers()
         tasks = [task for _, task, _ in self.all_tasks()]
         if not self.interacts:
             self.refuse("environment", "unless a task has tools, an environment or an agent")
@@ -278,14 +294,29 @@ class JobSpec(Section):
         for place, task, evaluation in self.all_tasks():
             path = tuple(int(part) if part.isdigit() else part for part in place.split(".")[1:])
             if self.algorithm.supervised and not evaluation:
-                for field in ("rewards", "tools", "environment", "agent", "prefill"):
+                for field in ("rewards", "tools", "environment", "agent", "prefill", "teacher"):
                     task.refuse(field, "with sft, which trains the rows as they are", path)
                 continue
             task.data.refuse("messages_field", "except in a task that sft trains", (*path, "data"))
+            if self.algorithm.distills and not (evaluation or task.teacher):
+                raise FieldError((*path, "teacher"), "is required with distill")
+            if task.teacher and (evaluation or self.algorithm.distills):
+                continue
             if not (task.rewards or task.environment or task.agent):
                 raise FieldError((*path, "rewards"), "is required, unless there is an environment or an agent")
             if not (evaluation or any(reward.weight for reward in task.rewards) or task.environment or task.agent):
                 raise FieldError((*path, "rewards"), "every weight is 0, so there is nothing to learn")
+
+    def _check_teachers(self) -> None:
+        algorithm = self.algorithm
+        taught = [index for index, task in enumerate(self.tasks) if task.teacher]
+        if not self.teachers():
+            self.refuse("teacher", "unless a task has a teacher")
+        if not taught:
+            algorithm.refuse("teacher_coefficient", "unless a training task has a teacher", ("algorithm",))
+        elif not (algorithm.distills or algorithm.teacher_coefficient or algorithm.loss):
+            fix = "set algorithm.name to distill, or give algorithm.teacherCoefficient"
+            raise FieldError(("tasks", taught[0], "teacher"), f"nothing would be learnt from it; {fix}")
 
     def _check_algorithm(self) -> None:
         algorithm = self.algorithm

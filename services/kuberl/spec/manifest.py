@@ -209,6 +209,8 @@ def local_paths(spec: dict[str, Any], folder: Path) -> Iterator[tuple[dict[str, 
             yield data, "path", data["path"], ""
         if data["hub"] and is_folder(data["hub"]):
             yield data, "hub", data["hub"], ""
+        if task["teacher"] and is_folder(task["teacher"]["name"]):
+            yield task["teacher"], "name", task["teacher"]["name"], ""
         for tool in task["tools"]:
             if is_script(tool["mcp"] or ""):
                 yield tool, "mcp", tool["mcp"], ""

@@ -5,8 +5,9 @@ from typing import Literal
 
 from kuberl.spec.job import JobSpec
 from kuberl.spec.services import Role
+from kuberl.spec.tasks import Teacher
 
-ROLES = ("coordinator", "trainer", "broadcast", "rollout", "reward", "environment", "sandbox")
+ROLES = ("coordinator", "trainer", "broadcast", "rollout", "teacher", "reward", "environment", "sandbox")
 # Those of which any one replica will do, so that their number can change while the job runs.
 ELASTIC = ROLES[3:]
 # `kuberl run`, `eval` and `replay`.
@@ -35,15 +36,27 @@ def workloads(spec: JobSpec, mode: Mode = "train") -> list[Workload]:
     scores = any(task.rewards for _, task, _ in spec.all_tasks())
     sandbox = spec.sandbox_in_use
     rollout = Workload("rollout", spec.rollout, spec.rollout.replicas, spec.rollout.gpus, 1, colocates(spec, mode))
+    taught = spec.teacher.replicas * len(teachers(spec, mode))
     every = [
         Workload("coordinator", spec.coordinator),
         *([] if mode == "evaluate" else training),
         *([rollout] if spec.generates else []),
+        *([Workload("teacher", spec.teacher, taught, spec.teacher.gpus)] if taught else []),
         *([Workload("reward", spec.reward, spec.reward.replicas, spec.reward.gpus)] if scores else []),
         *([Workload("environment", spec.environment, spec.environment.replicas)] if spec.interacts else []),
         *([Workload("sandbox", sandbox, sandbox.replicas)] if sandbox else []),
     ]
     return every[:2] if mode == "replay" else every
+
+
+def teachers(spec: JobSpec, mode: Mode = "train") -> list[Teacher]:
+    return [] if mode == "replay" else spec.teachers(evaluation_only=mode == "evaluate")
+
+
+def teacher_of(spec: JobSpec, index: int, mode: Mode = "train") -> Teacher:
+    """The role's replicas take the teachers in turn, so that scaling leaves each replica with the one it has."""
+    every = teachers(spec, mode)
+    return every[index % len(every)]
 
 
 def colocates(spec: JobSpec, mode: Mode = "train") -> bool:

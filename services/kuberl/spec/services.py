@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -27,6 +28,14 @@ RESERVED_ENGINE_ARGS = {
     "skip_tokenizer_init": None,
     "weight_transfer_config": None,
     "worker_extension_cls": None,
+}
+_RESERVED_FOR_TEACHERS = {
+    "model": "a task's teacher.name",
+    "revision": "a task's teacher.revision",
+    "tensor_parallel_size": "teacher.gpus",
+    "data_parallel_size": "teacher.replicas",
+    "generation_config": None,
+    "override_generation_config": None,
 }
 
 
@@ -176,13 +185,8 @@ class Autoscale(Section):
         return self
 
 
-class Rollout(ReplicatedRole):
-    CEL: ClassVar = {
-        "self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU",
-        "!self.colocate || (self.staging != 'buckets' && !has(self.autoscale))": (
-            "colocate goes with neither staging: buckets nor autoscale"
-        ),
-    }
+class EngineRole(ReplicatedRole):
+    CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
 
     gpus: int = Field(0, ge=0)
     """GPUs per replica: vLLM's tensor-parallel size."""
@@ -190,6 +194,29 @@ class Rollout(ReplicatedRole):
     """`auto` is `vllm` where it is installed and has a GPU, else `transformers`."""
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     """vLLM's own engine arguments, such as `max_num_seqs`. Those that set its memory are planned, unless given."""
+
+    @property
+    def prefers_vllm(self) -> bool:
+        """Whether its engine is vLLM wherever that is installed."""
+        return self.engine == "vllm" or (self.engine == "auto" and self.gpus > 0)
+
+    def _check_engine(self, reserved: Mapping[str, str | None]) -> None:
+        if self.engine == "transformers":
+            self.refuse("engine_args", "with engine transformers")
+            if self.gpus > 1:
+                raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
+        for key in self.engine_args.keys() & reserved.keys():
+            fix = f"use {reserved[key]}" if reserved[key] else "remove it"
+            raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {fix}")
+
+
+class Rollout(EngineRole):
+    CEL: ClassVar = EngineRole.CEL | {
+        "!self.colocate || (self.staging != 'buckets' && !has(self.autoscale))": (
+            "colocate goes with neither staging: buckets nor autoscale"
+        ),
+    }
+
     autoscale: Autoscale | None = None
     """Adds replicas while the trainer waits for them, and removes idle ones. `replicas` is the number to start with."""
     staging: Literal["auto", "whole", "buckets"] = "auto"
@@ -197,17 +224,9 @@ class Rollout(ReplicatedRole):
     colocate: bool = False
     """The replicas take turns with the trainer on its GPUs. On a cluster they run in its pod."""
 
-    @property
-    def prefers_vllm(self) -> bool:
-        """Whether its engine is vLLM wherever that is installed."""
-        return self.engine == "vllm" or (self.engine == "auto" and self.gpus > 0)
-
     @model_validator(mode="after")
     def _rules(self) -> Self:
-        if self.engine == "transformers":
-            self.refuse("engine_args", "with engine transformers")
-            if self.gpus > 1:
-                raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
+        self._check_engine(RESERVED_ENGINE_ARGS)
         if self.colocate:
             if self.staging == "buckets":
                 raise FieldError(("staging",), "a colocated engine wakes from its whole copy; remove it, or colocate")
@@ -216,9 +235,16 @@ class Rollout(ReplicatedRole):
                 self.refuse(field, "with colocate, where the replicas run in the trainer's pod")
             if len(self.plain_env) < len({each.name for each in self.env}):
                 raise FieldError(("env",), "with colocate, a variable with valueFrom belongs in trainer.env")
-        for key in self.engine_args.keys() & RESERVED_ENGINE_ARGS.keys():
-            fix = f"use {RESERVED_ENGINE_ARGS[key]}" if RESERVED_ENGINE_ARGS[key] else "remove it"
-            raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {fix}")
+        return self
+
+
+class TeacherRole(EngineRole):
+    replicas: int = Field(1, ge=1)
+    """How many there are of each teacher."""
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        self._check_engine(RESERVED_ENGINE_ARGS | _RESERVED_FOR_TEACHERS)
         return self
 
 

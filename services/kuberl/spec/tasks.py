@@ -70,6 +70,8 @@ class Data(Section):
     """
     overlong: Literal["error", "skip"] = "error"
     """What to do about a longer prompt."""
+    shuffle: bool = True
+    """False draws rows in the file's order, in every epoch."""
 
     @model_validator(mode="after")
     def _rules(self) -> Self:
@@ -233,6 +235,16 @@ class Agent(Section):
     """Keyword arguments for the function."""
 
 
+class Teacher(Section):
+    name: Text
+    """A Hugging Face model id, or a folder. It must have the trained model's vocabulary."""
+    revision: Text | None = None
+    """A branch, tag or commit of a hub model."""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+
 class Task(Section):
     CEL: ClassVar = {
         "!has(self.agent) || (size(self.tools) == 0 && !has(self.environment))": "an agent brings its own tools",
@@ -256,6 +268,8 @@ class Task(Section):
     """Answers each reply that calls no tool."""
     agent: Agent | None = None
     """Your own code, which runs the whole episode."""
+    teacher: Teacher | None = None
+    """The model that scores this task's sampled tokens, for [distillation](distillation.md)."""
     max_turns: int = Field(10, ge=1)
     """The most replies in an episode with tools, an environment or an agent."""
     timeout_seconds: float = Field(600.0, gt=0)

@@ -12,6 +12,9 @@ OF_LAST_STEP = {
     "loss": Metric("gauge", "kuberl_loss", "The last step's loss."),
     "entropy": Metric("gauge", "kuberl_entropy_nats", "Mean entropy at the last step's trained tokens."),
     "kl": Metric("gauge", "kuberl_kl_nats", "Mean KL from the first weights, if it is in the loss."),
+    "reward_kl": Metric("gauge", "kuberl_reward_kl_nats", "The same, if it is in the reward."),
+    "reward_kl_coefficient": Metric("gauge", "kuberl_reward_kl_coefficient", "That penalty's coefficient."),
+    "teacher_kl": Metric("gauge", "kuberl_teacher_kl_nats", "Mean KL of the sampler from its teachers, per token."),
     "clip_fraction": Metric("gauge", "kuberl_clipped_ratio", "The share of the last step's tokens that were clipped."),
     "grad_norm": Metric("gauge", "kuberl_gradient_norm", "The last step's gradient norm, before clipping."),
     "learning_rate": Metric("gauge", "kuberl_learning_rate", "The last step's learning rate."),
@@ -73,6 +76,8 @@ PROMPT_TOKENS = Metric(
     "counter", "kuberl_rollout_prompt_tokens_total", "Prompt tokens: a hit or a miss in the prefix cache.", "cache"
 )
 ROLLOUT_PAUSE = Metric("counter", "kuberl_rollout_paused_seconds_total", "Time spent loading weights.")
+
+TEACHER_TOKENS = Metric("counter", "kuberl_teacher_scored_tokens_total", "Tokens scored by this teacher replica.")
 
 GRADINGS = Metric("counter", "kuberl_reward_calls_total", "Gradings: ok, timeout or error.", "reward", "status")
 GRADING_SECONDS = Metric("histogram", "kuberl_reward_duration_seconds", "Time to grade, with the queue.", "reward")

@@ -7,16 +7,17 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from kuberl.algorithms import advantages, functions, losses
+from kuberl.algorithms import advantages, functions, kl_penalty, losses
 from kuberl.colocation.vacancy import Vacancy
 from kuberl.memory.needs import TrainerSettings
 from kuberl.models import loading, lora
@@ -35,6 +36,7 @@ from kuberl.trainer.parallel.shards import complete_gradients, local
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 Watcher = Callable[[MicroBatch], None]
+_KL_SCALE = "reward_kl_scale"
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Precomputed:
     values: Tensor | None = None
     returns: Tensor | None = None
     advantages: Tensor | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Learner:
@@ -68,6 +71,7 @@ class Learner:
         self.optimiser = Optimiser(self._policy)
         self._critic = self._builder.critic() if spec.algorithm.critic else None
         self._critic_optimiser = Optimiser(self._critic) if self._critic else None
+        self._kl_scale = torch.ones((), dtype=torch.float64)  # of klInReward's coefficient, as it adapts
 
     def step(self, share: Share, settings: StepSettings, before_each: Watcher | None = None) -> dict[str, float]:
         self._watcher = before_each
@@ -85,8 +89,7 @@ class Learner:
         self._builder.images.forget()
         sums = self.dims.data.summed(sums)
         metrics = {"grad_norm": 0.0} | {name: statistics.fmean(values) for name, values in by_update.items()}
-        if precomputed.values is not None:
-            metrics["value_mean"] = precomputed.values.mean().item()
+        metrics |= precomputed.metrics
         return metrics | _means(dict(zip(SUMS, sums.tolist(), strict=True)), len(share.updates), settings)
 
     @torch.no_grad()
@@ -103,23 +106,45 @@ class Learner:
             network.release()
             return found
 
-        # The first update's policy is still the proximal one, and needs no pass of its own.
-        if later := [batch for update in share.updates[1:] for batch in update]:
+        penalised = bool(settings.reward_kl_coefficient and every)
+        # The first update's policy is still the proximal one, so only a penalty needs a pass over it.
+        if later := every if penalised else [batch for update in share.updates[1:] for batch in update]:
             precomputed.proximal = gather(self._policy, later)
-        if settings.kl_coefficient:
+        if settings.kl_coefficient or penalised:
             with lora.disabled(self._policy) if self._spec.model.lora else contextlib.nullcontext():
                 unrouted = [dataclasses.replace(batch, routes=None) for batch in every]  # it chooses its own experts
                 precomputed.reference = gather(self._policy if self._spec.model.lora else self._reference, unrouted)
+        lengths = torch.tensor(share.episode_tokens)
+        penalties = self._penalties(precomputed, lengths, settings) if penalised else torch.zeros(())
         if self._critic and every:
             # An episode's sequences may be on several ranks.
             values = self.dims.data.summed(gather(self._critic, every))
-            rewards = self._tensor(share.rewards)
-            lengths = self._tensor(share.episode_tokens)
-            raw = advantages.gae(values.double(), rewards, lengths, settings.gamma, settings.gae_lambda)
+            rewards = torch.tensor([each.reward for each in share.scored], dtype=torch.float64)
+            rewards, lengths, penalties = (each.to(self._device) for each in (rewards, lengths, penalties))
+            raw = advantages.gae(values.double(), rewards, lengths, settings.gamma, settings.gae_lambda, penalties)
             precomputed.values = values
             precomputed.returns = (raw + values).float()
             precomputed.advantages = advantages.whitened(raw, torch.ones_like(raw)).float()
+            precomputed.metrics["value_mean"] = values.mean().item()
+        elif penalised:
+            found = kl_penalty.token_advantages(
+                self._spec.algorithm, settings.advantage, share.scored, lengths, penalties, whiten=settings.whitened
+            )
+            precomputed.advantages = found.float().to(self._device)
         return precomputed
+
+    def _penalties(self, precomputed: Precomputed, lengths: Tensor, settings: StepSettings) -> Tensor:
+        """What each of the step's tokens takes from its episode's reward. Also adapts the next step's coefficient."""
+        assert precomputed.proximal is not None and precomputed.reference is not None
+        gaps = self.dims.data.summed(precomputed.proximal - precomputed.reference).cpu().double()
+        kl = (kl_penalty.sums(gaps, lengths) / lengths).mean().item()
+        target = settings.reward_kl_target
+        scale = self._kl_scale.item() if target else 1.0
+        if target and math.isfinite(kl):
+            self._kl_scale.fill_(kl_penalty.adapted(scale, kl, target, len(lengths), settings.reward_kl_horizon))
+        coefficient = settings.reward_kl_coefficient * scale
+        precomputed.metrics |= {"reward_kl": kl, "reward_kl_coefficient": coefficient}
+        return coefficient * gaps
 
     def _policy_backward(
         self, update: list[MicroBatch], precomputed: Precomputed, settings: StepSettings, first: bool
@@ -131,6 +156,9 @@ class Learner:
             columns = {name: self._tensor(each) for name, each in batch.columns.items() if name not in unread}
             places = columns.pop("places")
             advantages = columns.pop("advantages")
+            if precomputed.advantages is not None:
+                advantages = precomputed.advantages[places]
+            advantages = advantages + settings.teacher_coefficient * columns.pop("teacher_advantages")
             learns = batch.learns and not settings.critic_only
             with torch.set_grad_enabled(learns):
                 logprobs, entropy = self._logprobs(self._policy, batch, settings)
@@ -142,7 +170,7 @@ class Learner:
                     else precomputed.proximal[places],
                     sampler_logprobs=columns.pop("logprobs"),
                     reference_logprobs=None if precomputed.reference is None else precomputed.reference[places],
-                    advantages=advantages if precomputed.advantages is None else precomputed.advantages[places],
+                    advantages=advantages,
                     sequences=columns.pop("sequences"),
                     weights=columns.pop("weights"),
                     fresh=columns.pop("fresh"),
@@ -253,10 +281,16 @@ class Learner:
     def save(self, path: Path) -> None:
         # Buffers never change, so they are saved for the export and are not loaded again.
         buffers = {f"model.{name}": values for name, values in self._builder.buffers.items()}
-        save(self._state() | buffers, storage_writer=writer_for(path))
+        save(self._state() | buffers | {_KL_SCALE: self._kl_scale}, storage_writer=writer_for(path))
 
     def load(self, path: Path, updates: int) -> None:
         load(self._state(), checkpoint_id=for_torch(path))
+        # Older checkpoints lack it.
+        load(
+            {_KL_SCALE: self._kl_scale},
+            checkpoint_id=for_torch(path),
+            planner=DefaultLoadPlanner(allow_partial_load=True),
+        )
         self.optimiser.updates.fill_(updates)
 
     def _state(self) -> dict[str, Tensor]:

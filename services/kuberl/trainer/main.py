@@ -230,7 +230,7 @@ def _episodes(sequences: Iterable[TrainingSequence], version: int) -> list[Train
         marked = [
             each.with_columns(fresh=each.columns["versions"] == version) for each in map(samples.from_proto, sent)
         ]
-        episodes.append(TrainedEpisode(name, marked, sent[0].advantage, sent[0].reward))
+        episodes.append(TrainedEpisode(name, marked, sent[0].advantage, sent[0].reward, sent[0].scores))
     return episodes
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kuberl.algorithms import losses
 from kuberl.algorithms.functions import TensorFunction
+from kuberl.samples import TEACHER_LOGPROBS
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 # What `objective` sums over tokens, in this order.
@@ -47,7 +48,7 @@ def objective(function: TensorFunction, tokens: Tokens, settings: StepSettings) 
         clip_low=settings.clip_low,
         clip_high=settings.clip_high,
         dual_clip=settings.dual_clip,
-        **tokens.more,
+        **{TEACHER_LOGPROBS: torch.zeros_like(proximal), **tokens.more},
     )
     if not settings.supervised:
         per_token = per_token * losses.behavior_weights(proximal, sampler, settings.behavior_weight_cap)

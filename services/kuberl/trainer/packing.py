@@ -3,16 +3,18 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kuberl.algorithms.kl_penalty import Scored
 from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import PrefixGroup
-from kuberl.samples import ROUTED_EXPERTS, Columns, PlacedImage, Sample, join_columns
+from kuberl.samples import ROUTED_EXPERTS, TEACHER_LOGPROBS, Columns, PlacedImage, Sample, join_columns
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 
@@ -23,6 +25,7 @@ class TrainedEpisode(NamedTuple):
     samples: Sequence[Sample]
     advantage: float
     reward: float = 0.0
+    scores: Mapping[str, float] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,13 @@ class MicroBatch:
     routes: NDArray[Any] | None = None  # the experts that each of token_ids went to, with router replay
 
 
-# A token's advantage, its weight in the loss, its index among the step's trained tokens, and its sample's index.
-PACKING_COLUMNS = {"advantages": np.float32, "weights": np.float32, "places": np.int64, "sequences": np.int64}
+PACKING_COLUMNS = {
+    "advantages": np.float32,
+    "teacher_advantages": np.float32,
+    "weights": np.float32,  # in the loss
+    "places": np.int64,  # the token's index among the step's trained tokens
+    "sequences": np.int64,  # its sample's index
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Share:
     updates: list[list[MicroBatch]]
     # For each episode of the whole step:
     episode_tokens: NDArray[np.int64]
-    rewards: NDArray[np.float64]
+    scored: Sequence[Scored]
 
 
 class _Placed(NamedTuple):
@@ -90,9 +98,13 @@ def divide(
     episodes = [episode for episode in episodes if any(sample.trained_tokens for sample in episode.samples)]
     lengths = np.array([sum(sample.trained_tokens for sample in episode.samples) for episode in episodes], np.int64)
     # With these, an episode whose advantage is 0 still has a gradient. A gamma means that there is a critic.
-    always = own_loss or any(
-        (settings.supervised, settings.kl_coefficient, settings.entropy_coefficient, settings.gamma)
-    )
+    terms = (settings.kl_coefficient, settings.reward_kl_coefficient, settings.entropy_coefficient, settings.gamma)
+    always = own_loss or settings.supervised or any(terms)
+
+    def has_gradient(placed: _Placed) -> bool:
+        is_taught = settings.teacher_coefficient and TEACHER_LOGPROBS in placed.sample.columns
+        return bool(always or is_taught or placed.episode.advantage)
+
     # Every micro-batch gets every column of the step, even one with no samples.
     no_entries = join_columns(
         [
@@ -113,13 +125,13 @@ def divide(
                 place += sample.trained_tokens
         update = []
         for learns in (False, True):
-            alike = [each for each in placed if bool(always or each.episode.advantage) == learns]
+            alike = [each for each in placed if has_gradient(each) == learns]
             update += [
                 _assemble(parts, no_entries, learns) for parts in _balance(alike, ranks, max_tokens, keys_per_token)
             ]
         updates.append(update)
-    rewards = np.array([episode.reward for episode in episodes], np.float64)
-    return [Share([update[rank::ranks] for update in updates], lengths, rewards) for rank in range(ranks)]
+    scored = [Scored(each.id.rpartition("/")[0], each.reward, dict(each.scores)) for each in episodes]
+    return [Share([update[rank::ranks] for update in updates], lengths, scored) for rank in range(ranks)]
 
 
 # Samples with one prompt, which go into a micro-batch together.
@@ -218,7 +230,9 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
 
 def _trained_entries(placed: _Placed, index: int) -> Columns:
     count = placed.sample.trained_tokens
+    taught = placed.sample.teacher_advantages()
     return {name: placed.sample.trained(name) for name in placed.sample.columns} | {
+        "teacher_advantages": taught if len(taught) else np.zeros(count, np.float32),
         "advantages": np.full(count, placed.episode.advantage, np.float32),
         "weights": np.full(count, placed.weight, np.float32),
         "places": placed.place + np.arange(count),

@@ -36,6 +36,7 @@ class Member(_message.Message):
     WORKING_ON_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     STAGING_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique to one start of one process."""
     role: _builtins.str
@@ -50,9 +51,11 @@ class Member(_message.Message):
     stopping: _builtins.bool
     """Trainer: it has been told to stop, and would like its gang to save first."""
     capacity: _builtins.int
-    """Rollout: how many requests its engine runs at once. 0 leaves that to the coordinator."""
+    """Rollout and teacher: how many requests its engine runs at once. 0 leaves that to the coordinator."""
     staging: _builtins.str
     """Rollout: "whole" or "buckets". Empty from a replica of the first release, which has only Load."""
+    model: _builtins.str
+    """Teacher: the model that it serves, as NAME or NAME@REVISION."""
     @_builtins.property
     def weights(self) -> Global___WeightsId:
         """Rollout: the weights that it serves."""
@@ -81,10 +84,11 @@ class Member(_message.Message):
         working_on: _abc.Iterable[_builtins.str] | None = ...,
         capacity: _builtins.int = ...,
         staging: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "gang", b"gang", "id", b"id", "leaving", b"leaving", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "staging", b"staging", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "gang", b"gang", "id", b"id", "leaving", b"leaving", "model", b"model", "name", b"name", "rendezvous", b"rendezvous", "role", b"role", "staging", b"staging", "stopping", b"stopping", "syncs", b"syncs", "weights", b"weights", "working_on", b"working_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +357,12 @@ class StepSettings(_message.Message):
     CRITIC_ONLY_FIELD_NUMBER: _builtins.int
     GAMMA_FIELD_NUMBER: _builtins.int
     GAE_LAMBDA_FIELD_NUMBER: _builtins.int
+    TEACHER_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    REWARD_KL_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    REWARD_KL_TARGET_FIELD_NUMBER: _builtins.int
+    REWARD_KL_HORIZON_FIELD_NUMBER: _builtins.int
+    ADVANTAGE_FIELD_NUMBER: _builtins.int
+    WHITENED_FIELD_NUMBER: _builtins.int
     learning_rate: _builtins.float
     weight_decay: _builtins.float
     max_grad_norm: _builtins.float
@@ -374,6 +384,16 @@ class StepSettings(_message.Message):
     critic_only: _builtins.bool
     gamma: _builtins.float
     gae_lambda: _builtins.float
+    teacher_coefficient: _builtins.float
+    """1 with distill."""
+    reward_kl_coefficient: _builtins.float
+    """With a KL penalty in the reward: its first coefficient. The trainer's checkpoints hold how far that has adapted."""
+    reward_kl_target: _builtins.float
+    """0 keeps the coefficient fixed."""
+    reward_kl_horizon: _builtins.int
+    advantage: _builtins.str
+    """With that penalty the trainer works out the advantages, by this built-in one. The manifest's own takes its place."""
+    whitened: _builtins.bool
     def __init__(
         self,
         *,
@@ -396,10 +416,16 @@ class StepSettings(_message.Message):
         critic_only: _builtins.bool = ...,
         gamma: _builtins.float = ...,
         gae_lambda: _builtins.float = ...,
+        teacher_coefficient: _builtins.float = ...,
+        reward_kl_coefficient: _builtins.float = ...,
+        reward_kl_target: _builtins.float = ...,
+        reward_kl_horizon: _builtins.int = ...,
+        advantage: _builtins.str = ...,
+        whitened: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["behavior_weight_cap", b"behavior_weight_cap", "clip_high", b"clip_high", "clip_low", b"clip_low", "critic_learning_rate", b"critic_learning_rate", "critic_only", b"critic_only", "dual_clip", b"dual_clip", "entropy_coefficient", b"entropy_coefficient", "gae_lambda", b"gae_lambda", "gamma", b"gamma", "kl_coefficient", b"kl_coefficient", "learning_rate", b"learning_rate", "longest_response", b"longest_response", "loss", b"loss", "loss_aggregation", b"loss_aggregation", "max_grad_norm", b"max_grad_norm", "mini_batches", b"mini_batches", "supervised", b"supervised", "temperature", b"temperature", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "behavior_weight_cap", b"behavior_weight_cap", "clip_high", b"clip_high", "clip_low", b"clip_low", "critic_learning_rate", b"critic_learning_rate", "critic_only", b"critic_only", "dual_clip", b"dual_clip", "entropy_coefficient", b"entropy_coefficient", "gae_lambda", b"gae_lambda", "gamma", b"gamma", "kl_coefficient", b"kl_coefficient", "learning_rate", b"learning_rate", "longest_response", b"longest_response", "loss", b"loss", "loss_aggregation", b"loss_aggregation", "max_grad_norm", b"max_grad_norm", "mini_batches", b"mini_batches", "reward_kl_coefficient", b"reward_kl_coefficient", "reward_kl_horizon", b"reward_kl_horizon", "reward_kl_target", b"reward_kl_target", "supervised", b"supervised", "teacher_coefficient", b"teacher_coefficient", "temperature", b"temperature", "weight_decay", b"weight_decay", "whitened", b"whitened"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -432,6 +458,26 @@ class TrainingSequence(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ScoresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ADVANTAGE_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOSS_MASK_FIELD_NUMBER: _builtins.int
@@ -441,6 +487,7 @@ class TrainingSequence(_message.Message):
     REWARD_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     advantage: _builtins.float
     token_ids: _builtins.bytes
     """int32"""
@@ -461,6 +508,10 @@ class TrainingSequence(_message.Message):
     def media(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Content hashes, in the order in which the tokens refer to them."""
 
+    @_builtins.property
+    def scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The episode's, if the trainer works out the advantages."""
+
     def __init__(
         self,
         *,
@@ -473,10 +524,11 @@ class TrainingSequence(_message.Message):
         reward: _builtins.float = ...,
         columns: _abc.Mapping[_builtins.str, Global___Column] | None = ...,
         media: _abc.Iterable[_builtins.str] | None = ...,
+        scores: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "columns", b"columns", "episode", b"episode", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "media", b"media", "reward", b"reward", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advantage", b"advantage", "columns", b"columns", "episode", b"episode", "logprobs", b"logprobs", "loss_mask", b"loss_mask", "media", b"media", "reward", b"reward", "scores", b"scores", "token_ids", b"token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
