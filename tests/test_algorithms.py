@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from kuberl.algorithms import advantages, functions, losses
+from kuberl.algorithms import advantages, functions, kl_penalty, losses
 from kuberl.algorithms.schedules import learning_rate
 from kuberl.coordinator import service, shaping
 from kuberl.episodes import Episode, GroupId
 from kuberl.errors import InputError, JobError
 from kuberl.runner.groups import with_overlong_penalty
 from kuberl.samples import SampleBuilder
-from kuberl.spec.algorithm import Algorithm, FilterGroups, OverlongBuffer
+from kuberl.spec.algorithm import Algorithm, FilterGroups, Function, OverlongBuffer
 from kuberl.spec.job import Training
 from kuberl.trainer.objective import Tokens, objective
 from kuberl.v1.coordinator_pb2 import StepSettings
@@ -21,6 +21,7 @@ ORACLES = json.loads((Path(__file__).parent / "data/oracles.json").read_text())
 INPUTS = {name: torch.tensor(values, dtype=torch.float64) for name, values in ORACLES["inputs"].items()}
 MASK = INPUTS["mask"].bool()
 LENGTHS = MASK.sum(1)
+KL = (INPUTS["proximal_logprobs"] - INPUTS["reference_logprobs"])[MASK]
 
 
 def assert_matches(found, expected):
@@ -46,6 +47,24 @@ def token_advantages(name):
 @pytest.mark.parametrize("oracle", ["grpo", "dr-grpo", "rloo", "reinforce++ (gamma 1)"])
 def test_advantages_match_verl(oracle):
     assert_matches(token_advantages(oracle.split()[0]), ORACLES["advantages"][oracle])
+
+
+@pytest.mark.parametrize("oracle", ["grpo", "dr-grpo", "rloo", "reinforce++ (gamma 1)", "reinforce++ with a baseline"])
+def test_advantages_with_kl_in_the_reward_match_verl(oracle):
+    own = Function(python="kuberl.verl.functions:baseline") if "baseline" in oracle else None
+    algorithm = Algorithm(name=oracle.split()[0], advantage=own, groupSize=4)
+    scored = [kl_penalty.Scored(str(index // 4), each, {}) for index, each in enumerate(INPUTS["rewards"].tolist())]
+    preset = algorithm.preset
+    found = kl_penalty.token_advantages(algorithm, preset.advantage, scored, LENGTHS, 0.3 * KL, whiten=preset.whitened)
+    assert_matches(found, ORACLES["kl in the reward"]["advantages"][oracle])
+
+
+def test_gae_with_kl_in_the_reward_and_the_controller_match_verl():
+    expected, values = ORACLES["kl in the reward"], INPUTS["old_values"][MASK]
+    raw = advantages.gae(values, INPUTS["rewards"], LENGTHS, 0.99, 0.95, 0.3 * KL)
+    assert_matches(raw + values, expected["advantages"]["gae returns"])
+    scale = kl_penalty.adapted(1, (kl_penalty.sums(KL, LENGTHS) / LENGTHS).mean().item(), 0.05, len(LENGTHS), 20)
+    assert 0.3 * scale == pytest.approx(expected["next coefficient (from 0.3, target 0.05, horizon 20)"])
 
 
 def test_gae_and_the_value_loss_match_verl():
@@ -75,7 +94,9 @@ def test_each_loss_and_its_gradient_match_verl(oracle):
         MASK[MASK],
     )
     settings = StepSettings(loss=name, clip_low=0.2, clip_high=0.28, dual_clip=3, behavior_weight_cap=2)
-    loss, _ = objective(functions.loss_of(Algorithm(), name), tokens, settings)
+    own = {"sapo": {"tau_pos": 1.0, "tau_neg": 1.05}, "geo_mean": {}}.get(name)
+    algorithm = Algorithm(loss=None if own is None else Function(python=f"kuberl.verl.functions:{name}", args=own))
+    loss, _ = objective(functions.loss_of(algorithm, name), tokens, settings)
     loss.backward()
     assert_matches(loss, ORACLES["losses"][oracle]["loss"])
     assert_matches(logprobs.grad, ORACLES["losses"][oracle]["gradient"])

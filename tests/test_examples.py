@@ -65,6 +65,8 @@ def test_it_passes_kuberl_check(project, stand_in, path):
     else:
         settings.append(f"model.name={stand_in}")
     for place, task, _ in spec.all_tasks():
+        if task.teacher:
+            settings.append(f"{place}.teacher.name={stand_in}")
         if task.data.hub or "source" in task.data.args or path.parent.name == "code":
             settings.append(f"{place}.data.{'hub' if task.data.hub else 'args.source'}={project.folder / 'hub'}")
     shown = project.kuberl("check", path, *(f"--set={each}" for each in settings)).stdout

@@ -1,13 +1,18 @@
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
-from kuberl.verl import script
+from kuberl.verl import scorer, script
 from kuberl.verl.convert import convert
 
 SCRIPT = Path(__file__).parent / "data/verl/run_gsm8k.sh"
+LOSS = "distillation.distillation_loss"
+DISTILL = f"distillation.enabled=True {LOSS}.loss_mode=k1 {LOSS}.use_policy_gradient=True"
+DISTILL += " distillation.teacher_models.teacher_model.model_path=org/large"
 
 
 def converted(*overrides, path=SCRIPT):
@@ -76,6 +81,25 @@ def test_a_launch_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch)
             "training",
             {"steps": 200, "epochs": None, "warmupSteps": 20, "maxGradNorm": 0.5},
         ),
+        (
+            "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.02",
+            "algorithm",
+            {"klInReward": {"coefficient": 0.02, "target": 0.1, "horizon": 10000}},
+        ),
+        (
+            "A.actor.policy_loss.loss_mode=sapo A.actor.tau_neg=2",
+            "algorithm",
+            {"loss": {"python": "kuberl.verl.functions:sapo", "args": {"tau_pos": 1, "tau_neg": 2}}},
+        ),
+        (
+            "algorithm.adv_estimator=reinforce_plus_plus_baseline",
+            "algorithm",
+            {"name": "reinforce++", "advantage": {"python": "kuberl.verl.functions:baseline"}},
+        ),
+        ("A.actor.policy_loss.loss_mode=cispo A.actor.clip_ratio_low=10", "algorithm", {"name": "cispo", "clipLow": 1}),
+        (f"{DISTILL} {LOSS}.use_task_rewards=False", "algorithm", {"name": "distill", "klCoefficient": None}),
+        (f"{DISTILL} {LOSS}.distillation_loss_coef=0.5", "algorithm", {"name": "grpo", "teacherCoefficient": 0.5}),
+        (DISTILL, "teacher", {"replicas": 4, "gpus": 2}),
         ("A.model.lora_rank=32", "model", {"lora": {"rank": 32, "alpha": 16}}),
         (
             "+data.apply_chat_template_kwargs.enable_thinking=False",
@@ -107,7 +131,7 @@ def test_what_keys_become(overrides, section, expected):
 
 def test_all_that_would_change_the_meaning_is_refused_at_once():
     keys = [
-        "algorithm.use_kl_in_reward=True",
+        "A.rollout.ignore_eos=True",
         "algorithm.adv_estimator=remax",
         "A.rollout.top_p=0.9",
         "A.rollout.multi_turn.enable=True",
@@ -167,9 +191,7 @@ def test_a_yaml_config(tmp_path):
     )
     with pytest.raises(InputError, match=r"config.yaml:7: actor_rollout_ref.rollout.top_k=50"):
         converted(path=path)
-    with pytest.raises(InputError, match=r"custom_reward_function\.path: is not given, .*/gsm8k\.py"):
-        converted("~A.rollout.top_k", path=path)
-    spec, _ = converted("~A.rollout.top_k", "custom_reward_function.path=gsm8k.py", path=path)
+    spec, _ = converted("~A.rollout.top_k", path=path)
     assert ([task["name"] for task in spec["tasks"]], spec["algorithm"]["miniBatches"]) == (["a-train", "b-train"], 1)
 
 
@@ -182,7 +204,16 @@ def test_a_yaml_config(tmp_path):
         ("a=x", "'$a'\\ \"\\$a\"", "$a $a"),
         ("", "[a,'b']", "[a,b]"),
         ("a=$(touch it)", "$a", None),
-        ("a=1\nif true; then a=2; fi", "$a", None),
+        ("a=1\nif grep -q x y; then a=2; fi", "$a", None),
+        ("", "${A:-1e-6},${B:-$((2 * 4))},${C:-\"['$HOME']\"}", "1e-6,8,['/home/ann']"),
+        ('b=x\nif [ "$b" = y ]; then a=1; elif [[ $b == x* && ! -z $b ]]; then a=2; else a=3; fi', "$a", "2"),
+        ('a=1\nif [ "${U:-1}" != 0 ] && { [ a = b ] || [ 2 -lt 1 ]; }; then a=2; fi', "$a", "1"),
+        ("a=1\nif [ -f x ] && [ a = b ]; then a=2; fi", "$a", "1"),
+        ("a=1\nif [ -f x ]; then :; else a=2; fi", "$a", None),
+        ('a=1\n[ "x" = "*" ] || a=2', "$a", "2"),
+        ('a=x\ncase "${D:-gpu}" in npu) a=n;; cpu | g*) a+=g;; *) a=z;; esac', "$a", "xg"),
+        ('a=1\ncase "$(uname)" in Linux) a=2;; esac', "$a", None),
+        ("a=$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)", "$a", "gpu"),
         ("a=1\n[ -f x ] && a=2", "$a", None),
         ("for a in 1 2; do :; done", "$a", None),
         ("source other.sh", "${a:-1}", None),
@@ -213,3 +244,72 @@ def test_the_actors_layout_is_kept_as_far_as_the_trainers_ranks_allow():
         "A.actor.ulysses_sequence_parallel_size=4", "A.actor.fsdp_config.fsdp_size=8", "trainer.nnodes=4"
     )
     assert spec["trainer"]["parallelism"] == {"replicate": 2, "context": 4}
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "data.truncation=left",
+        "A.actor.shuffle=True",
+        "A.actor.grad_clip=0",
+        "A.actor.fsdp_config.model_dtype=bf16",
+        "+A.rollout.engine_kwargs.vllm.quantization=fp8",
+        "+A.actor.something_new=False",
+        "+algorithm.something_new=0",
+    ],
+)
+def test_a_key_that_changes_training_is_never_dropped_as_harmless(key):
+    notes = converted("data.filter_overlong_prompts=False", key)[1]
+    name = key.lstrip("+").replace("A.", "actor_rollout_ref.").partition("=")[0]
+    assert notes.count(name) == 1 and name in notes.partition("training differs")[2]
+
+
+def test_unshuffled_rows_and_a_reward_model():
+    model = ["reward_model.enable=True", "reward_model.model.path=org/rm", "reward_model.micro_batch_size_per_gpu=4"]
+    spec, _ = converted("data.shuffle=False", "~custom_reward_function", *model)
+    assert (spec["tasks"][0]["data"]["shuffle"], spec["tasks"][0]["rewards"]) == (False, [{"model": "org/rm"}])
+    assert (spec["trainer"]["gpus"], spec["rollout"], spec["reward"]) == (
+        4,
+        {"replicas": 1, "gpus": 2},
+        {"replicas": 2, "gpus": 1},
+    )
+    with pytest.raises(InputError, match="the reward function would ask this model"):
+        converted(*model)
+
+
+def test_what_the_data_says_is_used(tmp_path):
+    for name, source in (("a", "openai/gsm8k"), ("b", "aime24"), ("c", "codeforces")):
+        pq.write_table(pa.table({"data_source": [source] * 2048}), tmp_path / f"{name}.parquet")
+    teachers = [
+        f"+distillation.teacher_models.{n}={{key:{key},model_path:org/{n}}}"
+        for n, key in enumerate(("aime24", "openai/gsm8k"))
+    ]
+    keys = [*DISTILL.split()[:3], *teachers, "~custom_reward_function", "A.actor.optim.lr_warmup_steps_ratio=0.1"]
+    spec, _ = converted(*keys, f"data.train_files=[{tmp_path}/a.parquet,{tmp_path}/b.parquet]")
+    assert [task["teacher"]["name"] for task in spec["tasks"]] == ["org/1", "org/0"] and spec["training"][
+        "warmupSteps"
+    ] == 6
+    assert spec["tasks"][0]["rewards"][0]["python"] == "kuberl.verl.scorer:compute_score"
+    with pytest.raises(InputError, match=r"c\.parquet has the data_source 'codeforces'"):
+        converted("~custom_reward_function", f"data.train_files={tmp_path}/c.parquet")
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "label", "expected"),
+    [
+        ("openai/gsm8k", "#### 7\nNo: #### 1,200", "1200", 1),
+        ("openai/gsm8k", "It is 1200", "1200", 0),
+        ("openai/gsm8k", "#### 1200" + " " * 300, "1200", 0),
+        ("HuggingFaceH4/MATH-500", r"\boxed{1} or \boxed{\dfrac{1}{2}}", r"\frac{1}{2}", 1),
+        ("HuggingFaceH4/MATH-500", "It is 2", "2", 0),
+        ("HuggingFaceH4/MATH-500", r"\boxed{2", "2", 0),
+        ("hiyouga/geometry3k", r"<think>so</think> \boxed{3}", "4", 0.1),
+        ("hiyouga/geometry3k", r"\boxed{4}", "4", 0.9),
+        ("math_dapo", "Answer: 3\nANSWER: $1,024$", "1024", 1),
+        ("aime2024", r"So \boxed{5}", "5", 1),
+        ("math_dapo", "It is 5", "5", -1),
+    ],
+)
+def test_the_built_in_scorer_reads_a_reply_as_verls_does(source, reply, label, expected):
+    found = scorer.compute_score(source, reply, label)
+    assert (found["score"] if isinstance(found, dict) else found) == pytest.approx(expected)

@@ -114,7 +114,8 @@ def test_a_default_deny_policy_gets_the_job_a_way_to_its_own_pods(space):
 def test_a_missing_secret_and_then_a_missing_config_map(space):
     space.mount({})
     space.apply_parked(trainer={"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]})
-    assert 'secret "absent" not found' in space.wait(reason="PodSetupFailed")["message"]
+    # A kubelet may first be refused the claim, until the API server knows that the pod is on its node.
+    space.wait(reason="PodSetupFailed", message=lambda text: 'secret "absent" not found' in text)
     space.patch(code={"configMap": "lost"})
     space.wait(reason="PodSetupFailed", message=lambda text: 'configmap "lost" not found' in text)
 

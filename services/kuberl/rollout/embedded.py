@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +46,11 @@ class _Request:
     # None at the end.
     output: asyncio.Queue[NewTokens | None] = field(default_factory=asyncio.Queue)
     done: bool = False
+
+
+class _Unscored(NamedTuple):
+    given: scoring.Given
+    result: asyncio.Future[list[float]]
 
 
 def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -84,7 +90,7 @@ class EmbeddedEngine:
             fuse_norms(model)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._waiting: deque[_Request] = deque()
-        self._unscored: deque[tuple[scoring.Given, asyncio.Future[list[float]]]] = deque()
+        self._unscored: dict[Asked, deque[_Unscored]] = {}  # by prompt, the oldest first
         self._scoring = scoring.packed if path.packs else scoring.one_by_one
         self._work = asyncio.Event()
         # Only the engine's thread changes these.
@@ -105,9 +111,10 @@ class EmbeddedEngine:
 
     async def score(self, request: ScoreTokensRequest) -> list[float]:
         given = scoring.Given(await self._asked(request), list(request.scored))
-        self._unscored.append((given, result := asyncio.get_running_loop().create_future()))
+        waiting = _Unscored(given, asyncio.get_running_loop().create_future())
+        self._unscored.setdefault(given.prompt, deque()).append(waiting)
         self._work.set()
-        return list(await result)
+        return await waiting.result
 
     async def _asked(self, request: Request) -> Asked:
         shown = await self._images.of(request) if self._images else []
@@ -144,19 +151,28 @@ class EmbeddedEngine:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _score_some(self) -> None:
-        taken: list[tuple[scoring.Given, asyncio.Future[list[float]]]] = []
-        room = MAX_PREFILL_TOKENS
-        while self._unscored and (not taken or len(self._unscored[0][0].sequence) <= room):
-            given, result = self._unscored.popleft()
-            if not result.cancelled():
-                taken.append((given, result))
-                room -= len(given.sequence)
-        if not taken:
+        if not (taken := self._take_unscored()):
             return
         work = self._thread.submit(self._score, [given for given, _ in taken])
         for (_, result), logprobs in zip(taken, await asyncio.wrap_future(work), strict=True):
             if not result.cancelled():
                 result.set_result(logprobs)
+
+    def _take_unscored(self) -> list[_Unscored]:
+        """A batch's worth. Sequences with one prompt go together, so that it is computed once."""
+        taken: list[_Unscored] = []
+        room = MAX_PREFILL_TOKENS
+        while self._unscored:
+            prompt, same = next(iter(self._unscored.items()))
+            room -= len(prompt)
+            while same:
+                room -= len(same[0].given.sequence) - len(prompt)
+                if taken and room < 0:
+                    return taken
+                if not (first := same.popleft()).result.cancelled():
+                    taken.append(first)
+            del self._unscored[prompt]
+        return taken
 
     @torch.inference_mode()
     def _score(self, batch: list[scoring.Given]) -> list[list[float]]:

@@ -4,11 +4,17 @@ import math
 from typing import Any
 
 from kuberl.spec.algorithm import PRESETS
+from kuberl.verl import data_files
 from kuberl.verl.config import Config
 from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
 
 Section = dict[str, Any]
 _ESTIMATORS = {"gae": "ppo", "grpo": "grpo", "rloo": "rloo", "reinforce_plus_plus": "reinforce++"}
+_BASELINE = "reinforce_plus_plus_baseline"
+_ESTIMATORS[_BASELINE] = "reinforce++"
+_FUNCTIONS = "kuberl.verl.functions"
+_LOSS = f"{ACTOR}.policy_loss.loss_mode"
+_DISTILLATION = "distillation.distillation_loss"
 _OPTIM = f"{ACTOR}.optim"
 _OPTIM_DEFAULTS = {
     "weight_decay": 0.01,
@@ -42,6 +48,7 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
             key = f"{ACTOR}.clip_ratio_{side}"
             fallback = config.get(f"{ACTOR}.clip_ratio", 0.2) if config.values.get(key, 0) is None else 0.2
             section[f"clip{side.title()}"] = config.get(key, fallback)
+        section["clipLow"] = min(section["clipLow"], 1.0)  # a ratio is never below 0
         if f"{ACTOR}.clip_ratio" in config.unread():
             config.drop(f"{ACTOR}.clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high win over it")
         section |= {"dualClip": config.get(f"{ACTOR}.clip_ratio_c", 3.0)} if PRESETS[name].loss == "ppo" else {}
@@ -50,15 +57,78 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
         config.expect(f"{ACTOR}.loss_scale_factor", [longest], "the divisor is data.max_response_length")
     if config.get(f"{ACTOR}.use_kl_loss", False):
         config.expect(f"{ACTOR}.kl_loss_type", ["low_var_kl", "k3"], "the estimate of KL is k3, or low_var_kl")
-        first = [config.get(f"{MODEL}.path", "")]
-        config.expect("actor_rollout_ref.ref.model.path", first, "KL is always against the run's first weights")
+        _expect_the_first_weights(config)
         section["klCoefficient"] = config.get(f"{ACTOR}.kl_loss_coef", 0.001)
     if entropy := config.get(f"{ACTOR}.entropy_coeff", 0.0):
         section["entropyCoefficient"] = entropy
     if config.get("algorithm.rollout_correction.rollout_is", ""):
         section["behaviorWeightCap"] = config.get("algorithm.rollout_correction.rollout_is_threshold", 2.0)
-    section |= _router_replay(config)
+    section |= _router_replay(config) | _kl_in_reward(config) | _functions(config)
+    taught = _distillation(config, section)
+    section |= taught
     return section | _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config, longest)
+
+
+def _kl_in_reward(config: Config) -> Section:
+    if not config.get("algorithm.use_kl_in_reward", False):
+        return {}
+    _expect_the_first_weights(config)
+    config.expect("algorithm.kl_penalty", ["kl", "k1"], "the penalty is the plain difference of log-probabilities")
+    config.expect("algorithm.kl_ctrl.type", ["fixed", "adaptive"], "verl has no other")
+    section = {"coefficient": config.get("algorithm.kl_ctrl.kl_coef", 0.001)}
+    if config.get("algorithm.kl_ctrl.type", "fixed") == "adaptive":
+        section["target"] = config.get("algorithm.kl_ctrl.target_kl", 0.1)
+        section["horizon"] = config.size("algorithm.kl_ctrl.horizon", 10_000)
+    return {"klInReward": section} if section["coefficient"] else {}
+
+
+def _expect_the_first_weights(config: Config) -> None:
+    first = [config.get(f"{MODEL}.path", "")]
+    config.expect("actor_rollout_ref.ref.model.path", first, "KL is always against the run's first weights")
+
+
+def _functions(config: Config) -> Section:
+    section: Section = {}
+    estimator = config.get("algorithm.adv_estimator", "gae")
+    # In verl a group of one episode has its reward for its advantage.
+    if estimator == _BASELINE or (estimator in ("grpo", "rloo") and config.size(f"{ROLLOUT}.n", 1) == 1):
+        section["advantage"] = {"python": f"{_FUNCTIONS}:baseline"}
+    if (loss := config.get(_LOSS, "vanilla")) in ("sapo", "geo_mean"):
+        config.drop(f"{ACTOR}.loss_agg_mode", f"in verl too, {loss} takes the mean of each sequence")
+        section |= {"loss": {"python": f"{_FUNCTIONS}:{loss}"}, "lossAggregation": "seq-mean-token-mean"}
+    if loss == "sapo":
+        defaults = {"tau_pos": 1.0, "tau_neg": 1.05}
+        keys = {name: config.spelling(f"{ACTOR}.{name}", f"{ACTOR}.policy_loss.{name}") for name in defaults}
+        section["loss"]["args"] = {name: config.get(keys[name], default) for name, default in defaults.items()}
+    return section
+
+
+def _distillation(config: Config, section: Section) -> Section:
+    if not config.get("distillation.enabled", False):
+        config.drop("distillation", "it is not enabled")
+        return {}
+    why = "only the sampled tokens are scored; give loss_mode=k1 and use_policy_gradient=True"
+    if config.get(key := f"{_DISTILLATION}.loss_mode", "k3") not in ("k1", "kl"):
+        config.refuse(key, why)
+    if not config.get(key := f"{_DISTILLATION}.use_policy_gradient", False):
+        config.refuse(key, why)
+    config.drop(f"{_DISTILLATION}.topk", "k1 does not use it")
+    for key, how in (("loss_max_clamp", "advantage"), ("log_prob_min_clamp", "log-probability")):
+        if config.get(f"{_DISTILLATION}.{key}", None) is not None:
+            config.differ(f"{_DISTILLATION}.{key}", f"a token's {how} is not clamped")
+    config.expect(f"{_DISTILLATION}.policy_loss_mode", [config.get(_LOSS, "vanilla")], "both terms share one loss")
+    config.drop(f"{_DISTILLATION}.clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high win over it")
+    for side in ("low", "high"):
+        if config.get(key := f"{_DISTILLATION}.clip_ratio_{side}", 0.2) != section.get(f"clip{side.title()}", 0.2):
+            config.differ(key, "the teacher's term has the actor's clips")
+    if config.get(f"{_DISTILLATION}.use_task_rewards", True):
+        return {"teacherCoefficient": config.get(f"{_DISTILLATION}.distillation_loss_coef", 1.0)}
+    config.drop(f"{_DISTILLATION}.distillation_loss_coef", "in verl too, it counts only beside task rewards")
+    for name, key in (("klCoefficient", "use_kl_loss"), ("entropyCoefficient", "entropy_coeff")):
+        if section.pop(name, None):
+            config.drop(f"{ACTOR}.{key}", "in verl too, it counts only beside task rewards")
+    section.pop("advantage", None)
+    return {"name": "distill"}
 
 
 def _router_replay(config: Config) -> Section:
@@ -74,17 +144,15 @@ def _preset(config: Config) -> str:
     name = _ESTIMATORS.get(estimator, "grpo")
     if name == "grpo" and not config.get("algorithm.norm_adv_by_std_in_grpo", True):
         name = "dr-grpo"
-    if name == "reinforce++":
+    if estimator == "reinforce_plus_plus":
         config.expect("algorithm.gamma", [1], "reinforce++ has no discount")
-    if (loss := config.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla")) == "vanilla":
+    if (loss := config.get(_LOSS, "vanilla")) in ("vanilla", "sapo", "geo_mean"):
         return name
     if loss in ("gspo", "cispo") and name == "grpo":
         if loss == "gspo" and f"{ACTOR}.loss_agg_mode" not in config.values:
             config.caveats.append("verl 0.7 and older take seq-mean-token-mean for gspo, whatever loss_agg_mode says.")
         return str(loss)
-    config.refuse(
-        f"{ACTOR}.policy_loss.loss_mode", "use vanilla, or gspo or cispo with grpo, or write it as algorithm.loss"
-    )
+    config.refuse(_LOSS, "use vanilla, sapo, geo_mean, or gspo or cispo with grpo; or write it as algorithm.loss")
     return name
 
 
@@ -103,7 +171,11 @@ def _critic(config: Config, name: str, mini: int) -> Section:
     for key, value in shared.items():
         config.expect(f"critic.{key}", [value], "the critic shares this with the actor")
     for key, default in _OPTIM_DEFAULTS.items():
-        if config.get(f"critic.optim.{key}", default) != _optim(config, key):
+        if config.get(f"critic.optim.{key}", default) == _optim(config, key):
+            continue
+        if key.startswith("lr_warmup"):
+            config.differ(f"critic.optim.{key}", "the critic's learning rate warms up as the actor's does")
+        else:
             config.refuse(f"critic.optim.{key}", "the critic shares this with the actor; set both alike")
     for key, actors, usual in (("model.lora_rank", f"{MODEL}.lora_rank", 0), ("grad_clip", f"{ACTOR}.grad_clip", 1.0)):
         if config.get(f"critic.{key}", usual) != config.get(actors, usual):
@@ -163,18 +235,21 @@ def training(config: Config) -> Section:
     warmup = _optim(config, "lr_warmup_steps")
     ratio = _optim(config, "lr_warmup_steps_ratio")
     if warmup < 0 and ratio and steps <= 0:
-        config.refuse(
-            f"{_OPTIM}.lr_warmup_steps_ratio", f"the number of steps is not known; give {_OPTIM}.lr_warmup_steps"
-        )
+        if (rows := data_files.rows(config.get("data.train_files", []))) is None:
+            problem = "the data is not here, so the number of steps is not known"
+            config.refuse(f"{_OPTIM}.lr_warmup_steps_ratio", f"{problem}; give {_OPTIM}.lr_warmup_steps")
+        steps = (rows or 0) // config.size("data.train_batch_size", 1024) * section["epochs"]
     norms = {config.get(key, 1.0) for key in (f"{ACTOR}.grad_clip", f"{_OPTIM}.clip_grad")} - {1}
     if len(norms) > 1:
         config.refuse(f"{ACTOR}.grad_clip", f"differs from {_OPTIM}.clip_grad; keep one")
+    for key in (key for key in (f"{ACTOR}.grad_clip", f"{_OPTIM}.clip_grad") if not config.get(key, 1.0)):
+        config.differ(key, "the gradient is clipped to a norm of 1, and not of 0")
     unusual = {
         "schedule": schedule != "constant" and schedule,
         "warmupSteps": warmup if warmup >= 0 else int(ratio * max(steps, 0)),
         "maxGradNorm": next(iter(norms), None),
         "maxTokensPerMicroBatch": config.get(f"{ACTOR}.use_dynamic_bsz", False)
-        and config.size(f"{ACTOR}.ppo_max_token_len_per_gpu", 16384),
+        and config.size_if_known(f"{ACTOR}.ppo_max_token_len_per_gpu", 16384),
         "gradientCheckpointing": config.get(f"{MODEL}.enable_gradient_checkpointing", True),
         "seed": config.get("data.seed", 0),
     }

@@ -25,6 +25,7 @@ class Config:
         self.values: dict[str, Any] = {}
         self.refusals: list[str] = []
         self.caveats: list[str] = []
+        self.differences: dict[str, str] = {}  # keys that change training and are not kept, with how it differs
         self.dropped: dict[str, str] = {}  # with the reason
         self._usual_manager = "naive"
         self._path = path
@@ -68,6 +69,12 @@ class Config:
             self.refuse(key, "should be at least 1")
         return int(value if value >= 1 else default)
 
+    def size_if_known(self, key: str, default: int) -> int:
+        """For a size that changes no result, so that one which is not known stops nothing."""
+        if what := script.unknown_part(self.resolved(key)):
+            self.drop(key, f"only running the script could tell {what}; {default} is taken")
+        return default if what else self.size(key, default)
+
     def under(self, prefix: str) -> dict[str, Any]:
         """The keys below this one, as a mapping."""
         found: dict[str, Any] = {}
@@ -98,13 +105,17 @@ class Config:
         shown = "" if value is None or script.unknown_part(value) else f"={excerpt(value)}"
         self.refusals.append(f"{self._places.get(key, self._path)}: {key}{shown}: {why}")
 
+    def differ(self, key: str, how: str) -> None:
+        self.differences[key] = how
+
     def drop(self, prefix: str, why: str) -> None:
         for key in self.values:
             if f"{key}.".startswith(f"{prefix}."):
                 self.dropped.setdefault(key, why)
 
     def unread(self) -> list[str]:
-        return [key for key in self.values if key not in self._read and key not in self.dropped]
+        settled = self._read | self.dropped.keys() | self.differences.keys()
+        return [key for key in self.values if key not in settled]
 
     def resolved(self, key: str, depth: int = 0) -> Any:
         """With OmegaConf's references followed."""

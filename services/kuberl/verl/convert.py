@@ -1,6 +1,5 @@
 """From a verl job to a manifest that means the same. The defaults here are verl's."""
 
-import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,16 +8,10 @@ from pathlib import Path
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
 from kuberl.spec.services import Parallelism
-from kuberl.verl import key_table
+from kuberl.verl import data_files, key_table, rewards, script
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
 from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
-
-_NO_FUNCTION = (
-    "is not given, and verl's own scorer cannot be installed beside KubeRL. Its files run unchanged: give "
-    "custom_reward_function.path=VERL/verl/utils/reward_score/gsm8k.py (or math_reward.py, or math_dapo.py) "
-    "after the file's name"
-)
 
 
 def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
@@ -26,19 +19,26 @@ def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
     config = Config(path, overrides)
     for key, (allowed, why) in key_table.FIXED.items():
         config.expect(key, allowed, why)
-    reward = _reward(config)
+    reward = rewards.reward(config)
     longest = config.size("data.max_response_length", 512)
     config.expect(f"{ROLLOUT}.response_length", [longest], "set data.max_response_length alone")
     spec: Section = {"model": _model(config), "tasks": _tasks(config, "train", reward)}
     spec |= {
         "evaluation": _evaluation(config, reward),
-        "algorithm": algorithm(config, reward["python"].rpartition(":")[2], longest),
+        "algorithm": algorithm(config, reward.get("python", "model").rpartition(":")[2], longest),
         "sampling": {"temperature": config.get(f"{ROLLOUT}.temperature", 1.0), "maxNewTokens": longest},
         "training": training(config),
         "checkpoint": _positive(config, everySteps="trainer.save_freq", keep="trainer.max_actor_ckpt_to_keep"),
         "tracking": _tracking(config),
-        **_roles(config),
+        **_roles(config, has_reward_model="model" in reward),
     }
+    if teachers := {task["teacher"]["name"] for task in spec["tasks"] if "teacher" in task}:
+        spec["teacher"] = rewards.teacher_role(config, len(teachers))
+    if len(spec["tasks"]) > 1 and not config.get("data.shuffle", True):
+        config.differ("data.shuffle", "each file is read in order, but the files are mixed, not read one after another")
+    if config.resolved("trainer.resume_mode") == "resume_path":
+        config.refuse("trainer.resume_from_path", "merge that checkpoint into a model folder, and give it as the model")
+    config.drop("trainer.resume_from_path", "verl too reads it only with resume_mode=resume_path")
     if len(spec["tasks"]) > 1 and "steps" in spec["training"]:
         config.refuse("trainer.total_training_steps", "with several files it would change their mix; use total_epochs")
     name = _name(config.label("trainer.experiment_name", path.stem), 40, r"[^a-z0-9]+")
@@ -54,10 +54,15 @@ def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
 
 def _settle_the_rest(config: Config) -> None:
     for key in config.unread():
-        if why := key_table.why_harmless(key):
+        value = config.resolved(key)
+        if (how := key_table.how_it_differs(key, value)) is not None:
+            config.differ(key, how)
+        elif why := key_table.why_harmless(key):
             config.drop(key, why)
-        elif not config.resolved(key):
-            config.drop(key, "it is off")
+        elif value in (None, "", []):
+            config.drop(key, "it is not set")
+        elif not value:
+            config.differ(key, f"this key is not known. If {value} is not verl's default, training may differ")
         else:
             config.refuse(
                 key, f"this key is not known, and may matter; if it does not, give '~{key}' after the file's name"
@@ -71,6 +76,11 @@ def _notes(config: Config) -> str:
         by_reason[why].append(key)
     for why, keys in by_reason.items():
         lines += [f"Dropped, since {why}:", *(f"  {key}" for key in keys)]
+    if config.differences:
+        lines += [
+            "Not kept, so training differs from verl's:",
+            *(f"  {key}: {how}." for key, how in config.differences.items()),
+        ]
     lines += config.caveats
     lines.append("The GPUs are divided between trainer and rollout. `kuberl check` estimates whether each has room.")
     return "\n".join([*lines, "Relative paths now start at the manifest's folder. docs/verl.md lists what differs."])
@@ -101,6 +111,8 @@ def _model(config: Config) -> Section:
         targets = config.get(f"{MODEL}.target_modules", ["all-linear"])
         section["lora"] = {"rank": rank, "alpha": config.get(f"{MODEL}.lora_alpha", 16.0)}
         section["lora"] |= {} if targets == ["all-linear"] else {"targets": targets}
+        if re.fullmatch(r"(\.\*)?(visual|vision\w*)(\.\*)?", str(config.values.get(f"{MODEL}.exclude_modules"))):
+            section["trainVision"] = not config.get(f"{MODEL}.exclude_modules", "")
     return {key: value for key, value in section.items() if value}
 
 
@@ -108,29 +120,9 @@ def _has_images(config: Config) -> bool:
     """A whole configuration has data.image_key even for text, so the data has the last word if it is here."""
     column = config.get("data.image_key", "images")
     for file in config.get("data.train_files", []):
-        with contextlib.suppress(ImportError, OSError, ValueError):
-            import pyarrow.parquet as pq
-
-            return column in pq.read_schema(Path(str(file)).expanduser()).names
+        if (columns := data_files.columns(file)) is not None:
+            return column in columns
     return "data.image_key" in config.values and (column != "images" or "data.video_key" not in config.values)
-
-
-def _reward(config: Config) -> Section:
-    own = config.spelling("custom_reward_function.path", "reward.custom_reward_function.path").removesuffix(".path")
-    path = config.get(f"{own}.path", "")
-    name = config.get(f"{own}.name", "compute_score")
-    config.drop(f"{'' if own.startswith('reward.') else 'reward.'}custom_reward_function.name", "it has no path")
-    if not config.values.get(f"{own}.path"):
-        config.refuse(f"{own}.path", _NO_FUNCTION)
-    source = path.removeprefix("file://").removeprefix("pkg://")
-    source = source.replace("/", ".") if path.startswith("pkg://") else source
-    args = config.under(f"{own}.reward_kwargs") if path else {}
-    if config.reward_manager() == "batch":
-        args = config.under("reward_model.reward_kwargs") | args
-    for section in ("reward_model", "reward"):
-        config.expect(f"{section}.sandbox_fusion.url", [], "use the built-in `code` reward; see docs/tasks.md")
-    # verl puts no limit on a grading.
-    return {"python": f"{source}:{name}", "timeoutSeconds": 600} | ({"args": args} if args else {})
 
 
 def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
@@ -145,12 +137,16 @@ def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
     if config.get("data.filter_overlong_prompts", False):
         data["overlong"] = "skip"
         config.drop("data.truncation", "longer prompts are skipped")
-    else:
-        config.expect("data.truncation", ["error"], "prompts are never cut; give data.filter_overlong_prompts=True")
+    elif config.get("data.truncation", "error") != "error":
+        data["overlong"] = "skip"
+        config.differ("data.truncation", "a longer prompt is skipped and not cut; `kuberl check` counts those")
+    if split == "train" and not config.get("data.shuffle", True):
+        data["shuffle"] = False
     names = [_name(f"{Path(str(file)).parent.name}-{Path(str(file)).stem}", 56, r"[^a-z0-9_.]+") for file in files]
     names = [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
     return [
         {"name": name, "data": {"path": file, **data}, "rewards": [reward]}
+        | (rewards.teacher_of(config, file) if split == "train" else {})
         for name, file in zip(names, files, strict=True)
     ]
 
@@ -169,6 +165,8 @@ def _evaluation(config: Config, reward: Section) -> Section:
         config.expect(f"{chosen}.top_k", [-1, 0], "an evaluation has topP, and no top-k")
         section |= {"temperature": temperature, "topP": config.get(f"{chosen}.top_p", 1.0)}
         section["samples"] = config.size(f"{chosen}.n", 1)
+    else:
+        config.drop(chosen, "at temperature 0 an evaluation is greedy")
     config.drop(f"{chosen}.do_sample", "the temperature says whether an evaluation samples")
     return section | {"tasks": _tasks(config, "val", reward)}
 
@@ -183,17 +181,18 @@ def _tracking(config: Config) -> Section:
     )
 
 
-def _roles(config: Config) -> Section:
+def _roles(config: Config, *, has_reward_model: bool) -> Section:
     """verl takes turns on all its GPUs. Here half train, and half generate."""
-    nodes = config.size("trainer.nnodes", 1)
-    each = config.size("trainer.n_gpus_per_node", 8)
+    nodes = config.size_if_known("trainer.nnodes", 1)
+    each = config.size_if_known("trainer.n_gpus_per_node", 8)
     trainer = {"replicas": nodes // 2, "gpus": each} if nodes > 1 else {"replicas": 1, "gpus": max(each // 2, 1)}
-    left = max(nodes * each - trainer["replicas"] * trainer["gpus"], 1)
-    parallel = config.size(f"{ROLLOUT}.tensor_model_parallel_size", 2)
+    left = max(nodes * each - trainer["replicas"] * trainer["gpus"] - has_reward_model, 1)
+    parallel = config.size_if_known(f"{ROLLOUT}.tensor_model_parallel_size", 2)
     while parallel > min(left, each):
         parallel //= 2
     layout = _parallelism(config, trainer["replicas"] * trainer["gpus"])
-    return {"trainer": trainer | layout, "rollout": {"replicas": left // parallel, "gpus": parallel}}
+    found = {"trainer": trainer | layout, "rollout": {"replicas": left // parallel, "gpus": parallel}}
+    return found | ({"reward": {"replicas": 1 + left % parallel, "gpus": 1}} if has_reward_model else {})
 
 
 def _parallelism(config: Config, ranks: int) -> Section:

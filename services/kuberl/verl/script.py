@@ -4,7 +4,7 @@ import ast
 import contextlib
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tree_sitter
@@ -13,12 +13,23 @@ from tree_sitter import Node
 
 from kuberl import limits
 from kuberl.errors import InputError
+from kuberl.verl.conditions import Word, all_of, any_of, negated, outcome_of
 
 # Put around whatever only running the script could tell.
 UNKNOWN = "\ufdd0"
 OVERRIDE = re.compile(r"[+~]*(data|actor_rollout_ref|algorithm|trainer)\.[\w.]+=")
 _SPLIT = "\ufdd1"  # where the shell would begin a new word
-_STRAIGHT = ("program", "declaration_command", "variable_assignments", "list", "pipeline", "redirected_statement")
+_STRAIGHT = (
+    "program",
+    "declaration_command",
+    "variable_assignments",
+    "pipeline",
+    "redirected_statement",
+    "compound_statement",
+)
+_EXPRESSIONS = ("test_command", "binary_expression", "unary_expression", "parenthesized_expression")
+# How verl's scripts find out whether they are on Ascend's devices, which KubeRL does not run on.
+_ASKS_FOR_NPU = re.compile(r"""\$\(\s*python3? -c ['"]import torch_npu['"][^|]*&& echo \w+ \|\| echo (\w+)\s*\)""")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 
 
@@ -46,11 +57,14 @@ def caveats(name: str, source: str) -> Iterator[str]:
 
 
 def _commands(name: str, source: str, environment: Mapping[str, str]) -> list[tuple[Node, list[tuple[str, int]]]]:
-    tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source.encode())
     try:
-        return list(_Shell(environment).commands(tree.root_node, certain=True))
+        return list(_Shell(environment).commands(_parsed(source), certain=True))
     except (RecursionError, OverflowError):
         raise InputError(f"{name}: is nested too deeply, or its variables grow too large") from None
+
+
+def _parsed(source: str) -> Node:
+    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source.encode()).root_node
 
 
 class _Shell:
@@ -71,9 +85,71 @@ class _Shell:
             if words and words[0][0] not in ("echo", "printf"):
                 yield node, words
         elif node.type != "variable_assignment":
-            for index, child in enumerate(node.named_children):
-                straight = node.type in _STRAIGHT and not (node.type == "list" and index)
-                yield from self.commands(child, certain=certain and straight)
+            for child, is_reached in self._reached(node):
+                yield from self.commands(child, certain=certain and is_reached)
+
+    def _reached(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        """The children that may run, each with whether it is sure to. Each is judged once those before it have run."""
+        if node.type == "list" and len(node.children) == 3:
+            first, joint, second = node.children
+            outcome = self._outcome(first)
+            yield first, True
+            if outcome is None or outcome == (joint.type == "&&"):
+                yield second, outcome is not None
+        elif node.type in ("if_statement", "case_statement"):
+            is_sure = True
+            for outcome, body in self._branches(node):
+                is_sure = is_sure and outcome is not None
+                yield from ((each, is_sure) for each in body if outcome is not False)
+                if outcome:
+                    return
+        else:
+            yield from ((child, node.type in _STRAIGHT) for child in node.named_children)
+
+    def _branches(self, node: Node) -> Iterator[tuple[bool | None, Sequence[Node]]]:
+        if node.type == "case_statement":
+            subject, *items = (each for each in node.named_children if each.type != "comment")
+            falls_through = any(each.type in (";&", ";;&") for item in items for each in item.children)
+            for item in items:
+                patterns = item.children_by_field_name("value")
+                outcome = any_of(self._word(each, patterns=True).matches(self._word(subject).text) for each in patterns)
+                yield None if falls_through else outcome, [each for each in item.named_children if each not in patterns]
+            return
+        clauses = [each for each in node.children if each.type in ("elif_clause", "else_clause")]
+        for clause in (node, *clauses):
+            then = next((each.start_byte for each in clause.children if each.type == "then"), 0)
+            parts = [each for each in clause.named_children if each not in clauses and each.type != "comment"]
+            tests = [each for each in parts if each.start_byte < then]
+            outcome = self._outcome(tests[0]) if len(tests) == 1 else None if tests else True
+            yield outcome, parts[len(tests) :]
+
+    def _outcome(self, node: Node) -> bool | None:
+        """Whether a condition holds."""
+        parts = node.named_children
+        if node.type == "test_command":
+            return outcome_of(list(self._test_words(node, patterns=node.children[0].type == "[["))[1:-1])
+        if node.type == "list" and len(node.children) == 3:
+            return (all_of if node.children[1].type == "&&" else any_of)(map(self._outcome, parts))
+        if len(parts) == 1 and node.children[0].type in ("!", "{"):
+            outcome = self._outcome(parts[0])
+            return negated(outcome) if node.children[0].type == "!" else outcome
+        return None
+
+    def _test_words(self, node: Node, *, patterns: bool) -> Iterator[Word]:
+        for child in node.children:
+            if child.type in _EXPRESSIONS:
+                yield from self._test_words(child, patterns=patterns)
+            elif child.type == "test_operator" or not child.is_named:
+                yield Word(_text(child), is_operator=True)
+            else:
+                yield self._word(child, patterns=patterns)
+
+    def _word(self, node: Node, *, patterns: bool = False) -> Word:
+        text = _text(node) if node.type == "extglob_pattern" else self._value(node, quoted=True)
+        is_pattern = patterns and node.type not in ("string", "raw_string")
+        # A pattern with a quoted part, or with one of bash's own forms, is not worked out.
+        is_known = UNKNOWN not in text and not (is_pattern and re.search(r"""[("'\\]""", _text(node)))
+        return Word(text if is_known else None, is_pattern=is_pattern)
 
     def _command(self, node: Node) -> list[tuple[str, int]]:
         words = list[tuple[str, int]]()
@@ -122,25 +198,34 @@ class _Shell:
                     start = child.end_byte
                 return "".join([*parts, _slice(node, start, node.end_byte, inside)])[inside : -1 if inside else None]
             case "simple_expansion" | "expansion":
-                value = self._expand(text.strip(), node)
+                value = self._expand(text.strip())
                 return value if quoted else re.sub(r"\s+", _SPLIT, value)
             case "arithmetic_expansion":
                 with contextlib.suppress(SyntaxError, ValueError, KeyError, ZeroDivisionError):
                     return str(self._number(ast.parse(re.sub("[${}]", "", text.strip()), mode="eval").body))
             case "command_substitution" if text.strip() == "$(pwd)":
-                return self._expand("$PWD", node)
+                return self._expand("$PWD")
+            case "command_substitution" if found := _ASKS_FOR_NPU.fullmatch(text.strip()):
+                return found[1]
             case "word" | "number":
                 return re.sub(r"\\(.)", r"\1", text)
         return _unknown(text)
 
-    def _expand(self, text: str, node: Node) -> str:
+    def _expand(self, text: str) -> str:
         if not (found := re.fullmatch(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(:?[-=?].*?)?\}?", text, re.DOTALL)):
             return "" if text.startswith("${@:") else _unknown(text)
         if (value := self._variables.get(found[1])) or (value == "" and not (found[2] or "").startswith(":")):
             return value
         if not found[2] or "?" in found[2][:2] or self._sourced:
             return _unknown(f"${found[1]}, which is not set here")
-        return "".join(self._value(child, quoted=True) for child in node.named_children[1:])
+        # The parser takes a default apart wrongly, so it is read again by itself.
+        default = found[2].removeprefix(":")[1:]
+        again = _parsed(f"x={default}" if '"' in default or default.startswith("'") else f'x="{default}"')
+        given = again.children[0].child_by_field_name("value") if again.child_count == 1 else None
+        value = self._value(given, quoted=True) if given and not again.has_error else _unknown(text)
+        if found[2].startswith(("=", ":=")):
+            self._variables[found[1]] = value
+        return value
 
     def _number(self, node: Any) -> int:
         if isinstance(node, ast.BinOp):
