@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from kuberl.algorithms.schedules import learning_rate
+from kuberl.episodes import Episode
+from kuberl.runner.groups import with_overlong_penalty
 from kuberl.spec import manifest
+from kuberl.spec.caveats import caveats
 from kuberl.spec.services import Parallelism
 from tests.support import tiny, vision
 from tests.support.stage import call
@@ -22,6 +26,7 @@ MBPP = {"text": "Add two numbers.", "test_list": ["assert add(1, 2) == 3", "asse
         ("math-tool", "tasks.0.data.path=ROWS", [call("python", code="print(2 + 2)"), "\\boxed{4}"], 1),
         ("code", "tasks.0.data.args.source=FOLDER", ["```python\ndef add(a, b):\n    return a + b\n```"], 1),
         ("dapo", "tasks.0.data={python: 'dapo.py:distinct', args: {source: FOLDER}}", ["So.\nAnswer: $4$."], 1),
+        ("dapo", "tasks.0.data={python: 'dapo.py:distinct', args: {source: FOLDER}}", ["Answer: 5"], -1),
         ("agent", "tasks.0.data.limit=1", [call("count", item="bolts") + call("count", item="nuts"), "509"], 1),
     ],
 )
@@ -33,6 +38,19 @@ async def test_a_good_episode_is_rewarded(stage, project, name, setting, replies
     episode = await stage.play(*replies)
     assert (episode.reward, len(stage.model.prompts)) == (reward, len(replies)), episode.error
     assert "Error" not in stage.model.prompts[-1]
+
+
+def test_dapo_has_the_papers_settings():
+    spec = manifest.load(EXAMPLES / "dapo/job.yaml").spec
+    algorithm, evaluation = spec.algorithm, spec.evaluation
+    assert algorithm.preset[:4] == ("grpo", "ppo", 0.2, 0.28) and algorithm.loss_aggregation == "token-mean"
+    assert not (algorithm.needs_reference or algorithm.entropy_coefficient or algorithm.max_staleness)
+    assert (algorithm.groups_per_step, algorithm.group_size, algorithm.mini_batches) == (512, 16, 16)
+    assert [learning_rate(spec.training, step, 340) for step in (10, 20, 340)] == pytest.approx([5e-7, 1e-6, 1e-6])
+    assert (evaluation.samples, evaluation.temperature, evaluation.top_p) == (32, 1, 0.7)
+    assert algorithm.filters.metric == "correct/right" and not list(caveats(spec))
+    right, limits = Episode(None, 0, [], [], "stop", 1.0), (spec.sampling.max_new_tokens, algorithm.overlong_buffer)
+    assert [with_overlong_penalty(right, length, *limits).reward for length in (16384, 18432, 20480)] == [1, 0.5, 0]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 # DAPO on Qwen2.5-32B with the paper's settings (Yu et al., 2025, arXiv:2503.14476), on 125 GPUs of 80 GB.
+# docs/algorithms.md sets them beside the paper's, and says which come from its recipe for verl instead.
 # IT HAS NOT BEEN RUN. The division of the GPUs and the memory settings are ours, and are estimates.
 apiVersion: kuberl.dev/v1alpha1
 kind: RLJob
@@ -32,7 +33,7 @@ spec:
     maxStaleness: 0
     clipLow: 0.2
     clipHigh: 0.28
-    # Its ten draws of three times a step's prompts.
+    # On correctness alone. The limit is the recipe's ten draws of three times a step's prompts.
     filterGroups: {metric: correct/right, maxAttempts: 30}
     overlongBuffer: {length: 4096, penalty: 1}
   sampling: {temperature: 1, maxNewTokens: 20480}

@@ -129,7 +129,7 @@ class CoordinatorService(CoordinatorServicer):
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "the coordinator is failing") from None
 
 
-def _parts(episodes: Sequence[Episode], *, with_scores: bool) -> Iterator[pb.OrderPart]:
+def _parts(episodes: Sequence[Episode], *, with_scores: bool = False) -> Iterator[pb.OrderPart]:
     part = pb.OrderPart()
     size = 0
     for episode in episodes:
