@@ -17,8 +17,8 @@ from tests.cluster import kube
 
 PRESENT, PROBES, JOBS = 200, 100, 1000
 RESYNC_SECONDS = 60
-# Five pods, a Service, two Secrets and three NetworkPolicies.
-CHILDREN = 11
+# Five pods, a Service, two Secrets and two NetworkPolicies.
+CHILDREN = 10
 # No scheduler has this name, so the operator does not share two cores with one that retries 5,000 pods.
 UNSCHEDULED = {"podTemplate": {"spec": {"schedulerName": "nobody"}}}
 

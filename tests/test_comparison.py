@@ -104,6 +104,10 @@ def test_a_steps_file_keeps_each_task_whole_and_its_images_outlast_pruning(proje
         (f"{task}/0/{row}/0", row) for task in "ab" for row in range(200)
     ]
     assert all([len(sample.token_ids) for sample in each.sequences] == [each.group.row + 2] * 3 for each in found)
+    (damaged := run.evaluation_episodes / "step-000000.parquet").write_text("PAR1")
+    journal.prune(run, 1)
+    assert len(list(run.media.iterdir())) == 2
+    damaged.unlink()
     journal.prune(run, 2)
     assert [path.name for path in run.media.iterdir()] == [hash_of(shown)] == list(found[200].sequences[0].media)
 
@@ -128,10 +132,21 @@ def test_score_takes_conversations_with_or_without_their_prompt(project):
     scores = {"counts": 5, "counts/last": 8, "counts/all": 12, "counts/cut": 1}
     found = list(map(json.loads, project.kuberl("score", "job.yaml", "said.jsonl").stdout.splitlines()))
     assert found == [{"row": 0, "reward": 10, "status": "ok", "scores": scores}] * 3
+    project.rows("said.jsonl", [{"row": 0, "messages": prompt}, lines[0]])
+    result = project.kuberl("score", "job.yaml", "said.jsonl")
+    assert [json.loads(line)["status"] for line in result.stdout.splitlines()] == ["error", "ok"]
+    assert "said.jsonl:1: the assistant has no turn" in result.stderr
     for change, message in (
-        ({"messages": prompt}, "'messages': the assistant has no turn"),
         ({"messages": [{"content": "x"}]}, "'messages': message 0 needs a role"),
         ({"task": "other"}, "'task': only episodes of the training task letters"),
     ):
         project.rows("said.jsonl", [lines[0], lines[0] | change])
         assert f"said.jsonl:2: field {message}" in project.kuberl("score", "job.yaml", "said.jsonl", status=2).stderr
+
+
+def test_a_reply_that_was_cut_off_in_its_reasoning_is_scored_as_in_training(project):
+    project.manifest(tasks=[project.task(rewards=[{"builtin": "exact"}])])
+    line = {"row": 5, "messages": [{"role": "assistant", "content": "5"}]}
+    project.rows("said.jsonl", [line, line | {"in_reasoning": True}])
+    found = project.kuberl("score", "job.yaml", "said.jsonl").stdout.splitlines()
+    assert [json.loads(each)["reward"] for each in found] == [1, 0]

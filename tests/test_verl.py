@@ -98,6 +98,12 @@ def test_a_launch_script_keeps_its_meaning_and_is_not_run(tmp_path, monkeypatch)
         ),
         ("A.actor.policy_loss.loss_mode=cispo A.actor.clip_ratio_low=10", "algorithm", {"name": "cispo", "clipLow": 1}),
         (f"{DISTILL} {LOSS}.use_task_rewards=False", "algorithm", {"name": "distill", "klCoefficient": None}),
+        (f"{DISTILL} {LOSS}.use_task_rewards=False algorithm.adv_estimator=gae", "algorithm", {"critic": None}),
+        (
+            "trainer.total_training_steps=100 A.actor.optim.lr_warmup_steps=0 A.actor.optim.lr_warmup_steps_ratio=0.1",
+            "training",
+            {"warmupSteps": 10},
+        ),
         (f"{DISTILL} {LOSS}.distillation_loss_coef=0.5", "algorithm", {"name": "grpo", "teacherCoefficient": 0.5}),
         (DISTILL, "teacher", {"replicas": 4, "gpus": 2}),
         ("A.model.lora_rank=32", "model", {"lora": {"rank": 32, "alpha": 16}}),
@@ -290,6 +296,9 @@ def test_what_the_data_says_is_used(tmp_path):
         "warmupSteps"
     ] == 6
     assert spec["tasks"][0]["rewards"][0]["python"] == "kuberl.verl.scorer:compute_score"
+    model = ["reward_model.enable=True", "reward_model.model.path=org/rm", f"data.val_files={tmp_path}/a.parquet"]
+    (held_out,) = converted("~custom_reward_function", *model)[0]["evaluation"]["tasks"]
+    assert held_out["rewards"] == [*spec["tasks"][0]["rewards"], {"model": "org/rm", "weight": 0}]
     with pytest.raises(InputError, match=r"c\.parquet has the data_source 'codeforces'"):
         converted("~custom_reward_function", f"data.train_files={tmp_path}/c.parquet")
 
@@ -307,6 +316,8 @@ def test_what_the_data_says_is_used(tmp_path):
         ("hiyouga/geometry3k", r"\boxed{4}", "4", 0.9),
         ("math_dapo", "Answer: 3\nANSWER: $1,024$", "1024", 1),
         ("aime2024", r"So \boxed{5}", "5", 1),
+        *(("math", f"Answer: {text}", "5", 1) for text in ("$5$.", "It is $5$, as 2+3", "5 dollars", "$x = 5$")),
+        ("math", "Answer: 5x", "5", -1),
         ("math_dapo", "It is 5", "5", -1),
     ],
 )

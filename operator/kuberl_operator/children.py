@@ -70,7 +70,8 @@ def wanted(
         )
     # Collectives use ephemeral ports.
     weights = selector(job, "broadcast", "trainer" if colocated else "rollout")
-    for suffix, members in (("gang", selector(job, "trainer")), ("weights", weights)):
+    gang = {"gang": selector(job, "trainer")} if spec.trainer.replicas > 1 else {}  # no policy applies within a pod
+    for suffix, members in (gang | {"weights": weights}).items():
         yield _policy(job, suffix, members, [{"from": [{"podSelector": members}], "ports": [{"protocol": "TCP"}]}])
     # Allow one eviction at a time. Replicas that cannot start are left out, or they would block a drain forever.
     for role in ELASTIC:

@@ -89,6 +89,7 @@ def test_a_checkpoint_is_evaluated_as_the_run_evaluated_it(project):
     for each in compared["evaluations"].values():
         assert (each["differences"][0]["rows"], each["better"], each["worse"]) == (12, [], [])
     assert "is in use" in project.kuberl(*command, status=2).stderr
+    assert "choose another folder" in project.kuberl("run", "job.yaml", "--dir=kept", status=2).stderr
 
 
 def test_two_runs_are_compared(project):

@@ -100,6 +100,11 @@ _FAMILIES = (
 )
 
 
+def is_opened_by(prompt: str) -> bool:
+    """Whether a rendered prompt ends with the mark that begins any model's reasoning."""
+    return prompt.rstrip().endswith(tuple(marks.open.rstrip() for marks in _FAMILIES))
+
+
 def marks_in(*sources: str) -> Marks:
     """The first source that shows any decides."""
     return next((marks for source in sources for marks in _FAMILIES if marks.sign in source), TAGS)

@@ -110,6 +110,7 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
     with _locked(folder.local) as lock:
         folder.open(job, Path(state.manifest_folder), state.data_digests)
         journal.copy(source, folder, steps[-1])
+        code.copy(source, folder, steps[-1])
         for file in source.base.glob("*"):
             files.copy(file, folder.base / file.name)
         if source.tokenizer.exists():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from kuberl.chat import reasoning
 from kuberl.data import formats, json_text
 from kuberl.data.rows import Row, messages_of, read_rows
 from kuberl.data.store import RowStore
@@ -38,6 +39,8 @@ class _Line(NamedTuple):
     messages: Sequence[Message] = ()  # none for one reply
     given: int = 0  # how many of them came before the first reply
     ending: str = "stop"
+    in_reasoning: bool = False
+    problem: str = ""  # why it cannot be scored
 
 
 def score(spec: JobSpec, file: Path, run: RunFolder) -> None:
@@ -95,18 +98,18 @@ def _conversation(where: str, record: dict[str, Any], task: Task, row: Row) -> _
     # The row's own messages, which may hold examples of replies and images, stand in for their copies.
     copied = next((count for count in (len(own), len(own) - 1) if count and _same(messages[:count], own[-count:])), 0)
     if hashed and hashed[-1] >= copied:
-        raise InputError(f"{where}: field 'messages': message {hashed[-1]} has images; only the row's own are scored")
+        return _Line(where, row, "", problem=f"message {hashed[-1]} has images; only the row's own are scored")
     if copied or messages[0]["role"] == "assistant":
         messages = [*own, *messages[copied:]]
     else:
         own = []
     replies = [index for index in range(len(own), len(messages)) if messages[index]["role"] == "assistant"]
     if not replies:
-        raise InputError(f"{where}: field 'messages': the assistant has no turn after the prompt")
+        return _Line(where, row, "", problem="the assistant has no turn after the prompt")
     completion = messages[replies[-1]]["content"]
-    if len(replies) == 1:
-        completion = completion.removeprefix(task.prefill or "")
-    return _Line(where, row, completion, messages, replies[0], ending)
+    prefill = task.prefill if len(replies) == 1 and task.prefill and completion.startswith(task.prefill) else ""
+    in_reasoning = reasoning.is_open(prefill, record.get("in_reasoning") is True)
+    return _Line(where, row, completion.removeprefix(prefill), messages, replies[0], ending, in_reasoning)
 
 
 def _same(these: Sequence[Message], those: Sequence[Message]) -> bool:
@@ -120,11 +123,13 @@ async def _score(spec: JobSpec, lines: list[_Line], encode: Callable[[str], list
         folders = await stack.enter_async_context(local_sandbox(spec.sandbox_in_use)) if spec.sandbox_in_use else None
 
         async def verdict_on(line: _Line) -> Verdict:
-            _, row, text, messages, given, ending = line
+            _, row, text, messages, given, ending, in_reasoning, problem = line
+            if problem:
+                return Verdict(status=Verdict.ERROR, error=problem)
             token_ids = encode(
                 "\n".join(each["content"] for each in messages[given:]) if messages[given + 1 :] else text
             )
-            episode = row.for_rewards(task, text, token_ids, ending, messages, given)
+            episode = row.for_rewards(task, text, token_ids, ending, messages, given, in_reasoning)
             episode["files"] = {name: image.data for name, image in row.read_images().items()}
             async with folders() if folders else contextlib.nullcontext() as folder:
                 return await scorer.score(task.name, False, episode, folder)

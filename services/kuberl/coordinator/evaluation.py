@@ -116,4 +116,6 @@ def _row_digests(source: TaskRows) -> dict[int, str]:
 def _digest(task: Task, row: Row) -> str:
     """A row is the same problem under another system prompt, and at another place in its file."""
     own = row.messages[1:] if row.messages[0]["content"] == task.system_prompt else row.messages
-    return xxhash.xxh3_64_hexdigest(json.dumps([own, row.answer], sort_keys=True, default=str).encode())
+    # Otherwise the problem may be in another column, such as an environment's seed.
+    rest = row.answer if row.answer is not None and not task.interacts else row.record
+    return xxhash.xxh3_64_hexdigest(json.dumps([own, rest], sort_keys=True, default=str).encode())

@@ -34,6 +34,7 @@ class History:
         self.journalled = run.last_step()
         self._unrecorded: dict[int, Batch] = {}
         self._limits = journal.micro_batch_limits(run)
+        self._evaluated: dict[int, set[str]] = {}  # the images of each evaluation
         self._timer = timer
         self._totals: dict[str, float] | None = None  # the timer's, when this step began
         self._show()
@@ -120,4 +121,4 @@ class History:
         """Keeps every step after the oldest checkpoint, since a replay needs those."""
         oldest = min((saved.step for saved in await asyncio.to_thread(checkpoints.whole, self._run)), default=0)
         await asyncio.to_thread(self._fence)
-        await asyncio.to_thread(journal.prune, self._run, min(self.journalled - keep, oldest))
+        await asyncio.to_thread(journal.prune, self._run, min(self.journalled - keep, oldest), self._evaluated)

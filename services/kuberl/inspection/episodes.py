@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tokenizers import Tokenizer
 
+from kuberl.chat import reasoning
 from kuberl.episodes import Episode
 from kuberl.errors import InputError
 from kuberl.runs import evaluations, journal, lines
@@ -98,6 +99,8 @@ class Reader:
             yield from (self.show(step, episode) for episode in episodes if episode.id in chosen)
 
     def show(self, step: int, episode: Episode) -> Shown:
+        sequences = [list(self._spans(each, episode.trained)) for each in episode.sequences]
+        given = [span["text"] for span in sequences[-1] if not span["sampled"]]
         return {
             "step": step,
             "episode_id": episode.id,
@@ -115,7 +118,8 @@ class Reader:
             "turns": episode.counts.get("turns"),
             "sampled_tokens": episode.sampled_tokens,
             "messages": list(episode.messages),
-            "sequences": [list(self._spans(each, episode.trained)) for each in episode.sequences],
+            "sequences": sequences,
+            "in_reasoning": bool(given) and reasoning.is_opened_by(given[-1]),
         }
 
     def _spans(self, sequence: Sample, trained: bool) -> Iterator[dict[str, Any]]:

@@ -22,6 +22,7 @@ from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
 from kuberl.rollout.engine_selection import check_engine_args, choose_engine
 from kuberl.rollout.replica import RolloutService
+from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
@@ -113,7 +114,9 @@ async def main(
     alone = mode == "evaluate"  # with no trainer to send it weights
     if spec.model.origin:
         folder = await _model_files(node)
-        spec = spec.with_model(spec.model.at(str(run.base if run and alone else folder)))
+        if run and alone:
+            folder = await asyncio.to_thread(files.on_this_machine, run.base, weights=True)
+        spec = spec.with_model(spec.model.at(str(folder)))
     skeleton = await asyncio.to_thread(loading.checked_skeleton, spec.model)
     layout = loading.layout_of(skeleton, roles.serving_dtype(spec))
     engine = await start_engine(node, spec, skeleton, layout, mode, around, turn)

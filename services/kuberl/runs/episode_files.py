@@ -139,7 +139,6 @@ def batch_of(table: pa.Table, step: int) -> Batch:
                 error=row["error"],
                 advantage=row["advantage"],
                 filtered=row["outcome"] == "filtered",
-                held_out=row["outcome"] == "evaluated",
                 counts=dict(row.get("counts") or ()),
             )
         )

@@ -1,6 +1,8 @@
 """`evaluations/`: a file for each evaluated step, with the episodes of all its tasks."""
 
+import dataclasses
 import itertools
+import logging
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +12,12 @@ from typing import Any
 import pyarrow.compute as pc
 
 from kuberl.episodes import Episode
+from kuberl.errors import InputError
 from kuberl.runs import episode_files, files, media
 from kuberl.runs.episode_files import Batch
 from kuberl.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 # In a file's settings: for each task and row, a hash of its prompt and label. Runs are compared by these.
 _DIGESTS = "row_digests"
@@ -94,14 +99,28 @@ def read(run: RunFolder, step: int, listed: Sequence[Mapping[str, Any]]) -> Iter
     """These episodes of the step's listing."""
     for start in range(0, len(listed), _EPISODES_AT_ONCE):
         places = [*itertools.chain.from_iterable(each["places"] for each in listed[start : start + _EPISODES_AT_ONCE])]
-        yield from episode_files.batch_of(episode_files.read_rows(_path(run, step), places), step).episodes
+        batch = episode_files.batch_of(episode_files.read_rows(_path(run, step), places), step)
+        yield from (dataclasses.replace(episode, held_out=True) for episode in batch.episodes)
+
+
+def media_of(run: RunFolder, known: dict[int, set[str]]) -> set[str]:
+    """Of all evaluations. `known` remembers each step's, but for the newest, whose file may still gain a task."""
+    found = paths(run)
+    known |= {step: episode_files.media_of(path) for step, path in found.items() if step not in known}
+    every = {name for names in known.values() for name in names}
+    known.pop(max(found, default=0), None)
+    return every
 
 
 def copy(source: RunFolder, target: RunFolder, through: int) -> None:
+    """Training needs none of them, so one that is damaged is left out."""
     for step, path in paths(source).items():
-        if step <= through:
-            media.copy(source, target, episode_files.media_of(path))
-            files.copy(path, _path(target, step))
+        try:
+            if step <= through:
+                media.copy(source, target, episode_files.media_of(path))
+                files.copy(path, _path(target, step))
+        except InputError as error:
+            log.warning("%s", error)
 
 
 def _path(run: RunFolder, step: int) -> Path:

@@ -128,8 +128,10 @@ class RunFolder:
             if self.path.is_file() or any(path.name not in (".lock", "lost+found") for path in self.path.glob("*")):
                 raise InputError(f"{self.path}: holds something other than a run; choose another folder")
             return
-        self.state()
+        state = self.state()
         if not (last := self.last_step()):
+            if state.state == "complete" and not state.data_digests:
+                raise InputError(f"{self.path}: holds what `kuberl eval` has kept; choose another folder")
             return
         if forbidden := [str(each) for each in self.changes(job, manifest_folder) if not each.is_allowed]:
             advice = (

@@ -1,5 +1,6 @@
 """The journal: every episode that a step settled, written before the step is taken."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -105,8 +106,11 @@ def settled(run: RunFolder) -> set[GroupId]:
     return _groups([run.journal / _PRUNED, *(_path(run, step) for step in run.journalled_steps())])
 
 
-def prune(run: RunFolder, through: int) -> None:
-    """Drops the steps up to `through` and the images that only they have, and remembers which groups they settled."""
+def prune(run: RunFolder, through: int, evaluated: dict[int, set[str]] | None = None) -> None:
+    """Drops the steps up to `through` and the images that only they have, and remembers which groups they settled.
+
+    `evaluated` keeps the evaluations' images from one call to the next.
+    """
     if paths := [_path(run, step) for step in run.journalled_steps() if step <= through]:
         groups = sorted(_groups([run.journal / _PRUNED, *paths]))
         files.replace(
@@ -115,8 +119,11 @@ def prune(run: RunFolder, through: int) -> None:
         for path in paths:
             files.remove(path)
         if run.media.exists():
-            kept = [*(_path(run, step) for step in run.journalled_steps()), *evaluations.paths(run).values()]
-            media.keep_only(run, {name for path in kept for name in episode_files.media_of(path)})
+            # While a file is damaged nobody knows which images it has, so all stay.
+            with contextlib.suppress(InputError):
+                kept = evaluations.media_of(run, {} if evaluated is None else evaluated)
+                kept |= {name for step in run.journalled_steps() for name in episode_files.media_of(_path(run, step))}
+                media.keep_only(run, kept)
 
 
 def _groups(paths: Sequence[Path]) -> set[GroupId]:

@@ -6,7 +6,7 @@ from typing import Any
 from kuberl.spec.algorithm import PRESETS
 from kuberl.verl import data_files
 from kuberl.verl.config import Config
-from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
+from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT, how_it_differs
 
 Section = dict[str, Any]
 _ESTIMATORS = {"gae": "ppo", "grpo": "grpo", "rloo": "rloo", "reinforce_plus_plus": "reinforce++"}
@@ -14,6 +14,16 @@ _BASELINE = "reinforce_plus_plus_baseline"
 _ESTIMATORS[_BASELINE] = "reinforce++"
 _FUNCTIONS = "kuberl.verl.functions"
 _LOSS = f"{ACTOR}.policy_loss.loss_mode"
+# The settings that count only beside task rewards, each with verl's key.
+_OF_REWARDS = {
+    "klCoefficient": f"{ACTOR}.use_kl_loss",
+    "entropyCoefficient": f"{ACTOR}.entropy_coeff",
+    "advantage": "algorithm.adv_estimator",
+    "critic": "critic",
+    "klInReward": "algorithm.use_kl_in_reward",
+    "filterGroups": "algorithm.filter_groups",
+    "overlongBuffer": "reward_model.overlong_buffer",
+}
 _DISTILLATION = "distillation.distillation_loss"
 _OPTIM = f"{ACTOR}.optim"
 _OPTIM_DEFAULTS = {
@@ -64,9 +74,8 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
     if config.get("algorithm.rollout_correction.rollout_is", ""):
         section["behaviorWeightCap"] = config.get("algorithm.rollout_correction.rollout_is_threshold", 2.0)
     section |= _router_replay(config) | _kl_in_reward(config) | _functions(config)
-    taught = _distillation(config, section)
-    section |= taught
-    return section | _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config, longest)
+    section |= _critic(config, name, mini) | _filter(config, reward, groups) | _overlong(config, longest)
+    return _with_distillation(config, section)
 
 
 def _kl_in_reward(config: Config) -> Section:
@@ -103,10 +112,10 @@ def _functions(config: Config) -> Section:
     return section
 
 
-def _distillation(config: Config, section: Section) -> Section:
+def _with_distillation(config: Config, section: Section) -> Section:
     if not config.get("distillation.enabled", False):
         config.drop("distillation", "it is not enabled")
-        return {}
+        return section
     why = "only the sampled tokens are scored; give loss_mode=k1 and use_policy_gradient=True"
     if config.get(key := f"{_DISTILLATION}.loss_mode", "k3") not in ("k1", "kl"):
         config.refuse(key, why)
@@ -122,13 +131,11 @@ def _distillation(config: Config, section: Section) -> Section:
         if config.get(key := f"{_DISTILLATION}.clip_ratio_{side}", 0.2) != section.get(f"clip{side.title()}", 0.2):
             config.differ(key, "the teacher's term has the actor's clips")
     if config.get(f"{_DISTILLATION}.use_task_rewards", True):
-        return {"teacherCoefficient": config.get(f"{_DISTILLATION}.distillation_loss_coef", 1.0)}
+        return section | {"teacherCoefficient": config.get(f"{_DISTILLATION}.distillation_loss_coef", 1.0)}
     config.drop(f"{_DISTILLATION}.distillation_loss_coef", "in verl too, it counts only beside task rewards")
-    for name, key in (("klCoefficient", "use_kl_loss"), ("entropyCoefficient", "entropy_coeff")):
-        if section.pop(name, None):
-            config.drop(f"{ACTOR}.{key}", "in verl too, it counts only beside task rewards")
-    section.pop("advantage", None)
-    return {"name": "distill"}
+    for name in section.keys() & _OF_REWARDS.keys():
+        config.drop(_OF_REWARDS[name], "without task rewards, only the teacher's term is trained")
+    return {name: value for name, value in section.items() if name not in _OF_REWARDS} | {"name": "distill"}
 
 
 def _router_replay(config: Config) -> Section:
@@ -149,8 +156,8 @@ def _preset(config: Config) -> str:
     if (loss := config.get(_LOSS, "vanilla")) in ("vanilla", "sapo", "geo_mean"):
         return name
     if loss in ("gspo", "cispo") and name == "grpo":
-        if loss == "gspo" and f"{ACTOR}.loss_agg_mode" not in config.values:
-            config.caveats.append("verl 0.7 and older take seq-mean-token-mean for gspo, whatever loss_agg_mode says.")
+        if loss == "gspo" and config.get(key := f"{ACTOR}.loss_agg_mode", "token-mean") != "seq-mean-token-mean":
+            config.differ(key, "it is kept, as in verl 0.9.1. Other releases take seq-mean-token-mean for gspo")
         return str(loss)
     config.refuse(_LOSS, "use vanilla, sapo, geo_mean, or gspo or cispo with grpo; or write it as algorithm.loss")
     return name
@@ -189,7 +196,8 @@ def _critic(config: Config, name: str, mini: int) -> Section:
         "lambda": config.get("algorithm.lam", 1.0),
     }
     for key in [key for key in config.unread() if key.startswith("critic.") and ".optim." not in key]:
-        config.drop(key, "the critic is run as the actor is")
+        if not how_it_differs(key, config.resolved(key)):
+            config.drop(key, "the critic is run as the actor is")
     return {"critic": settings}
 
 
@@ -234,7 +242,7 @@ def training(config: Config) -> Section:
     schedule = config.get(f"{_OPTIM}.warmup_style", _optim(config, "lr_scheduler_type"))
     warmup = _optim(config, "lr_warmup_steps")
     ratio = _optim(config, "lr_warmup_steps_ratio")
-    if warmup < 0 and ratio and steps <= 0:
+    if warmup <= 0 and ratio and steps <= 0:
         if (rows := data_files.rows(config.get("data.train_files", []))) is None:
             problem = "the data is not here, so the number of steps is not known"
             config.refuse(f"{_OPTIM}.lr_warmup_steps_ratio", f"{problem}; give {_OPTIM}.lr_warmup_steps")
@@ -246,7 +254,7 @@ def training(config: Config) -> Section:
         config.differ(key, "the gradient is clipped to a norm of 1, and not of 0")
     unusual = {
         "schedule": schedule != "constant" and schedule,
-        "warmupSteps": warmup if warmup >= 0 else int(ratio * max(steps, 0)),
+        "warmupSteps": warmup if warmup > 0 else int(ratio * max(steps, 0)),
         "maxGradNorm": next(iter(norms), None),
         "maxTokensPerMicroBatch": config.get(f"{ACTOR}.use_dynamic_bsz", False)
         and config.size_if_known(f"{ACTOR}.ppo_max_token_len_per_gpu", 16384),

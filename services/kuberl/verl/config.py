@@ -113,6 +113,11 @@ class Config:
             if f"{key}.".startswith(f"{prefix}."):
                 self.dropped.setdefault(key, why)
 
+    def drop_unread(self, prefix: str, why: str) -> None:
+        for key in self.unread():
+            if f"{key}.".startswith(f"{prefix}."):
+                self.dropped[key] = why
+
     def unread(self) -> list[str]:
         settled = self._read | self.dropped.keys() | self.differences.keys()
         return [key for key in self.values if key not in settled]

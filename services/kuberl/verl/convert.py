@@ -142,11 +142,16 @@ def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
         config.differ("data.truncation", "a longer prompt is skipped and not cut; `kuberl check` counts those")
     if split == "train" and not config.get("data.shuffle", True):
         data["shuffle"] = False
+
+    def scoring(file: str) -> Section:
+        if split == "train":
+            return {"rewards": [reward]} | rewards.teacher_of(config, file)
+        return {"rewards": rewards.held_out(config, file, reward)}
+
     names = [_name(f"{Path(str(file)).parent.name}-{Path(str(file)).stem}", 56, r"[^a-z0-9_.]+") for file in files]
     names = [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
     return [
-        {"name": name, "data": {"path": file, **data}, "rewards": [reward]}
-        | (rewards.teacher_of(config, file) if split == "train" else {})
+        {"name": name, "data": {"path": file, **data}} | scoring(file)
         for name, file in zip(names, files, strict=True)
     ]
 

@@ -8,6 +8,8 @@ from kuberl.verl.algorithm import Section
 from kuberl.verl.config import Config
 
 _SCORER = "kuberl.verl.scorer:compute_score"
+# verl puts no limit on a grading.
+_BUILT_IN: Section = {"python": _SCORER, "timeoutSeconds": 600}
 _TEACHERS = "distillation.teacher_models"
 
 
@@ -24,17 +26,27 @@ def reward(config: Config) -> Section:
         if path:
             config.refuse(switch, "the reward function would ask this model; serve it, and use a `judge` reward")
         return _model(config, switch.removesuffix(".enable"))
-    # verl puts no limit on a grading.
-    found: Section = {"python": _SCORER, "timeoutSeconds": 600}
     if not path:
         _check_sources(config, f"{own}.path")
-        return found
+        return _BUILT_IN
     source = path.removeprefix("file://").removeprefix("pkg://")
     source = source.replace("/", ".") if path.startswith("pkg://") else source
     args = config.under(f"{own}.reward_kwargs")
     if manager == "batch":
         args = config.under("reward_model.reward_kwargs") | args
-    return found | {"python": f"{source}:{name}"} | ({"args": args} if args else {})
+    return _BUILT_IN | {"python": f"{source}:{name}"} | ({"args": args} if args else {})
+
+
+def held_out(config: Config, file: str, trained: Section) -> list[Section]:
+    """verl validates by its own scorer even where a reward model trains."""
+    if "model" not in trained:
+        return [trained]
+    from kuberl.verl.scorer import scorer_for  # slow to import
+
+    if (sources := data_files.values(file, "data_source")) and all(map(scorer_for, sources)):
+        return [_BUILT_IN, trained | {"weight": 0}]
+    config.differ("data.val_files", "the reward model scores a file that is not here, or that has no built-in scorer")
+    return [trained]
 
 
 def _model(config: Config, section: str) -> Section:
@@ -62,7 +74,7 @@ def _check_sources(config: Config, key: str) -> None:
                 config.refuse(key, f"{problem}; give a function of your own after the file's name")
     config.differ(
         "verl's built-in scorer",
-        f"{_SCORER} stands for it. Except on GSM8K, it accepts more spellings of a right answer",
+        f"{_SCORER} stands for it. Except on GSM8K, it can differ on which spellings of an answer are right",
     )
 
 
@@ -93,5 +105,5 @@ def teacher_role(config: Config, teachers: int) -> Section:
     sizes = [key for key in config.values if key.startswith(_TEACHERS) and key.endswith(".tensor_model_parallel_size")]
     gpus = max((config.size(key, 2) for key in sizes), default=2)
     there = config.get("distillation.n_gpus_per_node", 8) * config.get("distillation.nnodes", 1)
-    config.drop(_TEACHERS, "teacher.engineArgs takes vLLM's settings")
+    config.drop_unread(_TEACHERS, "teacher.engineArgs takes vLLM's settings")
     return {"replicas": max(there // gpus // teachers, 1), "gpus": gpus}

@@ -51,9 +51,17 @@ def _geometry(reply: str, label: str) -> float:
 def _answer_line(reply: str, label: str) -> dict[str, Any]:
     lines = re.findall(r"answer\s*:\s*(.+)", reply[-_TAIL:], re.IGNORECASE)
     # With no such line, a box at the very end will do.
-    answer = (_last_box(lines[-1]) or lines[-1].replace("$", "")) if lines else _last_box(reply[-100:])
+    answer = _answer_in(lines[-1]) if lines else _last_box(reply[-100:])
     right = _is_right(answer, label)
     return {"score": 1.0 if right else -1.0, "acc": float(right), "pred": answer}
+
+
+def _answer_in(line: str) -> str:
+    """A box, or else the first mathematics after any equals sign. A unit that follows a number is left out."""
+    stated = line.rpartition("=")[2]
+    inline = re.search(r"\$+([^$]+)\$", stated)
+    answer = _last_box(line) or (inline[1] if inline else stated.replace("$", ""))
+    return re.sub(r"(?<=\d)(\s+square)?\s+[a-z]{2,}\s*$", "", answer)
 
 
 def _is_right(answer: str | None, label: str) -> bool:
