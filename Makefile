@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
-RECIPE_TESTS := $(foreach name,recipes images going_on installed,tests/e2e/test_$(name).py)
+RECIPE_TESTS := $(foreach name,recipes distillation images going_on installed,tests/e2e/test_$(name).py)
 
 .PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 

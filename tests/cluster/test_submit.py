@@ -64,6 +64,7 @@ def test_a_submitted_job_brings_its_files_and_packages(space, project):
     until(lambda: space.kubectl("get", "configmaps", "-o=name").split() == ["configmap/kube-root-ca.crt"])
 
 
+@pytest.mark.exhaustive
 def test_a_job_with_images_in_its_rows_and_from_a_tool(space, project, vision_models):
     """Also: two broadcast pods, and buckets."""
     project.model = vision_models["qwen2_5_vl"]

@@ -33,10 +33,10 @@ def assert_reward_rose(project):
     "settings",
     [
         "name=dr-grpo klCoefficient=0.001 entropyCoefficient=0.001",
-        "name=rloo",
+        pytest.param("name=rloo", marks=pytest.mark.exhaustive),
         "name=reinforce++",
         "name=gspo miniBatches=2",
-        "name=cispo miniBatches=2",
+        pytest.param("name=cispo miniBatches=2", marks=pytest.mark.exhaustive),
         f"advantage.python={OWN}:by_rank loss.python={OWN}:soft_gate loss.args.sharpness=1 miniBatches=2",
     ],
     ids=lambda settings: settings.split()[0].replace(str(OWN), ""),

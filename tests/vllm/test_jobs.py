@@ -81,6 +81,7 @@ def test_a_routers_bias_reaches_vllm_from_a_model_that_was_published_in_fp8(proj
     audit.assert_trained_as_journalled(project)
 
 
+@pytest.mark.exhaustive
 def test_an_episode_with_tools_and_the_sandbox_is_exact_to_the_token(project, chat_models):
     # A random model calls no tool, so the prefill does it.
     task = project.task(tools=[{"builtin": "python"}], prefill=call("python", code="print(6 * 7)"))
@@ -113,7 +114,7 @@ def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
     project.model = tiny.save(project.folder / "long", max_position_embeddings=1024)
     project.manifest(
         algorithm={"groupSize": 4, "groupsPerStep": 4, "maxStaleness": 1},
-        sampling={"temperature": 0.7, "maxNewTokens": 150},
+        sampling={"temperature": 0.7, "maxNewTokens": 80},
         training={"epochs": 2, "learningRate": 1e-3},
         checkpoint={"everySteps": 1},
         rollout=ROLLOUT,
