@@ -47,7 +47,10 @@ def kueue(disk, tmp_path_factory):
         each["webhooks"] = [hook for hook in each["webhooks"] if hook["name"][1:] in ("pod.kb.io", "workload.kb.io")]
         for hook in each["webhooks"]:
             url = f"https://{kube.HOST}:9443{hook['clientConfig']['service']['path']}"
-            hook["clientConfig"] = {"url": url, "caBundle": base64.b64encode((folder / "tls.crt").read_bytes()).decode()}
+            hook["clientConfig"] = {
+                "url": url,
+                "caBundle": base64.b64encode((folder / "tls.crt").read_bytes()).decode(),
+            }
     listed = {"apiVersion": "v1", "kind": "List", "items": hooks}
     kube.kubectl("apply", "--server-side", "-f", parts / "crd/bases")
     kube.kubectl("wait", "--for=condition=Established", "-f", parts / "crd/bases")
@@ -113,6 +116,8 @@ def test_flavors_that_part_tied_pods_fail_the_job(space):
     space.volume("ReadWriteOnce")
     space.claim("ReadWriteOnce")
     queue(space, "q", node1="500m", node2="2")
-    space.apply(queueName="q", **dict.fromkeys(ROLES, IDLE) | {"trainer": IDLE | {"resources": {"requests": {"cpu": "1"}}}})
+    space.apply(
+        queueName="q", **dict.fromkeys(ROLES, IDLE) | {"trainer": IDLE | {"resources": {"requests": {"cpu": "1"}}}}
+    )
     status = space.wait(phase="Failed")
     assert status["reason"] == "StorageUnusable" and "Kueue admitted" in status["message"]

@@ -25,7 +25,11 @@ def on_the_gpus_path(device, cases):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("qwen3", "recomputed, with windows"))) for name in CASES]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("qwen3", "recomputed, with windows")))
+        for name in CASES
+    ],
 )
 def test_compiled_blocks_share_their_graphs_and_give_the_gradient_of_plain_transformers(tmp_path, name):
     kind, sizes, settings = CASES[name]

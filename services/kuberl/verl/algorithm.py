@@ -47,7 +47,7 @@ def algorithm(config: Config, reward: str, longest: int) -> Section:
     groups = config.size("data.train_batch_size", 1024)
     if groups % (mini := config.size(f"{ACTOR}.ppo_mini_batch_size", 256)):
         config.refuse(f"{ACTOR}.ppo_mini_batch_size", f"{mini} must divide data.train_batch_size ({groups})")
-    section = {"name": name, "groupSize": config.size(f"{ROLLOUT}.n", 1), "groupsPerStep": groups}
+    section: Section = {"name": name, "groupSize": config.size(f"{ROLLOUT}.n", 1), "groupsPerStep": groups}
     section |= {"miniBatches": max(groups // mini, 1), "maxStaleness": 0}
     if section["miniBatches"] == 1:
         for key in ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c"):

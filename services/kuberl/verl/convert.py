@@ -8,7 +8,7 @@ from pathlib import Path
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
 from kuberl.spec.services import Parallelism
-from kuberl.verl import data_files, key_table, rewards, script
+from kuberl.verl import data_files, key_table, rewards
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
 from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
@@ -151,8 +151,7 @@ def _tasks(config: Config, split: str, reward: Section) -> list[Section]:
     names = [_name(f"{Path(str(file)).parent.name}-{Path(str(file)).stem}", 56, r"[^a-z0-9_.]+") for file in files]
     names = [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
     return [
-        {"name": name, "data": {"path": file, **data}} | scoring(file)
-        for name, file in zip(names, files, strict=True)
+        {"name": name, "data": {"path": file, **data}} | scoring(file) for name, file in zip(names, files, strict=True)
     ]
 
 
