@@ -10,7 +10,7 @@ REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
 IMAGES ?= operator cpu cuda
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
-RECIPE_TESTS := $(foreach name,recipes distillation images going_on installed,tests/e2e/test_$(name).py)
+RECIPE_TESTS := $(foreach name,recipes agents distillation images going_on installed,tests/e2e/test_$(name).py)
 
 .PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 
@@ -39,10 +39,15 @@ OLDEST := $(shell sed -En 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyp
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[train]' --group test $(OLDEST)
 	touch $@
 
-.venv-openenv/installed: tests/support/openenv.txt
-	$(PYTHON) -m venv .venv-openenv
-	.venv-openenv/bin/python -m pip install --quiet --no-deps --requirement $<
+.venv-openenv/installed .venv-verifiers/installed: .venv-%/installed: tests/support/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
+
+# The last release of verl with its example tools and interactions, and one with function tools.
+VERL := .cache/verl-0.7.0 .cache/verl-0.9.1
+$(VERL): | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ verl==$(@:.cache/verl-%=%)
 
 .venv-trl/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-trl
@@ -68,11 +73,11 @@ install: .venv/installed ## Set up .venv
 demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 	$(BIN)/kuberl run examples/quickstart/job.yaml
 
-test: install .venv-openenv/installed ## Unit and end-to-end tests
+test: install .venv-openenv/installed $(VERL) ## Unit and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(RECIPE_TESTS:%=--ignore=%) \
 	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster)
 
-test-recipes: install ## Whole jobs with each algorithm and with images, runs that go on, and an installed copy
+test-recipes: install .venv-verifiers/installed ## Whole jobs with each algorithm, agents and images, runs that go on, and an installed copy
 	$(BIN)/pytest --numprocesses 2 $(RECIPE_TESTS)
 
 test-faults: install $(STORE) ## Whole jobs that are killed, frozen, scaled, stopped and taken up again

@@ -15,7 +15,7 @@ TOOLS = [{"type": "function", "function": {"name": "double", "parameters": {"typ
 
 def loop(base_url, api_key, messages, stream=False):
     client = openai.OpenAI(base_url=base_url, api_key=api_key)
-    pathlib.Path(__file__).with_name("key").write_text(api_key)
+    pathlib.Path(__file__).with_name("key").write_text(json.dumps({"base_url": base_url, "api_key": api_key}))
     asked = {"model": client.models.list().data[0].id, "messages": messages, "tools": TOOLS, "max_tokens": 1}
     while True:
         if stream:
@@ -110,7 +110,7 @@ async def test_a_limit_ends_the_episode_with_0_and_then_its_key_is_dead(stage, p
     await start(stage, "loop", maxTurns=2)
     episode = await stage.play(call("double", n=1))
     assert (episode.ending, episode.reward, len(stage.model.prompts)) == ("max_turns", 0, 2)
-    async with openai.AsyncOpenAI(base_url=stage.endpoint.url, api_key=(project.folder / "key").read_text()) as client:
+    async with openai.AsyncOpenAI(**json.loads((project.folder / "key").read_text())) as client:
         with pytest.raises(openai.AuthenticationError):
             await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "?"}])
 

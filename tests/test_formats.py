@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kuberl import limits
+from kuberl import conventions, limits
 from kuberl.data import json_text
 from kuberl.data.rows import read_rows
 from kuberl.errors import InputError
-from kuberl.reward import code_tests, conventions
+from kuberl.reward import code_tests
 from kuberl.spec.tasks import Task
 from kuberl.usercode import UserFunction
 

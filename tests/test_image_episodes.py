@@ -4,7 +4,7 @@ import pytest
 
 from kuberl import images, limits
 from kuberl.environment.observations import pieces_of
-from tests.support import vision
+from tests.support import clients, vision
 from tests.support.stage import call, observations
 
 A, B = vision.drawn(1), vision.drawn(2, (24, 24), "JPEG")
@@ -159,6 +159,18 @@ async def test_an_agent_sends_data_urls_and_nothing_is_fetched(stage, project):
     assert episode.reward == 40, episode.error
     # The last call has the same text as the one before, and another first image.
     assert [shown(stage, episode, index) for index in range(len(episode.sequences))] == [[A, B], [B, B]]
+
+
+async def test_every_api_takes_images(stage):
+    await stage.start_held()
+    for api in clients.APIS:
+        async with stage.agent("Yes.") as held:
+            client = api(held.access)
+            client.tools = []
+            for picture in (A, B):
+                client.show(images.data_url(picture))
+                await client.ask()
+        assert [shown(stage, held.episode, index) for index in range(len(held.episode.sequences))] == [[A, B]]
 
 
 async def test_trls_reward_gets_the_column_as_an_image(stage):

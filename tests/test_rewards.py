@@ -4,9 +4,10 @@ import json
 import psutil
 import pytest
 
+from kuberl import conventions
 from kuberl.data.rows import read_rows
 from kuberl.errors import InputError
-from kuberl.reward import conventions, graders, pool
+from kuberl.reward import graders, pool
 from kuberl.reward.scorer import Scorer
 from kuberl.usercode import UserFunction
 from kuberl.v1.reward_pb2 import Verdict

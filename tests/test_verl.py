@@ -140,7 +140,7 @@ def test_all_that_would_change_the_meaning_is_refused_at_once():
         "A.rollout.ignore_eos=True",
         "algorithm.adv_estimator=remax",
         "A.rollout.top_p=0.9",
-        "A.rollout.multi_turn.enable=True",
+        "A.rollout.agent.default_agent_loop=my_loop",
         "A.actor.ppo_epochs=2",
         "A.actor.router_replay.mode=R2",
         "A.actor.kl_loss_type=mse",

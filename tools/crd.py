@@ -91,6 +91,9 @@ def _structural(model: type[BaseModel], *, defaults: bool) -> Schema:
         kind = next((option for option in schema.get("anyOf", []) if option.get("type") != "null"), schema)
         kind = whole["$defs"][kind["$ref"].rpartition("/")[2]] if "$ref" in kind else kind
         result: Schema = {"description": " ".join(schema["description"].split())} if key else {}
+        if sum(option.get("type") != "null" for option in schema.get("anyOf", [])) > 1:
+            # A field has one type there. The operator checks one that has several.
+            return result | {"x-kubernetes-preserve-unknown-fields": True}
         result |= {name: kind[name] for name in _KEPT if name in kind} | (
             {"enum": [kind["const"]]} if "const" in kind else {}
         )
@@ -104,8 +107,7 @@ def _structural(model: type[BaseModel], *, defaults: bool) -> Schema:
                 if defaults and name not in required and "anyOf" not in field:
                     result["properties"][name]["default"] = _default(result["properties"][name], field)
             result |= {"required": list(required)} if required else {}
-            if rules := _rules(SECTIONS[kind["title"]]) if kind["title"] in SECTIONS else []:
-                result["x-kubernetes-validations"] = rules
+            result |= _rules(SECTIONS[kind["title"]], result["properties"]) if kind["title"] in SECTIONS else {}
         elif kind["type"] == "object":
             result["x-kubernetes-preserve-unknown-fields"] = True
         elif kind["type"] == "array":
@@ -125,12 +127,18 @@ def _default(converted: Schema, field: Schema) -> Any:
     return [] if converted["type"] == "array" else field["default"]
 
 
-def _rules(section: type[Section]) -> list[Schema]:
+def _rules(section: type[Section], properties: Schema) -> Schema:
     rules = dict(section.CEL)
-    if names := [section.key(field) for field in section.ONE_OF]:
+    result: Schema = {}
+    names = [section.key(field) for field in section.ONE_OF]
+    # CEL gives the better message, but cannot see a field that has no type.
+    if any("type" not in properties[name] for name in names):
+        result["oneOf"] = [{"required": [name]} for name in names]
+    elif names:
         count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
         rules[f"{count} == 1"] = f"set exactly one of {', '.join(names)}"
-    return [{"rule": rule, "message": message} for rule, message in rules.items()]
+    validations = [{"rule": rule, "message": message} for rule, message in rules.items()]
+    return result | ({"x-kubernetes-validations": validations} if rules else {})
 
 
 def _subclasses(base: type[Section]) -> list[type[Section]]:

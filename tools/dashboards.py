@@ -113,7 +113,12 @@ LEARNING = (
         {"{{outcome}}": share("groups_total", "outcome")},
         stacked=True,
     ),
-    Panel("Turns", "short", "Replies in an episode, on average.", {"turns": last("turns_mean")}),
+    Panel(
+        "Turns",
+        "short",
+        "Replies and token sequences in an episode, on average.",
+        {"turns": last("turns_mean"), "sequences": last("sequences_mean")},
+    ),
     Panel(
         "Calls and trouble",
         "ops",

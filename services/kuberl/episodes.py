@@ -8,7 +8,7 @@ from kuberl.samples import Sample
 
 Message = dict[str, Any]
 Ending = Literal["stop", "length", "max_turns", "timeout", "error"]
-COUNTED = ("tool_calls", "tool_errors", "malformed_calls", "reward_timeouts")
+COUNTED = ("tool_calls", "tool_errors", "malformed_calls", "reward_timeouts", "ignored_parameters")
 # How an observation begins if the tool failed, and if the arguments did not fit it.
 TOOL_ERROR = "Error:"
 WRONG_ARGUMENTS = f"{TOOL_ERROR} wrong arguments"

@@ -142,6 +142,7 @@ class Process:
         seconds: float | None = None,
         scratch: bool = False,
         output_bytes: int = 0,  # in place of the job's limit
+        shares_turn: bool = False,
     ) -> None:
         if not (argv := ["sh", "-c", command] if isinstance(command, str) else command):
             raise ValueError("the command is empty")
@@ -153,6 +154,7 @@ class Process:
             raise ValueError("files may hold 32 MiB in all")
         asked = Command(lease=sandbox._lease, argv=argv, files=encoded, seconds=seconds or 0, scratch=scratch)
         asked.output_bytes = output_bytes
+        asked.shares_turn = shares_turn
         self._sandbox = sandbox
         self._loop = sandbox._loop or _own_loop()
         self._input: asyncio.Queue[ExecutePart | None] = asyncio.Queue()

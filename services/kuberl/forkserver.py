@@ -1,9 +1,13 @@
 """Child processes for a process that has threads, and so may not fork."""
 
+import asyncio
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pickle
+import socket
 from multiprocessing.context import ForkServerContext
+from typing import Any
 
 
 def context(module: str) -> ForkServerContext:
@@ -17,3 +21,27 @@ def context(module: str) -> ForkServerContext:
     finally:
         os.environ["PYTHONSAFEPATH"] = before
     return found
+
+
+class Channel:
+    """Pickled messages over a socket pair, whose ends only a process and its child hold."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, end: socket.socket) -> "Channel":
+        return cls(*await asyncio.open_connection(sock=end, limit=1 << 22))
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._writer.write(len(data).to_bytes(8) + data)
+
+    async def receive(self) -> Any:
+        """Raises EOFError or OSError once the other process has gone."""
+        size = int.from_bytes(await self._reader.readexactly(8))
+        return pickle.loads(await self._reader.readexactly(size))
+
+    def close(self) -> None:
+        self._writer.transport.abort()

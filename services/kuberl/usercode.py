@@ -1,6 +1,7 @@
 """Loading users' functions, and calling them with just the names that they declare."""
 
 import asyncio
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -35,6 +36,7 @@ class UserFunction:
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         self.function = function
         self._args = args
+        self._wait_for: Callable[[Awaitable[Any]], Any] = wait_for
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.declared = [p.name for p in named]
@@ -66,7 +68,13 @@ class UserFunction:
 
     def __call__(self, offered: Mapping[str, Any], *, pass_all: bool = False) -> Any:
         result = self.function(**made(self.arguments(offered, pass_all=pass_all)))
-        return wait_for(result) if inspect.isawaitable(result) else result
+        return self._wait_for(result) if inspect.isawaitable(result) else result
+
+    def waiting_by(self, wait: Callable[[Awaitable[Any]], Any]) -> "UserFunction":
+        """The same function, for a process that has an event loop of its own for users' code."""
+        other = copy.copy(self)
+        other._wait_for = wait
+        return other
 
 
 # One loop for the life of the process, since users' async clients are bound to the loop that first used them.

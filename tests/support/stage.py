@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from types import SimpleNamespace
 
 from kuberl.chat.template import Chat
 from kuberl.coordinator.discovery import describe_tools
@@ -29,6 +30,7 @@ class ScriptedModel:
     def __init__(self, chat):
         self.chat, self.script, self.prompts, self.pause = chat, None, [], 0
         self.seeds, self.images = [], []
+        self.drip = None  # awaited after each token, with the text so far. If it returns True, the stream breaks off.
 
     async def Generate(self, request, context):
         self.prompts.append(prompt := self.chat.raw_text(list(request.token_ids)))
@@ -38,6 +40,14 @@ class ScriptedModel:
         token_ids = [token for char in self.script(prompt) for token in self.chat.encode(char)] + [END_OF_TURN]
         finish = Chunk.STOP if len(token_ids) <= request.max_new_tokens else Chunk.LENGTH
         token_ids = token_ids[: request.max_new_tokens]
+        if self.drip:
+            begun = self.chat.raw_text(list(request.token_ids)).rpartition("assistant\n")[2]
+            done = sum(len(self.chat.encode(char)) for char in begun)
+            for count in range(done + 1, len(token_ids)):
+                yield Chunk(token_ids=[token_ids[count - 1]], logprobs=[-1], version=len(self.prompts))
+                if await self.drip(self.chat.raw_text(token_ids[:count]), context):
+                    return
+            token_ids = token_ids[-1:]
         if self.pause:
             yield Chunk(token_ids=[token_ids.pop(0)], logprobs=[-1])
             await asyncio.sleep(self.pause)
@@ -71,6 +81,10 @@ class Stage:
         (self.source,) = load_tasks(spec, self.chat, tools)
         tasks[self.source.place] = self.source
         await self._runner.start()
+
+    async def start_held(self, sampling=None, **task):
+        agent = {"python": "tests.support.held:agent", "args": {"folder": str(self.project.folder)}}
+        await self.start({"agent": agent} | task, sampling=sampling or {}, environment={"workers": 1})
 
     async def serve(self, role):
         async def rollout():
@@ -120,6 +134,25 @@ class Stage:
             return replies[min(turn, len(replies)) - 1]
 
         return (await self.group(script, 1))[0]
+
+    @contextlib.asynccontextmanager
+    async def agent(self, *replies):
+        """An open episode whose agent is the test itself. It needs `start_held`."""
+        playing = asyncio.create_task(self.play(*replies))
+        held = SimpleNamespace(access=await self.access())
+        try:
+            yield held
+        except BaseException:
+            playing.cancel()
+            raise
+        (self.project.folder / "access.json").unlink()
+        held.episode = await playing
+
+    async def access(self):
+        async with asyncio.timeout(60):
+            while not (path := self.project.folder / "access.json").exists():
+                await asyncio.sleep(0.01)
+        return json.loads(path.read_text())
 
     def trained(self, episode):
         """The text that bears loss in each sequence."""

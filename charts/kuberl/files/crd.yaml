@@ -441,12 +441,13 @@ spec:
                           message: set exactly one of builtin, python, mcp
                       default: []
                     environment:
-                      description: Answers each reply that calls no tool.
+                      description: Answers each reply that calls no tool, or brings
+                        tools of its own.
                       type: object
                       properties:
                         python:
-                          description: A class with `reset` and `step`. Each episode
-                            has an instance.
+                          description: A class with `reset` and `step`, or one of
+                            TRL's, whose methods are tools. Each episode has an instance.
                           type: string
                         openenv:
                           description: The address of an OpenEnv server.
@@ -467,16 +468,22 @@ spec:
                       type: object
                       properties:
                         python:
-                          description: A function that talks to the OpenAI-compatible
-                            endpoint at its `base_url`.
+                          description: A function that talks to the model at its `base_url`.
                           type: string
+                        command:
+                          description: A program and its arguments, as a list or as
+                            one line. It reads the row from stdin. No shell runs it.
+                          x-kubernetes-preserve-unknown-fields: true
                         args:
                           description: Keyword arguments for the function.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           default: {}
-                      required:
-                      - python
+                      oneOf:
+                      - required:
+                        - python
+                      - required:
+                        - command
                     teacher:
                       description: The model that scores this task's sampled tokens,
                         for [distillation](distillation.md).
@@ -795,12 +802,14 @@ spec:
                               message: set exactly one of builtin, python, mcp
                           default: []
                         environment:
-                          description: Answers each reply that calls no tool.
+                          description: Answers each reply that calls no tool, or brings
+                            tools of its own.
                           type: object
                           properties:
                             python:
-                              description: A class with `reset` and `step`. Each episode
-                                has an instance.
+                              description: A class with `reset` and `step`, or one
+                                of TRL's, whose methods are tools. Each episode has
+                                an instance.
                               type: string
                             openenv:
                               description: The address of an OpenEnv server.
@@ -821,16 +830,24 @@ spec:
                           type: object
                           properties:
                             python:
-                              description: A function that talks to the OpenAI-compatible
-                                endpoint at its `base_url`.
+                              description: A function that talks to the model at its
+                                `base_url`.
                               type: string
+                            command:
+                              description: A program and its arguments, as a list
+                                or as one line. It reads the row from stdin. No shell
+                                runs it.
+                              x-kubernetes-preserve-unknown-fields: true
                             args:
                               description: Keyword arguments for the function.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                               default: {}
-                          required:
-                          - python
+                          oneOf:
+                          - required:
+                            - python
+                          - required:
+                            - command
                         teacher:
                           description: The model that scores this task's sampled tokens,
                             for [distillation](distillation.md).
@@ -1862,14 +1879,22 @@ spec:
                     default: 1
                   maxEpisodes:
                     description: Episodes open at once on each replica. Lower it for
-                      heavy environments, or MCP servers that are commands.
+                      heavy environments, or where each starts a command.
                     type: integer
                     minimum: 1
                     default: 1024
+                  workers:
+                    description: Processes on each replica, over which its episodes
+                      are spread. Each loads your code for itself.
+                    type: integer
+                    minimum: 1
+                    maximum: 256
+                    default: 4
                 default:
                   env: []
                   replicas: 1
                   maxEpisodes: 1024
+                  workers: 4
               sandbox:
                 description: The service that runs the model's code. It starts for
                   built-in tools and `code`, or if set, even to `{}`.

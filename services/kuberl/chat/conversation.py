@@ -67,6 +67,19 @@ class Conversation:
                 break
         return chat.without_control(parts.finished + text), calls
 
+    def settled(self, stop: Sequence[str], *, reads_calls: bool) -> tuple[str, str]:
+        """The reasoning and the answer so far, without what may yet turn out to be a mark, a call or a stop string."""
+        chat = self._chat
+        opened = chat.opens_reasoning(self._text)
+        # A character's first bytes decode as U+FFFD.
+        raw = _before(self._raw_reply.rstrip("\ufffd"), stop)
+        raw = _without_beginning_of(raw, [chat.marks.open.rstrip(), chat.marks.close])
+        openings = chat.dialect.parser.openings if reads_calls else ()
+        parts = reasoning.readings(chat.tagged(raw, opened), opened)[0]
+        answer = _before(parts.answer, [*openings, reasoning.OPEN, reasoning.CLOSE])
+        answer = chat.without_control(answer.lstrip("\n") if parts.finished else answer)
+        return chat.without_control(parts.reasoning).strip(), answer.rstrip()
+
     def continuation(self, observations: Sequence[Message], parsed: Message | None = None) -> Continuation:
         """`parsed` is the reply with its `tool_calls`, if it made any. Raises TemplateError."""
         chat = self._chat
@@ -140,6 +153,17 @@ class Conversation:
     def _raw_reply(self) -> str:
         """With the control tokens that may mark a tool call."""
         return self._prefill + self._chat.raw_text(self.reply_ids if self._stop is None else self.reply_ids[:-1])
+
+
+def _before(text: str, marks: Sequence[str]) -> str:
+    end = min((text.find(mark) for mark in marks if mark in text), default=None)
+    return _without_beginning_of(text, marks) if end is None else text[:end]
+
+
+def _without_beginning_of(text: str, marks: Sequence[str]) -> str:
+    """Without an end that more text could make one of the marks."""
+    begun = (size for mark in marks for size in range(min(len(mark), len(text) + 1)) if text.endswith(mark[:size]))
+    return text[: len(text) - max(begun, default=0)]
 
 
 def check_glue(chat: Chat, tools: Sequence[ToolSchema], role: str) -> None:

@@ -144,23 +144,31 @@ def deepseek(answer: str, tools: Tools) -> Parsed:
 class Parser:
     read: Callable[[str, Tools], Parsed]
     example: str = ""  # of a call, for a model whose template does not tell it of the tools
+    # A call begins with one of these, so a stream holds its text back from there. A user's may begin anywhere.
+    openings: Sequence[str] = ("",)
 
 
 _JSON = '{"PARAMETER": "VALUE"}'
 PARSERS = {
-    "hermes": Parser(hermes, f'<tool_call>\n{{"name": "NAME", "arguments": {_JSON}}}\n</tool_call>'),
-    "llama3": Parser(llama3, f'{{"name": "NAME", "parameters": {_JSON}}}'),
+    "hermes": Parser(hermes, f'<tool_call>\n{{"name": "NAME", "arguments": {_JSON}}}\n</tool_call>', ["<tool_call>"]),
+    "llama3": Parser(llama3, f'{{"name": "NAME", "parameters": {_JSON}}}', ["{", "<|python_tag|>"]),
     "qwen3-coder": Parser(
         qwen3_coder,
         "<tool_call>\n<function=NAME>\n<parameter=PARAMETER>\nVALUE\n</parameter>\n</function>\n</tool_call>",
+        ["<tool_call>", "<function="],
     ),
-    "glm": Parser(glm, "<tool_call>NAME\n<arg_key>PARAMETER</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>"),
-    "mistral": Parser(mistral, f"[TOOL_CALLS]NAME[ARGS]{_JSON}"),
-    "gpt-oss": Parser(gpt_oss, f"<|channel|>commentary to=functions.NAME<|message|>{_JSON}"),
-    "gemma": Parser(gemma, '<|tool_call>call:NAME{PARAMETER:<|"|>VALUE<|"|>}<tool_call|>'),
+    "glm": Parser(
+        glm,
+        "<tool_call>NAME\n<arg_key>PARAMETER</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
+        ["<tool_call>"],
+    ),
+    "mistral": Parser(mistral, f"[TOOL_CALLS]NAME[ARGS]{_JSON}", ["[TOOL_CALLS]"]),
+    "gpt-oss": Parser(gpt_oss, f"<|channel|>commentary to=functions.NAME<|message|>{_JSON}", ["<|channel|>", "to="]),
+    "gemma": Parser(gemma, '<|tool_call>call:NAME{PARAMETER:<|"|>VALUE<|"|>}<tool_call|>', ["<|tool_call>"]),
     "deepseek": Parser(
         deepseek,
         f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{_JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ["<｜tool▁call", "<｜DSML｜"],
     ),
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from kuberl.errors import InputError
 from kuberl.spec import manifest
 from kuberl.spec.job import JobSpec
-from kuberl.spec.user_files import CODE_KEYS, inside, matching, with_imports
+from kuberl.spec.user_files import CODE_KEYS, inside, matching, of_commands, with_imports
 
 # A ConfigMap holds 1 MiB.
 MAX_PACKED_BYTES = 1_000_000
@@ -44,6 +44,7 @@ def collect(spec: JobSpec, folder: Path) -> Bundle:
             raise InputError(f"{path}: no such file; relative paths start at the manifest's folder")
         elif not glob.glob(str(path)) and not path.exists():  # noqa: PTH207
             remote.append(written)
+    found += () if spec.code.config_map else of_commands((task for _, task, _ in spec.all_tasks()), folder)
     for index, pattern in enumerate(spec.code.include):
         if not (files := list(matching(Path(os.path.normpath(folder / pattern))))):
             raise InputError(f"spec.code.include.{index}: no file matches {pattern}")
@@ -85,6 +86,7 @@ def pack(files: Mapping[str, Path]) -> bytes:
                 member = tarfile.TarInfo(name)
                 content = path.read_bytes()
                 member.size = len(content)
+                member.mode |= 0o111 if path.stat().st_mode & 0o100 else 0
                 archive.addfile(member, io.BytesIO(content))
         if len(packed := gzip.compress(plain.getvalue(), mtime=0)) <= MAX_PACKED_BYTES:
             return packed

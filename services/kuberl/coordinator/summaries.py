@@ -69,6 +69,7 @@ def of_rewards(episodes: Sequence[Episode]) -> dict[str, Any]:
         "endings": dict(sorted(Counter(episode.ending for episode in episodes).items())),
         "scores": {name: _mean(values) for name, values in sorted(scores.items())},
         "turns_mean": _mean(episode.counts.get("turns") for episode in scored),
+        "sequences_mean": _mean(len(episode.sequences) for episode in scored),
         **{name: sum(episode.counts.get(name, 0) for episode in episodes) for name in COUNTED},
     }
 

@@ -113,7 +113,7 @@ def may_have_images(tasks: Sequence[TaskRows], chat: Chat) -> bool:
 def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:
     limits = {tool["function"]["name"]: tool["maxOutputTokens"] for tool in tools}
     tools = [{key: tool[key] for key in ("type", "function")} for tool in tools]
-    if task.tools or task.agent:
+    if tools or task.agent:
         _ = chat.dialect.parser  # raises if there is none for this template
         check_glue(chat, tools or [PROBE_TOOL], "tool")  # an agent brings its tools only with a request
     if task.environment or task.agent:

@@ -10,7 +10,6 @@ from kuberl.environment import threads
 from kuberl.environment.observations import observation, pieces_of
 from kuberl.environment.tools import OFFERED
 from kuberl.errors import InputError
-from kuberl.spec.tasks import Environment
 from kuberl.text import excerpt
 from kuberl.usercode import UserFunction
 from kuberl.v1.environment_pb2 import Outcome
@@ -19,12 +18,9 @@ from kuberl.v1.environment_pb2 import Outcome
 _MAIN = {"reset": "row", "step": "reply", "close": None}
 
 
-def load(settings: Environment, place: str, offered: Collection[str]) -> UserFunction:
-    kind = usercode.load(str(settings.python), settings.args, place)
-    if not inspect.isclass(kind.function) or not all(
-        callable(getattr(kind.function, name, None)) for name in ("reset", "step")
-    ):
-        raise InputError(f"{place}.python: {settings.python} should be a class with the methods reset and step")
+def check(kind: UserFunction, place: str, offered: Collection[str]) -> None:
+    if not callable(getattr(kind.function, "reset", None)):
+        raise InputError(f"{place}.python: it should be a class with the methods reset and step")
     kind.check(offered, place)
     for name in _MAIN:
         if method := getattr(kind.function, name, None):
@@ -39,7 +35,6 @@ def load(settings: Environment, place: str, offered: Collection[str]) -> UserFun
                     f"{place}.python: step never gets the model's reply; name that parameter `reply`, "
                     "since `answer` and `prompt` are the row's own"
                 )
-    return kind
 
 
 def _own_name(function: UserFunction, method: str) -> list[str]:

@@ -1,69 +1,53 @@
-"""The environment service."""
+"""The environment service. Users' code runs in its workers."""
 
-import asyncio
-import json
-from collections.abc import Awaitable, Mapping
+import os
+from collections.abc import Awaitable
 from pathlib import Path
 
-from kuberl.environment import catalogue
-from kuberl.environment.catalogue import TaskCode
-from kuberl.environment.session import Session
-from kuberl.environment.threads import Stalls
+from kuberl.environment.pool import Placed, Pool
+from kuberl.environment.worker import WorkerSetup
 from kuberl.episodes import TOOL_ERROR
-from kuberl.executions import Sandbox, Waits
 from kuberl.mesh.guard import Context
 from kuberl.mesh.leases import Leases
 from kuberl.mesh.node import Node
+from kuberl.mesh.tunnel import Tunnels
 from kuberl.mesh.waiting import first_of
 from kuberl.spec.job import JobSpec
-from kuberl.telemetry import metrics
+from kuberl.telemetry import logs, metrics
 from kuberl.v1 import environment_pb2 as pb
 from kuberl.v1.environment_pb2_grpc import EnvironmentServicer, add_EnvironmentServicer_to_server
 from kuberl.v1.lease_pb2 import Lease
 
 
 class EnvironmentService(EnvironmentServicer):
-    def __init__(self, task_code: Mapping[str, TaskCode], identity: Path) -> None:
-        self._task_code = task_code
-        self._identity = identity
-        self.sessions = Leases[Session](Session.close)
-        self.stalls = Stalls()
+    def __init__(self, pool: Pool, tunnels: Tunnels) -> None:
+        self._pool = pool
+        self._tunnels = tunnels
+        self.sessions = Leases[Placed](Placed.close)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
-        return pb.Description(tools_json={place: json.dumps(code.schemas) for place, code in self._task_code.items()})
+        return pb.Description(tools_json=self._pool.tools_json)
 
     async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
-        place = request.sandbox
-        waits = Waits()
-        stalled = self.stalls.seconds()
-        sandbox = (
-            Sandbox(self._identity, place.address, place.lease, waits, asyncio.get_running_loop())
-            if place.lease
-            else None
-        )
-
-        def delay() -> float:
-            return waits.seconds() + self.stalls.seconds() - stalled
-
-        session = self.sessions.add(
-            request.lease, lambda: Session(self._task_code[request.task], request, sandbox, delay)
-        )
-        return await session.reset(request.seed)
+        worker = await self._pool.choose()
+        worker.sessions[request.lease.id] = self.sessions.add(request.lease, lambda: Placed(worker, request.lease.id))
+        return await worker.call(request)
 
     async def Renew(self, request: Lease, context: Context) -> Lease:
         return await self.sessions.renew(request)
 
     async def CallTool(self, request: pb.ToolRequest, context: Context) -> pb.Outcome:
-        session = self.sessions.get(request.lease)
-        return await _measured(
-            request.name, session.call_tool(request.name, request.arguments_json, request.messages_json)
-        )
+        return await _measured(request.name, self.sessions.get(request.lease).worker.call(request))
 
     async def Step(self, request: pb.StepRequest, context: Context) -> pb.Outcome:
-        return await _measured("(step)", self.sessions.get(request.lease).step(request.reply, request.messages_json))
+        return await _measured("(step)", self.sessions.get(request.lease).worker.call(request))
 
     async def RunAgent(self, request: pb.AgentRequest, context: Context) -> pb.Outcome:
-        return await self.sessions.get(request.lease).run_agent(request.base_url, request.api_key)
+        request.base_url = await self._tunnels.local_url(request.base_url)
+        return await self.sessions.get(request.lease).worker.call(request)
+
+    async def Finish(self, request: pb.FinishRequest, context: Context) -> pb.Outcome:
+        return await self.sessions.get(request.lease).worker.call(request)
 
     async def GetDelay(self, request: Lease, context: Context) -> pb.Delay:
         return pb.Delay(seconds=self.sessions.get(request.id).delay())
@@ -79,7 +63,15 @@ async def _measured(tool: str, call: Awaitable[pb.Outcome]) -> pb.Outcome:
 
 
 async def main(node: Node, spec: JobSpec, manifest_folder: Path) -> None:
-    service = EnvironmentService(await catalogue.load(spec, manifest_folder), node.placement.identity)
-    add_EnvironmentServicer_to_server(service, node.server)
-    await node.serve("kuberl.v1.Environment")
-    await first_of(service.sessions.expire(), service.stalls.watch(), node.heartbeats())
+    identity = node.placement.identity
+    pool = Pool(WorkerSetup(spec, manifest_folder, identity, dict(os.environ), dict(logs.FIELDS), logs.is_json()))
+    tunnels = Tunnels(identity, "coordinator")
+    try:
+        await pool.start()
+        service = EnvironmentService(pool, tunnels)
+        add_EnvironmentServicer_to_server(service, node.server)
+        await node.serve("kuberl.v1.Environment")
+        await first_of(service.sessions.expire(), pool.keep(), node.heartbeats())
+    finally:
+        pool.close()
+        await tunnels.close()

@@ -1,9 +1,11 @@
 """One episode's share of the environment service."""
 
 import asyncio
+import base64
+import functools
 import json
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 import aiohttp
@@ -12,8 +14,11 @@ import grpc
 from kuberl import content, images, usercode
 from kuberl.environment import threads
 from kuberl.environment.catalogue import Instance, TaskCode
+from kuberl.environment.commands import CommandAgent
 from kuberl.environment.mcp_tools import McpConnection, McpServer, ServerAwayError
 from kuberl.environment.observations import Piece, clean, observation
+from kuberl.environment.tool_classes import ToolEnvironment
+from kuberl.environment.tools import Signature
 from kuberl.episodes import TOOL_ERROR, Message
 from kuberl.executions import Sandbox
 from kuberl.images import ImageError
@@ -28,10 +33,7 @@ _closing: set[asyncio.Task[None]] = set()
 
 
 class Session:
-    def __init__(
-        self, code: TaskCode, request: OpenSession, sandbox: Sandbox | None, delay: Callable[[], float]
-    ) -> None:
-        self.delay = delay
+    def __init__(self, code: TaskCode, request: OpenSession, sandbox: Sandbox | None) -> None:
         self._code = code
         self._sandbox = sandbox
         self._takes_images = request.model_takes_images
@@ -50,7 +52,7 @@ class Session:
         )
 
     async def step(self, reply: str, messages_json: str) -> Outcome:
-        assert self._environment
+        assert self._environment and not isinstance(self._environment, ToolEnvironment)
         offered = self._offered | {"reply": reply} | self._conversation(json.loads(messages_json))
         return await self._guarded("the environment", self._environment.step(offered))
 
@@ -59,6 +61,9 @@ class Session:
             if isinstance(tool := self._code.tools[name], McpServer):
                 self._connections[tool] = self._connections.get(tool) or McpConnection(tool, self._takes_images)
                 return await self._connections[tool].call(name, arguments_json)
+            if isinstance(tool, Signature):
+                assert isinstance(self._environment, ToolEnvironment)
+                return await tool.call(arguments_json, functools.partial(self._environment.call, name))
             return await tool.call(arguments_json, self._offered | self._conversation(json.loads(messages_json)))
 
         async def call() -> Outcome:
@@ -70,9 +75,11 @@ class Session:
         return await self._guarded(f"the tool {name}", call())
 
     async def run_agent(self, base_url: str, api_key: str) -> Outcome:
-        async def run(agent: usercode.UserFunction) -> Outcome:
+        async def run(agent: usercode.UserFunction | CommandAgent) -> Outcome:
             # In the form in which it can send them on.
             sendable = {name: self._in_openai_form(self._offered[name]) for name in ("prompt", "messages")}
+            if isinstance(agent, CommandAgent):
+                return await agent.run(self._offered["row"], sendable["messages"], base_url, api_key)
             arguments = agent.arguments(self._offered | sendable | {"base_url": base_url, "api_key": api_key})
             if (result := await threads.call(agent.function, arguments)) is None or usercode.number(result) is not None:
                 return Outcome(reward=usercode.number(result))
@@ -80,6 +87,16 @@ class Session:
 
         assert self._code.agent
         return await self._guarded("the agent", run(self._code.agent))
+
+    async def finish(self, episode_json: str) -> Outcome:
+        async def score(environment: ToolEnvironment) -> Outcome:
+            files = {name: base64.b64encode(data).decode() for name, data in self._files.items()}
+            outcome, graded = await environment.finish(json.loads(episode_json) | {"files": files})
+            outcome.graded_json = json.dumps(graded, default=str)
+            return outcome
+
+        assert isinstance(self._environment, ToolEnvironment)
+        return await self._guarded("the environment", score(self._environment))
 
     async def close(self) -> None:
         for call in self._calls:
@@ -96,14 +113,14 @@ class Session:
         files = [self._files[name] for name in content.hashes_in(messages)]
         return {"messages": messages, "images": usercode.Deferred(lambda: list(map(images.pixels, files)))}
 
-    def _in_openai_form(self, messages: str | list[Message]) -> str | list[Message]:
+    def _in_openai_form(self, messages: str | list[Message]) -> Any:
         def converted(message: Message) -> Message:
             rest = {key: value for key, value in message.items() if key != "images"}
             return rest | {"content": content.in_openai_form(content.parts_of(message), self._files)}
 
         return messages if isinstance(messages, str) else [converted(m) if m.get("images") else m for m in messages]
 
-    async def _close(self, environment: Instance) -> None:
+    async def _close(self, environment: Instance | ToolEnvironment) -> None:
         try:
             await environment.close(self._offered)
         except threads.UserError as error:

@@ -1,23 +1,20 @@
-"""Users' code runs away from the service's event loop, so that a call that waits there holds up no heartbeat."""
+"""Users' code runs away from the worker's event loop, so that a call that waits there holds up no other."""
 
 import asyncio
 import functools
 import inspect
-import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from kuberl.usercode import Deferred, made
 
-log = logging.getLogger(__name__)
-
-_STALL_SECONDS = 0.5
-_STUCK_SECONDS = 120
 # A thread is made only when all are busy, so no call waits for another.
 _shared = ThreadPoolExecutor(16384, "user")
+# Sync calls that still run although they were cancelled, with when that was.
+_abandoned: dict[Future[Any], float] = {}
 
 
 class UserError(Exception):
@@ -33,33 +30,27 @@ def _user_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-class Stalls:
-    """Time in which no episode could go on, since async code blocked its loop or a computation held the interpreter."""
+async def pause(seconds: float) -> None:
+    """Lasts longer if async code blocks its loop, or a computation holds the interpreter."""
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(seconds), _user_loop()))
 
-    def __init__(self) -> None:
-        self._total = 0.0
-        self._asked = time.monotonic()
 
-    def seconds(self) -> float:
-        late = time.monotonic() - self._asked
-        return self._total + (late if late > _STALL_SECONDS else 0)
+def longest_abandoned() -> float:
+    """For how many seconds a call has run on since it was cancelled."""
+    return time.monotonic() - min(list(_abandoned.values()), default=time.monotonic())
 
-    async def watch(self) -> None:
-        """Raises if a stall does not end. Only a new process can put that right."""
-        while True:
-            ping = asyncio.run_coroutine_threadsafe(asyncio.sleep(0.1), _user_loop())
-            try:
-                await asyncio.wait_for(asyncio.wrap_future(ping), _STUCK_SECONDS)
-            except TimeoutError:
-                raise RuntimeError(f"async code has blocked its event loop for {_STUCK_SECONDS} s") from None
-            if (total := self.seconds()) > self._total + 2:
-                log.warning("users' code held up every episode for %.0f s", total - self._total)
-            self._total = total
-            self._asked = time.monotonic()
+
+def wait_for(awaitable: Awaitable[Any]) -> Any:
+    """For sync code in a thread."""
+
+    async def result() -> Any:
+        return await awaitable
+
+    return asyncio.run_coroutine_threadsafe(result(), _user_loop()).result()
 
 
 async def call(function: Callable[..., Any], arguments: dict[str, Any], thread: Executor | None = None) -> Any:
-    """Cancelling this cancels async code. Sync code cannot be stopped, and is left to end by itself."""
+    """Cancelling this cancels async code. Sync code can be stopped only by ending the worker."""
 
     def start() -> Any:
         try:
@@ -78,7 +69,16 @@ async def call(function: Callable[..., Any], arguments: dict[str, Any], thread: 
     if inspect.iscoroutinefunction(function):
         result = start()
     else:
-        result = await asyncio.wrap_future((thread or _shared).submit(start))
+        result = await _in_thread((thread or _shared).submit(start))
     if inspect.isawaitable(result):
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(result), _user_loop()))
     return result
+
+
+async def _in_thread(running: Future[Any]) -> Any:
+    try:
+        return await asyncio.wrap_future(running)
+    except asyncio.CancelledError:
+        _abandoned[running] = time.monotonic()
+        running.add_done_callback(_abandoned.pop)
+        raise

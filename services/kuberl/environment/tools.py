@@ -1,10 +1,12 @@
 """Tools that are Python functions: users', and the two built-in ones."""
 
+import abc
 import inspect
+import json
 import logging
 import re
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import docstring_parser
@@ -18,11 +20,14 @@ from kuberl.episodes import TOOL_ERROR, WRONG_ARGUMENTS
 from kuberl.errors import InputError
 from kuberl.executions import Sandbox
 from kuberl.spec.tasks import Tool
+from kuberl.usercode import UserFunction
 
 log = logging.getLogger(__name__)
 
 # What KubeRL fills in. The model fills in all other parameters.
 OFFERED = ("row", "prompt", "messages", "answer", "sandbox")
+# Each kind of error of each tool is logged once.
+_logged: set[tuple[str, type]] = set()
 
 
 def python(code: str, sandbox: Sandbox) -> str:
@@ -47,56 +52,105 @@ def schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str,
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-class FunctionTool:
-    def __init__(self, settings: Tool, place: str, offered: Collection[str]) -> None:
-        if settings.python:
-            self._function = usercode.load(settings.python, settings.args, place)
-        else:
-            self._function = usercode.UserFunction(python if settings.builtin == "python" else shell, {})
-        self.name = settings.name or settings.builtin or str(settings.python).rpartition(":")[2]
-        self._logged: set[type] = set()  # each kind of error is logged once
-        # Without the annotation it is a parameter like any other, which the model fills in.
-        self._takes_images = _has_pillow_images(self._function.function)
-        ours = (*OFFERED, *settings.args, *["images"] * self._takes_images)
-        asked = [name for name in self._function.declared if name not in ours]
-        self._function.check([*offered, *asked], place)
-        words = docstring_parser.parse(inspect.getdoc(self._function.function) or "")
-        described = {each.arg_name: each.description for each in words.params}
+class Signature:
+    """What the model is told of a function, and the check of what it passes."""
+
+    def __init__(self, name: str, function: Callable[..., Any], asked: Sequence[str], place: str) -> None:
+        """`asked` are the parameters that the model fills in."""
+        self._name = name
+        words = docstring_parser.parse(inspect.getdoc(function) or "")
+        self.described = {each.arg_name: each.description for each in words.params}
         if not words.description:
-            raise InputError(f"{place}.python: the function needs a docstring, which is what the model is told of it")
-        # A tool like submit(answer: str) would be given the row's label, and so score every episode as right.
-        spelt_out = {*described, *getattr(self._function.function, "__annotations__", ())}
-        if not asked and (name := next((name for name in ("answer", "prompt") if name in spelt_out), None)):
-            raise InputError(
-                f"{place}.python: the parameter {name!r} is given the row's own {name}, and never the model's; "
-                "rename it for the model to fill in, or else take `row`"
-            )
+            raise InputError(f"{place}: the function needs a docstring, which is what the model is told of it")
         try:
-            self._arguments = _model_of(self._function.function, asked, described)
-            self.schema = schema(self.name, words.description.strip(), _untitled(self._arguments.model_json_schema()))
+            self._arguments = _model_of(function, asked, self.described)
+            self.schema = schema(name, words.description.strip(), _untitled(self._arguments.model_json_schema()))
         except (pydantic.PydanticUserError, NameError, TypeError) as error:
             raise InputError(
-                f"{place}.python: its parameters need types that JSON can hold: {str(error).splitlines()[0]}"
+                f"{place}: its parameters need types that JSON can hold: {str(error).splitlines()[0]}"
             ) from None
 
-    async def call(self, arguments_json: str, offered: Mapping[str, Any]) -> list[Piece]:
+    async def call(self, arguments_json: str, run: Callable[[dict[str, Any]], Awaitable[Any]]) -> list[Piece]:
         """Raises ImageError."""
         try:
             given = self._arguments.model_validate_json(arguments_json)
         except pydantic.ValidationError as invalid:
             problems = [f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors()[:5]]
-            return [f"{WRONG_ARGUMENTS} for {self.name}: {'; '.join(problems)}"]
-        offered = {name: value for name, value in offered.items() if name != "images" or self._takes_images}
+            return [f"{WRONG_ARGUMENTS} for {self._name}: {'; '.join(problems)}"]
         chosen = {str(type(given).model_fields[key].alias): getattr(given, key) for key in given.model_fields_set}
-        try:
-            result = await threads.call(self._function.function, self._function.arguments(offered) | chosen)
-        except threads.UserError as error:
-            cause = error.__cause__ or error
-            if type(cause) not in self._logged:
-                self._logged.add(type(cause))
-                log.warning("the tool %s raised, and the model is shown that:\n%s", self.name, usercode.describe(cause))
-            return [f"{TOOL_ERROR} {type(cause).__name__}: {cause}"]
-        return pieces_of(result) or [as_text(result)]
+        return await _shown(self._name, run(chosen))
+
+
+class FunctionTool:
+    def __init__(self, function: UserFunction, settings: Tool, place: str, offered: Collection[str]) -> None:
+        self._function = function
+        name = settings.name or settings.builtin or str(settings.python).rpartition(":")[2]
+        # Without the annotation it is a parameter like any other, which the model fills in.
+        self._takes_images = _has_pillow_images(function.function)
+        ours = (*OFFERED, *settings.args, *["images"] * self._takes_images)
+        asked = [name for name in function.declared if name not in ours]
+        function.check([*offered, *asked], place)
+        self._signature = Signature(name, function.function, asked, f"{place}.python")
+        self.schema = self._signature.schema
+        # A tool like submit(answer: str) would be given the row's label, and so score every episode as right.
+        spelt_out = {*self._signature.described, *getattr(function.function, "__annotations__", ())}
+        if not asked and (taken := next((each for each in ("answer", "prompt") if each in spelt_out), None)):
+            raise InputError(
+                f"{place}.python: the parameter {taken!r} is given the row's own {taken}, and never the model's; "
+                "rename it for the model to fill in, or else take `row`"
+            )
+
+    async def call(self, arguments_json: str, offered: Mapping[str, Any]) -> list[Piece]:
+        """Raises ImageError."""
+        offered = {name: value for name, value in offered.items() if name != "images" or self._takes_images}
+        fixed = self._function.arguments(offered)
+        return await self._signature.call(
+            arguments_json, lambda chosen: threads.call(self._function.function, fixed | chosen)
+        )
+
+
+class SchemaTool(abc.ABC):
+    """A tool of another framework, which brings its own schema and checks its own arguments."""
+
+    schema: dict[str, Any]
+
+    @abc.abstractmethod
+    async def run(self, arguments: dict[str, Any], row: Mapping[str, Any]) -> Any: ...
+
+    async def call(self, arguments_json: str, offered: Mapping[str, Any]) -> list[Piece]:
+        given = {"arguments": json.loads(arguments_json), "row": offered["row"]}
+        return await _shown(self.schema["function"]["name"], threads.call(self.run, given))
+
+
+def load(settings: Tool, place: str, offered: Collection[str]) -> FunctionTool | SchemaTool:
+    if not settings.python:
+        return FunctionTool(
+            UserFunction(python if settings.builtin == "python" else shell, {}), settings, place, offered
+        )
+    loaded = usercode.load(settings.python, settings.args, place)
+    if not (inspect.isclass(loaded.function) and issubclass(loaded.function, SchemaTool)):
+        return FunctionTool(loaded, settings, place, offered)
+    loaded.check((), place)
+    try:
+        tool: SchemaTool = loaded({})
+    except InputError as error:
+        raise InputError(f"{place}.args: {error}") from None
+    except Exception as error:
+        raise InputError(f"{place}: making the tool raised:\n{usercode.describe(error)}") from None
+    tool.schema["function"]["name"] = settings.name or tool.schema["function"]["name"]
+    return tool
+
+
+async def _shown(name: str, result: Awaitable[Any]) -> list[Piece]:
+    try:
+        returned = await result
+    except threads.UserError as error:
+        cause = error.__cause__ or error
+        if (name, type(cause)) not in _logged:
+            _logged.add((name, type(cause)))
+            log.warning("the tool %s raised, and the model is shown that:\n%s", name, usercode.describe(cause))
+        return [f"{TOOL_ERROR} {type(cause).__name__}: {cause}"]
+    return pieces_of(returned) or [as_text(returned)]
 
 
 def _has_pillow_images(function: Any) -> bool:
@@ -110,7 +164,7 @@ def _has_pillow_images(function: Any) -> bool:
     return "PIL.Image" in str(written)
 
 
-def _model_of(function: Any, names: list[str], described: Mapping[str, str | None]) -> type[pydantic.BaseModel]:
+def _model_of(function: Any, names: Sequence[str], described: Mapping[str, str | None]) -> type[pydantic.BaseModel]:
     parameters = inspect.signature(function).parameters
     fields = dict[str, Any]()
     for index, name in enumerate(names):

@@ -97,7 +97,7 @@ def curves(steps: Sequence[Line], results: Sequence[Line]) -> Iterator[tuple[str
     )
     yield figure("Groups", "A group whose rewards are all equal gives no gradient.", inside("groups", 0), stacked=True)
     if any(line.get("turns_mean") not in (None, 1) for line in steps):
-        yield figure("Turns", "Replies in an episode, on average.", fields("turns_mean"))
+        yield figure("Turns", "Replies and token sequences in an episode.", fields("turns_mean", "sequences_mean"))
     counts = fields(*(name for name, count in status.troubles(steps).items() if count))
     yield figure("Calls and trouble", "In each step. A grading that times out scores 0.", counts)
     yield figure("Loss", "In RL its value says little. With sft it should fall.", fields("loss", "kl", "value_loss"))

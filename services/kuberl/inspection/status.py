@@ -28,6 +28,7 @@ ENDED = ("complete", "failed", "stopped", "suspended")
 TROUBLES = {
     "tool_errors": "{:,} tool calls gave an error; the environment's log has the first of each kind.",
     "reward_timeouts": "{:,} gradings passed their timeoutSeconds or memory limit, and scored 0.",
+    "ignored_parameters": "{:,} parameters of agents' calls were ignored; the coordinator's log names each.",
 }
 
 Status = dict[str, Any]
@@ -173,6 +174,8 @@ def rows(status: Status, now: float) -> Iterator[tuple[str, str]]:
         yield "Failures", f"{status['failed_episodes']} episodes so far; see `kuberl episodes RUN --outcome failed`"
     if last and (last.get("turns_mean") not in (None, 1) or status["tool_calls"]):
         yield "Turns", f"{last.get('turns_mean') or 0:.3g} replies in an episode of the last step, on average"
+    if last and (sequences := last.get("sequences_mean") or 1) > 1:
+        yield "Sequences", f"{sequences:.3g} in an episode; a call or a template that rewrites history begins a new one"
     if calls := status["tool_calls"]:
         yield (
             "Tools",

@@ -34,7 +34,7 @@ CALLERS: dict[str, Collection[str]] = {
     "/kuberl.v1.Reward/Score": ["coordinator"],
     **{
         f"/kuberl.v1.Environment/{method}": ["coordinator"]
-        for method in ("Describe", "Open", "Renew", "CallTool", "Step", "RunAgent", "GetDelay")
+        for method in ("Describe", "Open", "Renew", "CallTool", "Step", "RunAgent", "Finish", "GetDelay")
     },
     "/kuberl.v1.Sandbox/Open": ["coordinator"],
     "/kuberl.v1.Sandbox/Renew": ["coordinator"],

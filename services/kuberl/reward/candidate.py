@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from fractions import Fraction
-from typing import Any
+from typing import Any, TextIO
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -61,11 +61,16 @@ def decode(value: Any) -> Any:
     return _COLLECTIONS[name](map(decode, content))
 
 
-def main() -> None:
-    # The pipes move to descriptors of their own, so that the code may print.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+def own_pipes() -> tuple[TextIO, TextIO]:
+    """Moves stdin and stdout to descriptors of their own, so that the code may print."""
+    pipes = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    return pipes
+
+
+def main() -> None:
+    requests, replies = own_pipes()
     # Not __main__, so that a demonstration under the usual guard does not run.
     module = sys.modules["solution"] = type(sys)("solution")
     for line in requests:

@@ -1,30 +1,30 @@
-"""The `code` reward. The model's code runs in the sandbox; the tests run here, and see only plain data from it."""
+"""The `code` reward. The model's code and the tests run apart in the sandbox. Only plain data passes between."""
 
-import builtins
-import functools
 import inspect
 import json
 import re
-import signal
 import textwrap
 from typing import Any
 
-from kuberl import executions
 from kuberl.chat import reasoning
 from kuberl.episodes import Message
 from kuberl.executions import Process, Sandbox
-from kuberl.reward import candidate
+from kuberl.reward import candidate, examiner
 from kuberl.reward.code_tests import Assertions, Pairs, tests_of
 
 _FENCE = re.compile(r"^([ \t]*)```[^`\n]*\n(.*?)(?:^\1```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 
 
-class OutOfTime(BaseException):
-    """Not an Exception, so that no test's own `except` takes it for an answer."""
+class OutOfTimeError(Exception):
+    pass
 
 
-class _Broken(BaseException):
-    """The code has died, or sent something that is no answer."""
+class BrokenTestsError(Exception):
+    """The row's tests cannot run, whatever the code."""
+
+
+class _EndedError(Exception):
+    """The code has died."""
 
 
 def last_block(reply: str, in_reasoning: bool = False) -> str:
@@ -46,13 +46,19 @@ def grade(
     if isinstance(tests, Pairs):
         failure = _failure_on_pairs(code, tests, sandbox, seconds)
     else:
-        with _start(sandbox, ["python", "run.py"], {"run.py": inspect.getsource(candidate)}, seconds) as process:
-            failure = _failure_on_assertions(code, tests, process, seconds)
+        try:
+            failure = _failure_on_assertions(code, tests, sandbox, seconds)
+        except _EndedError:
+            failure = "Broken: it ended before it had answered"
     return {"score": 1.0} if failure is None else {"score": 0.0, "failure": failure[:300]}
 
 
-def _start(sandbox: Sandbox, command: str | list[str], files: dict[str, str], seconds: float) -> Process:
-    return Process(sandbox, command, files=files, seconds=seconds, scratch=True, output_bytes=64 << 20)
+def _start(
+    sandbox: Sandbox, command: str | list[str], files: dict[str, str], seconds: float, *, shares_turn: bool = False
+) -> Process:
+    return Process(
+        sandbox, command, files=files, seconds=seconds, scratch=True, output_bytes=64 << 20, shares_turn=shares_turn
+    )
 
 
 def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float) -> str | None:
@@ -65,7 +71,7 @@ def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float)
         with _start(sandbox, "exec python -X utf8 solution.py < .input", files, seconds) as process:
             result = process.finish().result()
         if result.limit == "seconds" or (seconds := seconds - result.seconds) <= 0:
-            raise OutOfTime
+            raise OutOfTimeError
         if result.limit or result.exit_code:
             return f"test {index}: {str(result).splitlines()[-1]}"
         if lines(result.stdout) != lines(wanted):
@@ -73,66 +79,50 @@ def _failure_on_pairs(code: str, tests: Pairs, sandbox: Sandbox, seconds: float)
     return None
 
 
-def _failure_on_assertions(code: str, tests: Assertions, process: Process, seconds: float) -> str | None:
-    broken: list[BaseException] = []  # kept, in case a test catches everything
-    calls = 0
-
-    def call(name: str, *args: Any, **kwargs: Any) -> Any:
-        nonlocal calls
-        calls += 1
-        try:
-            return _ask(process, {"name": name, "args": candidate.encode(args), "kwargs": candidate.encode(kwargs)})
-        except (OutOfTime, _Broken) as error:
-            broken.append(error)
-            raise
-
-    namespace: dict[str, Any] = {"__name__": "tests"}
-    exec(tests.given, namespace)
-    namespace |= {name: functools.partial(call, name) for name in tests.functions}
-    try:
+def _failure_on_assertions(code: str, tests: Assertions, sandbox: Sandbox, seconds: float) -> str | None:
+    files = {"candidate.py": inspect.getsource(candidate)}
+    with _start(sandbox, ["python", "candidate.py"], files, seconds) as solution:
         # An indented block that does not stand alone is the body that the prompt's last function lacks.
         is_body = tests.given and code.lstrip("\n")[:1].isspace() and not _defines(code, tests.functions)
         for source in [f"{tests.given}\n{code}"] if is_body else [tests.given, textwrap.dedent(code)]:
-            _ask(process, {"source": source})
-        # The sandbox times the model's code. This alarm stops tests that loop for long on a wrong answer.
-        signal.signal(signal.SIGALRM, _raise_out_of_time)
-        signal.setitimer(signal.ITIMER_REAL, seconds + 1)
-        exec(compile(tests.source, "tests.py", "exec"), namespace)
-        if broken:
-            raise broken[0]
-    except (_Broken, Exception, SystemExit) as error:
-        if isinstance(error, ImportError | NameError) and not hasattr(error, "from_the_code"):
-            raise  # the tests themselves cannot run
-        return f"{type(error).__name__.strip('_')}: {error}".encode(errors="replace").decode().removesuffix(": ")
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    return None if calls else "the tests never called it"
+            answer = _ask(solution, _line({"source": source}))
+            try:
+                _, raised = examiner.understood(answer)
+            except Exception:
+                return examiner.NO_ANSWER
+            if raised:
+                return examiner.described(raised)
+        files |= {"examiner.py": inspect.getsource(examiner)}
+        with _start(sandbox, ["python", "examiner.py"], files, seconds + 1, shares_turn=True) as testing:
+            return _verdict(tests, testing, solution)
+
+
+def _verdict(tests: Assertions, testing: Process, solution: Process) -> str | None:
+    """Passes the tests' calls to the code, and its answers back."""
+    testing.write(_line({"given": tests.given, "source": tests.source, "functions": sorted(tests.functions)}))
+    while (line := testing.read_line()) and not line.startswith(examiner.VERDICT.encode()):
+        testing.write(_ask(solution, line))
+    if not line:
+        # A wrong answer can make tests loop for long, or fill their memory.
+        if (result := testing.finish().result()).limit:
+            raise OutOfTimeError
+        raise BrokenTestsError(f"their process ended: {result}")
+    verdict: dict[str, str | None] = json.loads(line.removeprefix(examiner.VERDICT.encode()))
+    if "error" in verdict:
+        raise BrokenTestsError(verdict["error"])
+    return verdict["failure"]
 
 
 def _defines(code: str, names: frozenset[str]) -> bool:
     return any(re.match(rf"\s*def {re.escape(name)}\b", code) for name in names)
 
 
-def _raise_out_of_time(*_: object) -> None:
-    raise OutOfTime
+def _line(content: dict[str, Any]) -> bytes:
+    return json.dumps(content).encode() + b"\n"
 
 
-def _ask(process: Process, request: dict[str, Any]) -> Any:
-    process.write(json.dumps(request).encode() + b"\n")
-    try:
-        line = process.read_line()
-    except executions.SandboxLostError as error:
-        raise _Broken(str(error)) from None
-    if not line and process.finish().result().limit == "seconds":
-        raise OutOfTime
-    try:
-        reply = json.loads(line)
-        if "raised" not in reply:
-            return candidate.decode(reply["value"])
-        kind = getattr(builtins, reply["raised"], Exception)
-        plain = isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, StopIteration)
-        raised = (kind if plain else Exception)(str(reply["message"]))
-    except Exception:
-        raise _Broken("it sent something that is no answer" if line else "it ended before it had answered") from None
-    vars(raised)["from_the_code"] = True
-    raise raised
+def _ask(solution: Process, request: bytes) -> bytes:
+    solution.write(request)
+    if answer := solution.read_line():
+        return answer
+    raise OutOfTimeError if solution.finish().result().limit == "seconds" else _EndedError

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from kuberl import conventions
 from kuberl.reward import graders
 from kuberl.reward.judge import Judges
 from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
@@ -45,7 +46,7 @@ class Scorer:
             f"{place}.rewards.{index}": (
                 reward.model_dump() | {"timeoutSeconds": self._seconds(reward)},
                 sorted(columns[place]) if columns and place in columns else None,
-                spec.sandbox_in_use is not None,
+                ["sandbox"] * bool(spec.sandbox_in_use) + [conventions.ENVIRONMENTS] * bool(task.environment),
             )
             for place, task in self._tasks.values()
             for index, reward in enumerate(task.rewards)
@@ -117,6 +118,9 @@ class Scorer:
         self, place: str, task: Task, index: int, episode: Mapping[str, Any], sandbox: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
         reward = task.rewards[index]
+        # The environment's worker has run those that may read it.
+        if graded := episode.get("graded", {}).get(str(index)):
+            return dict(graded)
         if reward.judge:
             return await self._judges.grade(reward, episode)
         if reward.model:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kuberl import usercode
+from kuberl import conventions, usercode
 from kuberl.errors import InputError
 from kuberl.executions import Sandbox
-from kuberl.reward import code, conventions, graders
+from kuberl.reward import code, graders
 from kuberl.usercode import UserFunction
 
 _PR_SET_PDEATHSIG = 1
@@ -26,9 +26,13 @@ def grade(function: UserFunction, request: Mapping[str, Any], on_wait: Callable[
     place = request.get("sandbox")
     sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"], on_wait) if place else None
     handle = {"sandbox": sandbox} if sandbox and "sandbox" in function.declared else {}
+    # An episode that ran out of time has lost its environment.
+    episode = request["episode"]
+    if episode["ending"] == "timeout" and conventions.ENVIRONMENTS in set(function.required) - episode["row"].keys():
+        return {"score": None, "numbers": {}, "details": {}}
     try:
-        result = conventions.call(function, request["episode"], request["task"], handle)
-    except code.OutOfTime:
+        result = conventions.call(function, episode, request["task"], handle)
+    except code.OutOfTimeError:
         result = {"timeout": True}
     except (Exception, SystemExit) as error:
         result = {"error": f"raised:\n{usercode.describe(error)}"}
@@ -72,9 +76,9 @@ def main() -> None:
 
     try:
         functions = {}
-        for place, (reward, columns, has_sandbox) in json.loads(requests.readline()).items():
+        for place, (reward, columns, handles) in json.loads(requests.readline()).items():
             function = functions[place] = _load(place, reward)
-            function.check([*conventions.names_for(function, columns), *(["sandbox"] if has_sandbox else [])], place)
+            function.check([*conventions.names_for(function, columns), *handles], place)
     except InputError as error:
         return reply({"error": str(error), "no_sandbox": isinstance(error, usercode.NoSandboxError)})
     reply({})

@@ -1,7 +1,7 @@
 """One reply, from as many streams and replicas as it takes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import xxhash
@@ -24,6 +24,7 @@ ATTEMPTS = 3
 # A chunk costs the same whatever its size, so the interval between chunks grows with the number of open streams.
 CHUNKS_PER_SECOND = 100
 # Limits on that interval. A replica that crashes loses its unsent tokens, and a stop string is seen only once sent.
+# The second limit also holds where an agent reads the reply as a stream.
 MOST_CHUNK_SECONDS = 60.0
 MOST_WITH_STOP_STRINGS = 0.5
 
@@ -36,6 +37,7 @@ class Decoding:
     stop: Sequence[str]
     max_response_tokens: int | None = None
     context: int | None = None
+    listener: Callable[[], None] | None = None  # called as sampling begins, and whenever tokens have been added
 
 
 class Generator:
@@ -50,6 +52,8 @@ class Generator:
         """Adds the reply to `tokens`. `images` are by hash. Raises PeerError if replicas keep refusing it."""
         start = len(tokens.token_ids)
         errors = 0
+        if decoding.listener:
+            decoding.listener()
         while True:
             sampled = len(tokens.token_ids) - start
             request = GenerateRequest(
@@ -66,7 +70,7 @@ class Generator:
                 min_version=route.min_version or 0,
             )
             try:
-                if ending := await self._stream(request, tokens, start, decoding.stop, route):
+                if ending := await self._stream(request, tokens, start, decoding, route):
                     return ending
             except PeerError as error:
                 log.debug("%s goes on from token %d: %s", seed, len(tokens.token_ids) - start, error)
@@ -78,10 +82,11 @@ class Generator:
                     raise
 
     async def _stream(
-        self, request: GenerateRequest, tokens: SampleBuilder, start: int, stop: Sequence[str], route: Route
+        self, request: GenerateRequest, tokens: SampleBuilder, start: int, decoding: Decoding, route: Route
     ) -> Ending | None:
+        stop = decoding.stop
         async with self._router.lease(route) as link:
-            most = MOST_WITH_STOP_STRINGS if stop else MOST_CHUNK_SECONDS
+            most = MOST_WITH_STOP_STRINGS if stop or decoding.listener else MOST_CHUNK_SECONDS
             request.chunk_seconds = min(self._streams / CHUNKS_PER_SECOND, most)
             call = RolloutStub(link.channel).Generate(request, metadata=link.metadata, timeout=STREAM_SECONDS)
             ending: Ending | None = None
@@ -96,6 +101,8 @@ class Generator:
                     if cut is not None or chunk.finish in (Chunk.STOP, Chunk.LENGTH):
                         ending = "length" if cut is None and chunk.finish == Chunk.LENGTH else "stop"
                         break
+                    if decoding.listener:
+                        decoding.listener()
             finally:
                 self._streams -= 1
                 call.cancel()

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 import grpc
 import xxhash
@@ -27,7 +28,15 @@ from kuberl.runner.generation import ATTEMPTS, Decoding, Generator
 from kuberl.runner.interface import GroupRequest, PhaseListener, Setup
 from kuberl.runner.router import Losses, Route, Router, SuspectError
 from kuberl.runner.sessions import Session
-from kuberl.runner.state import EpisodeError, EpisodeState, PhaseCounts, ServerOutageError, in_tokeniser, tokenising
+from kuberl.runner.state import (
+    CrashError,
+    EpisodeError,
+    EpisodeState,
+    PhaseCounts,
+    ServerOutageError,
+    in_tokeniser,
+    tokenising,
+)
 from kuberl.runner.teaching import taught
 from kuberl.runner.turns import run_turns
 from kuberl.samples import Sample, SampleBuilder
@@ -70,7 +79,9 @@ class GroupRunner:
     async def start(self) -> None:
         if any(source.task.agent for source in self._tasks.values()):
             port = self._placement.agent_port
-            await self.endpoint.start(self._placement.host, port + self._worker if port else 0)
+            await self.endpoint.start(
+                self._placement.host, port + self._worker if port else 0, self._placement.identity
+            )
 
     async def close(self) -> None:
         await self.endpoint.close()
@@ -147,6 +158,9 @@ class GroupRunner:
             except (PeerError, EpisodeError) as error:
                 if isinstance(error, PeerError) and error.lost and error.role == "environment":
                     route.losses.note(error.role, error.replica)
+                if isinstance(error, CrashError):
+                    # A group's episodes are spread over workers, so those lost in one attempt count as one.
+                    route.losses.note("environment", f"attempt {outages}")
                 if is_outage := _is_outage(error):
                     outages += 1
                 else:
@@ -209,17 +223,24 @@ class GroupRunner:
                 with state.during("environment"):
                     router = self.routers["environment"]
                     async with Session.open(router, Route(losses=losses), opening, task.timeout_seconds) as session:
-                        ending = await self._interact(state, source, row, session)
+                        ending = await self._interact(state, source, request, session)
             if not state.messages:
                 raise EpisodeError(f"it ended ({ending}) before the model had replied once")
             with state.during("reward"):
                 return ending, await self._score(state, source, request, ending, place, losses)
 
-    async def _interact(self, state: EpisodeState, source: LoadedTask, row: Row, session: Session) -> Ending:
+    async def _interact(
+        self, state: EpisodeState, source: LoadedTask, request: GroupRequest, session: Session
+    ) -> Ending:
         try:
             if source.task.agent:
                 return await self._run_agent(state, source, session)
-            return await run_turns(state, self._chat, source, row, session)
+            ending = await run_turns(state, self._chat, source, request.row, session)
+            if session.has_tools and state.messages:
+                outcome = await session.finish(self._facts(state, source, request, ending))
+                state.credit("environment", outcome)
+                state.graded = json.loads(outcome.graded_json)
+            return ending
         except TimeoutError:
             return "timeout"
 
@@ -238,6 +259,17 @@ class GroupRunner:
             raise episode.error
         return episode.ending
 
+    def _facts(self, state: EpisodeState, source: LoadedTask, asked: GroupRequest, ending: Ending) -> dict[str, Any]:
+        """All that a reward may ask about the episode."""
+        task = source.task
+        token_ids = state.response_ids() if any(reward.python for reward in task.rewards) else []  # only they use ids
+        completion = self._chat.text(state.last_reply, state.in_reasoning)
+        facts = asked.row.for_rewards(
+            task, completion, token_ids, ending, state.messages, state.given, state.in_reasoning
+        )
+        facts |= {"steps_done": asked.min_version, "steps": asked.last_step, "beside_calls": state.beside_calls}
+        return facts | {"columns": sorted(source.columns)}
+
     async def _score(
         self,
         state: EpisodeState,
@@ -249,16 +281,9 @@ class GroupRunner:
     ) -> Verdict:
         task = source.task
         if not task.rewards:
-            return Verdict(
-                status=Verdict.NONE_APPLIED, error="no reward applied: the agent returned None", details_json="{}"
-            )
-        token_ids = state.response_ids() if any(reward.python for reward in task.rewards) else []  # only they use ids
-        completion = self._chat.text(state.last_reply, state.in_reasoning)
-        facts = asked.row.for_rewards(
-            task, completion, token_ids, ending, state.messages, state.given, state.in_reasoning
-        )
-        facts |= {"steps_done": asked.min_version, "steps": asked.last_step, "beside_calls": state.beside_calls}
-        facts["columns"] = sorted(source.columns)
+            problem = f"no reward applied: the {'agent' if task.agent else 'environment'} gave none"
+            return Verdict(status=Verdict.NONE_APPLIED, error=problem, details_json="{}")
+        facts = self._facts(state, source, asked, ending) | {"graded": state.graded}
         request = ScoreRequest(
             task=task.name, evaluation=source.evaluation, episode_json=json.dumps(facts), sandbox=place
         )

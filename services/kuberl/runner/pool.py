@@ -42,7 +42,7 @@ class _OpenGroup:
 
 @dataclass
 class _Worker:
-    channel: worker.Channel
+    channel: forkserver.Channel
     groups: dict[int, _OpenGroup] = field(default_factory=dict)
     report: worker.Report = field(default_factory=worker.Report)
     reports: int = 0
@@ -123,7 +123,7 @@ class WorkerPool:
     async def _run_process(self, index: int) -> bool:
         """Returns when the worker is lost, with whether it had started. Raises an error that it reports."""
         ours, theirs = socket.socketpair()
-        current = self._workers[index] = _Worker(await worker.Channel.open(ours))
+        current = self._workers[index] = _Worker(await forkserver.Channel.open(ours))
         current.channel.send(worker.Follow([each.SerializeToString() for each in self._members.values()], set(), None))
         self._changes.notify()
         process = self._context.Process(target=worker.main, args=(theirs, self._given, index))

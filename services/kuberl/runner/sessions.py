@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kuberl.chat.calls import Call
@@ -13,7 +13,7 @@ from kuberl.errors import SupersededError
 from kuberl.mesh.client import Link, PeerError, calling
 from kuberl.mesh.leases import holding
 from kuberl.runner.router import Route, Router
-from kuberl.runner.state import EpisodeError, ServerOutageError
+from kuberl.runner.state import CrashError, EpisodeError, ServerOutageError
 from kuberl.v1 import environment_pb2 as pb
 from kuberl.v1.environment_pb2_grpc import EnvironmentStub
 from kuberl.v1.lease_pb2 import Lease
@@ -80,6 +80,7 @@ class Session:
         self._stub = EnvironmentStub(link.channel)
         self.clock = Clock(seconds, self._delay)
         self.first_observation: list[Part] = []
+        self.has_tools = False  # whether its environment is one of TRL's, which takes no steps
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -92,9 +93,11 @@ class Session:
             try:
                 # The reset has its own time limit. The model has not acted yet, so a slow reset is an error.
                 async with asyncio.timeout(max(seconds, 60)):
-                    session.first_observation = observed(await session._call(session._stub.Open, request))
+                    opened = await session._call(session._stub.Open, request)
             except TimeoutError:
                 raise EpisodeError(f"the environment's reset took over {max(seconds, 60):g} s") from None
+            session.first_observation = observed(opened)
+            session.has_tools = opened.has_tools
             yield session
 
     async def step(self, reply: str, messages: Sequence[Message]) -> pb.Outcome:
@@ -114,6 +117,12 @@ class Session:
         async with self.clock.running():
             return await self._call(self._stub.RunAgent, request)
 
+    async def finish(self, facts: Mapping[str, Any]) -> pb.Outcome:
+        async with self.clock.running():
+            return await self._call(
+                self._stub.Finish, pb.FinishRequest(lease=self._lease, episode_json=json.dumps(facts))
+            )
+
     async def _delay(self) -> float:
         with calling():
             return float(
@@ -123,6 +132,8 @@ class Session:
     async def _call(self, method: Any, request: Any) -> pb.Outcome:
         with calling():
             outcome: pb.Outcome = await method(request, metadata=self._link.metadata)
+        if outcome.crashed:
+            raise CrashError(outcome.error)
         if outcome.error:
             raise (ServerOutageError if outcome.outage else EpisodeError)(outcome.error)
         return outcome

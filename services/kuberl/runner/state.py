@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kuberl import content
 from kuberl.chat.calls import Call, with_ids
@@ -49,6 +49,10 @@ class EpisodeError(Exception):
 
 class ServerOutageError(EpisodeError):
     """A server outside the job is away, so the episode is tried again later."""
+
+
+class CrashError(ServerOutageError):
+    """The process that ran the episode's code has died, perhaps of another episode's."""
 
 
 async def read_calls(conversation: Conversation, number: int, most: int | None = None) -> tuple[Message, list[Call]]:
@@ -105,8 +109,17 @@ class EpisodeState:
         self.in_reasoning = False  # whether that began inside reasoning
         self.reward: float | None = None  # from its environment or agent
         self.scores: dict[str, float] = {}
+        self.graded: dict[str, Any] = {}  # results of the rewards that ran beside its environment
         self.counted = Counter[str]()  # see episodes.COUNTED
         self.beside_calls: dict[int, str] = {}  # by a reply's place in `messages`: its text without its calls
+
+    def untrained(self) -> "EpisodeState":
+        """For the episode's replies that are not trained. They use up none of its turns or tokens."""
+        decoding = dataclasses.replace(self._decoding, max_response_tokens=None)
+        other = EpisodeState(self._generator, decoding, self._route, f"{self._seed}/untrained", self._counts)
+        other._phases = self._phases
+        other.images = self.images
+        return other
 
     def during(self, phase: str) -> contextlib.AbstractContextManager[None]:
         return self._counts.during(self._phases, phase)
@@ -127,6 +140,7 @@ class EpisodeState:
         continuation: Continuation | None = None,
         stop: Sequence[str] = (),
         max_turns: float = math.inf,
+        listener: Callable[[], None] | None = None,
     ) -> Ending | None:
         """Shows the model the continuation, and samples its reply. None, with nothing changed, if there is no room."""
         limits = self._decoding
@@ -149,7 +163,7 @@ class EpisodeState:
         # Reserve the tokens now, since an agent may have several calls in flight.
         self.turns += 1
         self.used += cost + room
-        decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop])
+        decoding = dataclasses.replace(limits, max_new_tokens=room, stop=[*limits.stop, *stop], listener=listener)
         self._in_flight += 1
         try:
             with self.during("generation"):

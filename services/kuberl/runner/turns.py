@@ -27,22 +27,24 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
         [await _observation(session.first_observation, chat, state)] if session and session.first_observation else []
     )
     observations = [*row.messages, *opening]
-    state.given = len(row.messages) + len(opening)
-
-    def begin() -> Conversation:
-        shown = [*map(chat.guarded, row.messages), *(chat.guarded(message, observed=True) for message in opening)]
-        return Conversation(chat, shown, source.tools, task.prefill or "")
-
+    shown = [*map(chat.guarded, row.messages), *(chat.guarded(message, observed=True) for message in opening)]
+    in_order = bool(session and session.has_tools)
+    if in_order and opening:  # TRL adds it to the prompt's last message
+        parts = [*content.parts_of(row.messages[-1]), *content.parts_of(opening[0])]
+        observations = [*row.messages[:-1], row.messages[-1] | content.joined(parts)]
+        shown = [*shown[:-2], shown[-2] | {"content": shown[-2]["content"] + shown[-1]["content"]}]
+    state.given = len(observations)
+    begin = functools.partial(Conversation, chat, shown, source.tools, task.prefill or "")
     try:
         conversation = await tokenising(observations, begin)
         while ending := await state.reply(conversation, continuation):
-            parsed, calls = await read_calls(conversation, state.turns, MAX_CALLS) if task.tools else ({}, [])
+            parsed, calls = await read_calls(conversation, state.turns, MAX_CALLS) if source.tools else ({}, [])
             made = {"tool_calls": parsed["tool_calls"]} if calls else {}
             state.messages += [*observations, {"role": "assistant", "content": conversation.reply, **made}]
             if calls:
                 state.beside_calls[len(state.messages) - 1] = parsed["content"].strip()
                 state.counted["tool_calls"] += len(calls)
-            if session is None or not (calls or task.environment):
+            if session is None or not (calls or (task.environment and not session.has_tools)):
                 return ending
             if not calls:
                 outcome = await session.step(conversation.reply, state.messages)
@@ -54,7 +56,11 @@ async def run_turns(state: EpisodeState, chat: Chat, source: LoadedTask, row: Ro
                 return "max_turns"
             if calls:
                 async with session.clock.running():
-                    results = await asyncio.gather(*(_result(call, chat, source, session, state) for call in calls))
+                    run = functools.partial(_result, chat, source, session, state)
+                    # An environment's methods change its state, so they run in the order of the calls.
+                    results = (
+                        [await run(call) for call in calls] if in_order else await asyncio.gather(*map(run, calls))
+                    )
                 observations = [
                     {"role": "tool", "tool_call_id": call.id, "name": call.name, **content.joined(result)}
                     for call, result in zip(calls, results, strict=True)
@@ -75,7 +81,7 @@ async def _observation(parts: list[Part], chat: Chat, state: EpisodeState) -> Me
     return {"role": "user", **content.joined(parts)}
 
 
-async def _result(call: Call, chat: Chat, source: LoadedTask, session: Session, state: EpisodeState) -> list[Part]:
+async def _result(chat: Chat, source: LoadedTask, session: Session, state: EpisodeState, call: Call) -> list[Part]:
     if call.problem or call.name not in source.output_limits:
         state.counted["malformed_calls"] += 1
         unknown = f"there is no tool {excerpt(call.name)}. The tools are: {', '.join(source.output_limits)}."

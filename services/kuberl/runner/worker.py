@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import pickle
 import socket
 import traceback
 from collections import Counter
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from kuberl.chat.template import Chat
 from kuberl.episodes import Episode
 from kuberl.errors import JobError
+from kuberl.forkserver import Channel
 from kuberl.mesh.node import Node, Placement
 from kuberl.mesh.waiting import Changes, first_of
 from kuberl.runner.groups import GroupRunner
@@ -57,30 +57,6 @@ class WorkerSetup:
     incarnation: int
     log_fields: dict[str, Any]
     json_logs: bool
-
-
-class Channel:
-    """Pickled messages over a socket pair, whose other end only the coordinator or its worker holds."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    @classmethod
-    async def open(cls, end: socket.socket) -> "Channel":
-        return cls(*await asyncio.open_connection(sock=end, limit=1 << 22))
-
-    def send(self, message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._writer.write(len(data).to_bytes(8) + data)
-
-    async def receive(self) -> Any:
-        """Raises EOFError or OSError once the other process has gone."""
-        size = int.from_bytes(await self._reader.readexactly(8))
-        return pickle.loads(await self._reader.readexactly(size))
-
-    def close(self) -> None:
-        self._writer.transport.abort()
 
 
 class Worker:

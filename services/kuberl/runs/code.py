@@ -86,6 +86,7 @@ def _sources(spec: JobSpec, folder: Path) -> Iterator[tuple[str, Path]]:
             for each in user_files.with_imports(path) if path.is_file() else ():
                 yield user_files.inside(each, folder), each
     for _, task, _ in spec.all_tasks():
+        yield from ((user_files.inside(each, folder), each) for each in user_files.of_commands([task], folder))
         for part in filter(None, (*task.rewards, *task.tools, task.environment, task.agent)):
             module = (part.python or ".py:").rpartition(":")[0]
             if not module.endswith(".py") and (found := _module_file(module)):

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -78,7 +78,7 @@ class SandboxService(SandboxServicer):
         self, folder: _Folder, command: Any, stdin: AsyncIterator[bytes], output: asyncio.Queue[OutputPart | None]
     ) -> None:
         limits = folder.limits
-        async with folder.turns, self._turn(output):
+        async with nullcontext() if command.shares_turn else self._turn(folder, output):
             path = tempfile.mkdtemp(dir=self._runner.root) if command.scratch else folder.path
             # Only the code reward sets output_bytes, and with it both limits are its own.
             seconds = (
@@ -97,14 +97,15 @@ class SandboxService(SandboxServicer):
                     await asyncio.to_thread(usage.remove, path)
 
     @asynccontextmanager
-    async def _turn(self, output: asyncio.Queue[OutputPart | None]) -> AsyncIterator[None]:
+    async def _turn(self, folder: _Folder, output: asyncio.Queue[OutputPart | None]) -> AsyncIterator[None]:
         """Tells the caller of a wait, so that the wait does not count against the episode's time."""
-        if waits := self._turns.locked():
-            output.put_nowait(OutputPart(waiting=True))
-        async with self._turns:
-            if waits:
-                output.put_nowait(OutputPart(waiting=False))
-            yield
+        async with folder.turns:
+            if waits := self._turns.locked():
+                output.put_nowait(OutputPart(waiting=True))
+            async with self._turns:
+                if waits:
+                    output.put_nowait(OutputPart(waiting=False))
+                yield
 
     async def _free(self, folder: _Folder) -> None:
         for call in folder.calls:

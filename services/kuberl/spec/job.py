@@ -270,7 +270,7 @@ class JobSpec(Section):
             self.refuse("reward", "unless a task has rewards")
         if self.reward.gpus and not any(reward.model for task in tasks for reward in task.rewards):
             raise FieldError(("reward", "gpus"), "has no effect unless a reward is a model; remove it")
-        if self.model.tool_parser != "auto" and not any(task.tools or task.agent for task in tasks):
+        if self.model.tool_parser != "auto" and not any(task.interacts for task in tasks):
             raise FieldError(("model", "toolParser"), "has no effect unless a task has tools or an agent; remove it")
         check_distinct("mounts", [mount.path for mount in self.mounts], "path")
         if self.broadcast.transport == "nccl" and not (self.broadcast.gpus and self.rollout.gpus):

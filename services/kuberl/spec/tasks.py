@@ -1,6 +1,7 @@
 """The manifest's tasks: where rows come from and how replies are scored."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -8,6 +9,8 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from kuberl.spec.section import FieldError, Section
 from kuberl.text import suggest
+
+_SHELL_WORDS = ("&&", "||", "|", ";", "<", ">", ">>", "2>&1", "&")
 
 
 def _reference(value: str) -> str:
@@ -221,7 +224,7 @@ class Environment(Section):
     ONE_OF = ("python", "openenv")
 
     python: PythonReference | None = None
-    """A class with `reset` and `step`. Each episode has an instance."""
+    """A class with `reset` and `step`, or one of TRL's, whose methods are tools. Each episode has an instance."""
     openenv: Url | None = None
     """The address of an OpenEnv server."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -229,10 +232,33 @@ class Environment(Section):
 
 
 class Agent(Section):
-    python: PythonReference
-    """A function that talks to the OpenAI-compatible endpoint at its `base_url`."""
+    ONE_OF = ("python", "command")
+
+    python: PythonReference | None = None
+    """A function that talks to the model at its `base_url`."""
+    command: Annotated[list[str], Field(min_length=1)] | Text | None = None
+    """A program and its arguments, as a list or as one line. It reads the row from stdin. No shell runs it."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for the function."""
+
+    @property
+    def argv(self) -> list[str]:
+        return shlex.split(self.command) if isinstance(self.command, str) else self.command or []
+
+    @model_validator(mode="after")
+    def _rules(self) -> Self:
+        if self.command is None:
+            return self
+        self.refuse("args", "with a command, which has its own arguments")
+        try:
+            words = self.argv
+        except ValueError as error:
+            raise FieldError(("command",), f"cannot be split into words: {error}") from None
+        if not words or not words[0] or any("\0" in word for word in words):
+            raise FieldError(("command",), "should begin with a program's name, and hold no NUL")
+        if isinstance(self.command, str) and (word := next((each for each in words if each in _SHELL_WORDS), None)):
+            raise FieldError(("command",), f"no shell runs it, so {word} would be an argument; write [sh, -c, LINE]")
+        return self
 
 
 class Teacher(Section):
@@ -265,7 +291,7 @@ class Task(Section):
     tools: list[Tool] = Field(default_factory=list)
     """What the model may call."""
     environment: Environment | None = None
-    """Answers each reply that calls no tool."""
+    """Answers each reply that calls no tool, or brings tools of its own."""
     agent: Agent | None = None
     """Your own code, which runs the whole episode."""
     teacher: Teacher | None = None

@@ -3,8 +3,10 @@
 import ast
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from kuberl.spec.tasks import Task
 
 # The settings that name Python files.
 CODE_KEYS = ("python", "mcp", "toolParser")
@@ -20,6 +22,15 @@ def matching(path: Path) -> Iterator[Path]:
 
 def inside(path: Path, folder: Path) -> str:
     return "/".join("_up" if part == ".." else part for part in Path(os.path.relpath(path, folder)).parts)
+
+
+def of_commands(tasks: Iterable[Task], folder: Path) -> Iterator[Path]:
+    """The files that agents' commands name by a relative path. An interpreter's link, as in a venv, is not one."""
+    for word in (word for task in tasks if task.agent for word in task.agent.argv):
+        path = Path(os.path.normpath(folder / word))
+        # os.path's check allows for a word that is too long to be a name.
+        if not Path(word).is_absolute() and os.path.isfile(path) and not path.is_symlink():  # noqa: PTH113
+            yield from with_imports(path)
 
 
 def with_imports(script: Path) -> list[Path]:

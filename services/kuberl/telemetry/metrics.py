@@ -21,6 +21,7 @@ OF_LAST_STEP = {
     "logprob_gap": Metric("gauge", "kuberl_logprob_gap_nats", "Mean gap between trainer and sampler, per token."),
     "fresh_logprob_gap": Metric("gauge", "kuberl_fresh_logprob_gap_nats", "The same, over tokens of staleness 0."),
     "turns_mean": Metric("gauge", "kuberl_turns_mean", "Replies in an episode of the last step, on average."),
+    "sequences_mean": Metric("gauge", "kuberl_sequences_mean", "Token sequences in such an episode, on average."),
     "step_seconds": Metric("gauge", "kuberl_step_duration_seconds", "How long the last step took."),
 }
 REWARD = Metric("gauge", "kuberl_reward_mean", "Mean reward in the last step that had the task.", "task")
@@ -37,7 +38,7 @@ GROUPS = Metric(
 EPISODE_EVENTS = Metric(
     "counter",
     "kuberl_episode_events_total",
-    "In finished steps: tool_calls, tool_errors, malformed_calls or reward_timeouts.",
+    "In finished steps: tool_calls, tool_errors, malformed_calls, reward_timeouts or ignored_parameters.",
     "task",
     "kind",
 )

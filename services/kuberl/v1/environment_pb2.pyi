@@ -186,6 +186,7 @@ class AgentRequest(_message.Message):
     API_KEY_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     base_url: _builtins.str
+    """An https URL, which the agent reaches through a tunnel."""
     api_key: _builtins.str
     def __init__(
         self,
@@ -203,8 +204,31 @@ class AgentRequest(_message.Message):
 Global___AgentRequest: _TypeAlias = AgentRequest  # noqa: Y015
 
 @_typing.final
+class FinishRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    EPISODE_JSON_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
+    episode_json: _builtins.str
+    """As in ScoreRequest."""
+    def __init__(
+        self,
+        *,
+        lease: _builtins.str = ...,
+        episode_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episode_json", b"episode_json", "lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishRequest: _TypeAlias = FinishRequest  # noqa: Y015
+
+@_typing.final
 class Delay(_message.Message):
-    """How long a session has been held up by others: in the sandbox's queue, or by code that blocked the service."""
+    """How long a session has been held up by others: in the sandbox's queue, or by code that blocked its worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -255,6 +279,9 @@ class Outcome(_message.Message):
     OUTAGE_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     IMAGE_OFFSETS_FIELD_NUMBER: _builtins.int
+    CRASHED_FIELD_NUMBER: _builtins.int
+    HAS_TOOLS_FIELD_NUMBER: _builtins.int
+    GRADED_JSON_FIELD_NUMBER: _builtins.int
     observation: _builtins.str
     reward: _builtins.float
     done: _builtins.bool
@@ -262,6 +289,12 @@ class Outcome(_message.Message):
     """The user's code raised, or returned something that it should not."""
     outage: _builtins.bool
     """The error is that of a server outside the job, which may soon be back."""
+    crashed: _builtins.bool
+    """The error is that the session's worker process has died."""
+    has_tools: _builtins.bool
+    """From Open: the environment's methods are tools, as in TRL. It takes no steps, and the episode ends with Finish."""
+    graded_json: _builtins.str
+    """From Finish: a JSON object with the results of the rewards that may read the environment, by their index."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -281,10 +314,13 @@ class Outcome(_message.Message):
         outage: _builtins.bool = ...,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
         image_offsets: _abc.Iterable[_builtins.int] | None = ...,
+        crashed: _builtins.bool = ...,
+        has_tools: _builtins.bool = ...,
+        graded_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "observation", b"observation", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "done", b"done", "error", b"error", "image_offsets", b"image_offsets", "images", b"images", "metrics", b"metrics", "observation", b"observation", "outage", b"outage", "reward", b"reward"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_observation", b"_observation", "_reward", b"_reward", "crashed", b"crashed", "done", b"done", "error", b"error", "graded_json", b"graded_json", "has_tools", b"has_tools", "image_offsets", b"image_offsets", "images", b"images", "metrics", b"metrics", "observation", b"observation", "outage", b"outage", "reward", b"reward"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__observation: _TypeAlias = _typing.Literal["observation"]  # noqa: Y015
     _WhichOneofArgType__observation: _TypeAlias = _typing.Literal["_observation", b"_observation"]  # noqa: Y015

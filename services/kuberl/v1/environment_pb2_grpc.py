@@ -66,6 +66,11 @@ class EnvironmentStub:
                 request_serializer=kuberl_dot_v1_dot_environment__pb2.AgentRequest.SerializeToString,
                 response_deserializer=kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
                 _registered_method=True)
+        self.Finish = channel.unary_unary(
+                '/kuberl.v1.Environment/Finish',
+                request_serializer=kuberl_dot_v1_dot_environment__pb2.FinishRequest.SerializeToString,
+                response_deserializer=kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
+                _registered_method=True)
         self.GetDelay = channel.unary_unary(
                 '/kuberl.v1.Environment/GetDelay',
                 request_serializer=kuberl_dot_v1_dot_lease__pb2.Lease.SerializeToString,
@@ -115,6 +120,13 @@ class EnvironmentServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Finish(self, request, context):
+        """Scores an episode whose environment takes no steps, while its instance still lives.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetDelay(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -152,6 +164,11 @@ def add_EnvironmentServicer_to_server(servicer, server):
             'RunAgent': grpc.unary_unary_rpc_method_handler(
                     servicer.RunAgent,
                     request_deserializer=kuberl_dot_v1_dot_environment__pb2.AgentRequest.FromString,
+                    response_serializer=kuberl_dot_v1_dot_environment__pb2.Outcome.SerializeToString,
+            ),
+            'Finish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Finish,
+                    request_deserializer=kuberl_dot_v1_dot_environment__pb2.FinishRequest.FromString,
                     response_serializer=kuberl_dot_v1_dot_environment__pb2.Outcome.SerializeToString,
             ),
             'GetDelay': grpc.unary_unary_rpc_method_handler(
@@ -322,6 +339,33 @@ class Environment:
             target,
             '/kuberl.v1.Environment/RunAgent',
             kuberl_dot_v1_dot_environment__pb2.AgentRequest.SerializeToString,
+            kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Finish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kuberl.v1.Environment/Finish',
+            kuberl_dot_v1_dot_environment__pb2.FinishRequest.SerializeToString,
             kuberl_dot_v1_dot_environment__pb2.Outcome.FromString,
             options,
             channel_credentials,

@@ -42,6 +42,8 @@ class EnvironmentStub:
     Step: _grpc.UnaryUnaryMultiCallable[_environment_pb2.StepRequest, _environment_pb2.Outcome]
     RunAgent: _grpc.UnaryUnaryMultiCallable[_environment_pb2.AgentRequest, _environment_pb2.Outcome]
     """Returns when the agent does."""
+    Finish: _grpc.UnaryUnaryMultiCallable[_environment_pb2.FinishRequest, _environment_pb2.Outcome]
+    """Scores an episode whose environment takes no steps, while its instance still lives."""
     GetDelay: _grpc.UnaryUnaryMultiCallable[_lease_pb2.Lease, _environment_pb2.Delay]
 
 @_typing.type_check_only
@@ -57,6 +59,8 @@ class EnvironmentAsyncStub(EnvironmentStub):
     Step: _aio.UnaryUnaryMultiCallable[_environment_pb2.StepRequest, _environment_pb2.Outcome]  # type: ignore[assignment]
     RunAgent: _aio.UnaryUnaryMultiCallable[_environment_pb2.AgentRequest, _environment_pb2.Outcome]  # type: ignore[assignment]
     """Returns when the agent does."""
+    Finish: _aio.UnaryUnaryMultiCallable[_environment_pb2.FinishRequest, _environment_pb2.Outcome]  # type: ignore[assignment]
+    """Scores an episode whose environment takes no steps, while its instance still lives."""
     GetDelay: _aio.UnaryUnaryMultiCallable[_lease_pb2.Lease, _environment_pb2.Delay]  # type: ignore[assignment]
 
 class EnvironmentServicer(metaclass=_abc_1.ABCMeta):
@@ -105,6 +109,14 @@ class EnvironmentServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_environment_pb2.Outcome, _abc.Awaitable[_environment_pb2.Outcome]]:
         """Returns when the agent does."""
+
+    @_abc_1.abstractmethod
+    def Finish(
+        self,
+        request: _environment_pb2.FinishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_environment_pb2.Outcome, _abc.Awaitable[_environment_pb2.Outcome]]:
+        """Scores an episode whose environment takes no steps, while its instance still lives."""
 
     @_abc_1.abstractmethod
     def GetDelay(

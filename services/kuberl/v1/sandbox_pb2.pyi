@@ -155,6 +155,7 @@ class Command(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     SCRATCH_FIELD_NUMBER: _builtins.int
     OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    SHARES_TURN_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     seconds: _builtins.float
     """If set, and less than the folder's limit."""
@@ -162,6 +163,8 @@ class Command(_message.Message):
     """Runs in a new, empty folder instead of the episode's."""
     output_bytes: _builtins.int
     """If set, this and `seconds` stand in place of the folder's limits, even if they are higher."""
+    shares_turn: _builtins.bool
+    """Takes no turn, since it serves a command of this lease that has one and would wait for it."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"python" is the sandbox's own interpreter."""
@@ -179,10 +182,11 @@ class Command(_message.Message):
         seconds: _builtins.float = ...,
         scratch: _builtins.bool = ...,
         output_bytes: _builtins.int = ...,
+        shares_turn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "files", b"files", "lease", b"lease", "output_bytes", b"output_bytes", "scratch", b"scratch", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "files", b"files", "lease", b"lease", "output_bytes", b"output_bytes", "scratch", b"scratch", "seconds", b"seconds", "shares_turn", b"shares_turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,7 @@ class Config:
         self._places = dict[str, str]()
         self._read = set[str]()
         if path.suffix.lower() in (".yaml", ".yml"):
-            self._read_yaml()
+            self._read_yaml(path)
         else:
             self._read_script()
         for word in overrides:
@@ -139,12 +139,10 @@ class Config:
         text = _REFERENCE.sub(lambda match: str(follow(match) or match[0]), value, count=8) if depth < 4 else value
         return f"{script.UNKNOWN}{value}{script.UNKNOWN}" if "${" in text else text
 
-    def _read_yaml(self) -> None:
-        content, lines = document.read(self._path)
+    def _read_yaml(self, path: Path) -> None:
+        content, lines = document.read(path)
         if not isinstance(content, dict) or not content.keys() & {"data", "actor_rollout_ref", "algorithm", "trainer"}:
-            raise InputError(
-                f"{self._path}: not a verl config: it has no data, actor_rollout_ref, algorithm or trainer"
-            )
+            raise InputError(f"{path}: not a verl config: it has no data, actor_rollout_ref, algorithm or trainer")
         content.pop("hydra", None)
         for base in content.pop("defaults", None) or ():
             self._usual_manager = "dapo" if "dapo" in str(base) else self._usual_manager
@@ -153,22 +151,26 @@ class Config:
                     "defaults", f"{excerpt(base)} is not read; import the whole config, as `--cfg job` prints it"
                 )
         for location, value in _leaves((), content):
-            self._set(".".join(location), value, f"{self._path}:{lines.get(location, 1)}")
+            self._set(".".join(location), value, f"{path}:{lines.get(location, 1)}")
 
     def _read_script(self) -> None:
-        words = script.training_command(str(self._path), source := document.read_text(self._path), os.environ)
+        variables = {**os.environ, "PWD": str(Path.cwd())}
+        words = script.training_command(str(self._path), source := document.read_text(self._path), variables)
         self.caveats += script.caveats(str(self._path), source)
         text = " ".join(word for word, _ in words)
         place = f"{self._path}:{words[0][1]}"
         if not any(name in text for name in _TRAINERS):
             raise InputError(f"{place}: only {' and '.join(_TRAINERS)} are known; another trainer means other things")
         named = re.search(r"(?:--config-name|-cn)[= ](\S+)", text)
-        if named and not _STOCK_CONFIG.fullmatch(named[1]):
-            fix = "import that YAML file, with these overrides after its name"
-            raise InputError(
-                f"{place}: {script.unknown_part(named[1]) or named[1]}: not one of verl's own configs; {fix}"
-            )
         self._usual_manager = "dapo" if "dapo" in (named[1] if named else text) and "main_dapo" in text else "naive"
+        if named and not _STOCK_CONFIG.fullmatch(named[1]):
+            folder = re.search(r"(?:--config-path|-cp)[= ](\S+)", text)
+            file = Path(folder[1] if folder else "", f"{named[1].removesuffix('.yaml')}.yaml")
+            if not (folder and file.is_file()):
+                fix = "import where you launch verl, or import that YAML file with these overrides after its name"
+                name = script.unknown_part(named[1]) or named[1]
+                raise InputError(f"{place}: {name}: not one of verl's own configs, and not found; {fix}")
+            self._read_yaml(file)
         start = next(index for index, (word, _) in enumerate(words) if any(name in word for name in _TRAINERS))
         for (before, _), (word, line) in zip(words[start:], words[start + 1 :], strict=False):
             is_flag = word.startswith("-") or (before.startswith("-") and "=" not in before + word)

@@ -1,5 +1,6 @@
 """From a verl job to a manifest that means the same. The defaults here are verl's."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from kuberl.errors import InputError
 from kuberl.spec import document, manifest
 from kuberl.spec.services import Parallelism
-from kuberl.verl import data_files, key_table, rewards
+from kuberl.verl import data_files, key_table, multi_turn, rewards
 from kuberl.verl.algorithm import Section, algorithm, training
 from kuberl.verl.config import Config
 from kuberl.verl.key_table import ACTOR, MODEL, ROLLOUT
@@ -32,6 +33,12 @@ def convert(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
         "tracking": _tracking(config),
         **_roles(config, has_reward_model="model" in reward),
     }
+    if turns := multi_turn.of_task(config, longest):
+        for task in (*spec["tasks"], *spec["evaluation"].get("tasks", ())):
+            task |= copy.deepcopy(turns)
+        spec["sampling"]["maxResponseTokens"] = longest
+        spec["model"] |= {"toolParser": multi_turn.tool_parser(config)} if "tools" in turns else {}
+        spec["code"] = {"include": files} if (files := multi_turn.own_files(turns)) else {}
     if teachers := {task["teacher"]["name"] for task in spec["tasks"] if "teacher" in task}:
         spec["teacher"] = rewards.teacher_role(config, len(teachers))
     if len(spec["tasks"]) > 1 and not config.get("data.shuffle", True):

@@ -6,7 +6,6 @@ from typing import Any
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 
 _ONLY_TEMPERATURE = "training samples by temperature alone, since the trainer must reproduce the distribution"
-_ONE_TURN = "several turns are not converted; see docs/episodes.md"
 _ADAMW = "the optimiser is AdamW with its usual constants"
 _MERGE = "merge that adapter into its model, and give the result as the model"
 _NO_SUCH = "KubeRL has nothing like it"
@@ -30,8 +29,7 @@ FIXED: dict[str, tuple[list[Any], str]] = {
     f"{ROLLOUT}.do_sample": ([True], _ONLY_TEMPERATURE),
     f"{ROLLOUT}.dtype": (["bfloat16"], "GPUs compute in bfloat16, unless model.dtype is float32"),
     f"{ROLLOUT}.logprobs_mode": (["processed_logprobs"], _ONLY_TEMPERATURE),
-    f"{ROLLOUT}.multi_turn.enable": ([False], _ONE_TURN),
-    f"{ROLLOUT}.agent.default_agent_loop": (["single_turn_agent"], _ONE_TURN),
+    f"{ROLLOUT}.multi_turn.num_repeat_rollouts": ([], _NO_SUCH),
     f"{MODEL}.mtp.enable": ([False], _NO_SUCH),
     f"{MODEL}.lora_adapter_path": ([], _MERGE),
     f"{MODEL}.torch_dtype": (["bfloat16"], "GPUs compute in bfloat16, unless model.dtype is float32"),
@@ -87,6 +85,7 @@ _DIFFERENT: tuple[tuple[str, tuple[Any, ...], str], ...] = (
         ("auto",),
         "replicas sample from weights that are not quantised",
     ),
+    (r"multi_turn\.use_inference_chat_template", (False,), "sampled tokens are always kept"),
     (r"rollout\.skip_rollout\.", (False,), "every step samples anew"),
     (r"rollout\.max_model_len\.", (), "it limits no reply here; set rollout.engineArgs.max_model_len if it should"),
     (r"^\.data\.image_patch_size\.", (14,), "images are sized by the model's processor alone"),
@@ -110,7 +109,7 @@ _HARMLESS = {
         r"rollout\.(name|mode|gpu_memory_utilization|enforce_eager|free_cache_engine|max_num_|max_model_len|load_format)",
         r"rollout\.(enable_chunked|enable_prefix|cudagraph|layered_summon|multi_stage|scheduling|engine_kwargs|skip_)",
         r"rollout\.(\w+_parallel_size|checkpoint_engine|update_weights|calculate_log_probs|disable_log|agent\.num_workers)",
-        r"rollout\.(disaggregation|n_gpus_per_node|nnodes|seed|full_determinism)\.",
+        r"rollout\.(disaggregation|n_gpus_per_node|nnodes|seed|full_determinism|sglang_rollout_mode|server)\.",
     ),
     "KubeRL has its own run folder, logs and metrics": (
         r"profiler|nsight|_metrics_interval|\.(prometheus|trace|checkpoint)\.|^\.trainer\.\w+_dir\.",

@@ -15,22 +15,29 @@ OWN_NAMES = ("row", "prompt", "messages", "answer", "completion", "ending", "in_
 VERL_NAMES = ("solution_str", "ground_truth", "data_source", "extra_info")
 VERL_BATCH_NAMES = tuple(f"{name}s" for name in VERL_NAMES)
 TRL_NAMES = ("prompts", "completions", "completion_ids")
+ENVIRONMENTS = "environments"  # TRL's too, but only where the environment's methods are tools
 _TRL_EXTRAS = ("trainer_state", "log_metric", "log_extra")
 _NOT_COLUMNS = ("prompt", "completion")  # TRL passes these on only in the plural
 
 
 def names_for(function: UserFunction, columns: Collection[str] | None) -> list[str]:
     """What it may ask for. `columns` are its rows', if they are known."""
-    if _declares(function, TRL_NAMES):
+    if _is_trls(function):
         given = function.required if columns is None else columns
         return [*TRL_NAMES, *_TRL_EXTRAS, *(name for name in given if name not in _NOT_COLUMNS)]
     return [*VERL_BATCH_NAMES] if _declares(function, VERL_BATCH_NAMES) else [*OWN_NAMES, "images", *VERL_NAMES]
 
 
+def may_read_environment(function: UserFunction) -> bool:
+    """By name, or among its **kwargs. One that wants the sandbox was not written for TRL."""
+    takes_all = _is_trls(function) and function.takes_any and "sandbox" not in function.declared
+    return ENVIRONMENTS in function.declared or takes_all
+
+
 def call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: dict[str, Any]) -> dict[str, Any]:
     """{score, numbers, details}, where score is None if the reward does not apply; or {error}."""
     logged: dict[str, Any] = {}
-    if _declares(function, TRL_NAMES):
+    if _is_trls(function):
         # A row may lack a column that others have. One that no row has is a mistake.
         known = [*names_for(function, episode.get("columns")), *handle]
         if unknown := [name for name in function.required if name not in known]:
@@ -44,6 +51,10 @@ def call(function: UserFunction, episode: Mapping[str, Any], task: str, handle: 
     if not hasattr(results, "__len__") or isinstance(results, str | dict) or len(results) != 1:
         return {"error": f"was given a batch of one, and should return a list of one, not {excerpt(results)}"}
     return _understand(results[0], logged)
+
+
+def _is_trls(function: UserFunction) -> bool:
+    return _declares(function, TRL_NAMES) or ENVIRONMENTS in function.required
 
 
 def _declares(function: UserFunction, names: Collection[str]) -> bool:
