@@ -210,12 +210,12 @@ async def test_errors_have_each_apis_shape(stage):
     async with stage.agent("Hello") as held:
         ours, theirs = Responses(held.access).client, Messages(held.access).client
         assert (await ours.models.list()).data[0].id == (await theirs.models.list()).data[0].id
-        with pytest.raises(openai.NotFoundError, match="POST /v1/responses, .*/v1/messages"):
+        with pytest.raises(openai.NotFoundError, match=r"POST /v1/responses, .*/v1/messages"):
             await ours.embeddings.create(model="m", input="?")
         with pytest.raises(openai.BadRequestError) as caught:
             await ours.responses.create(model="m", input="?", previous_response_id="resp_1")
         assert caught.value.code == "previous_response_not_found"
-        with pytest.raises(openai.BadRequestError, match="tools.0: the endpoint has no 'web_search' tool"):
+        with pytest.raises(openai.BadRequestError, match=r"tools\.0: the endpoint has no 'web_search' tool"):
             await ours.responses.create(model="m", input="?", tools=[{"type": "web_search"}])
         asked = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": [{"type": "document"}]}]}
         for client, status, kind in (

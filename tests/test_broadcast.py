@@ -280,14 +280,20 @@ async def test_a_rank_whose_memory_is_out_of_reach_sends_frames_instead(job, mon
 
 
 async def test_a_version_is_written_over_the_last_unless_a_replica_still_reads_that(job, monkeypatch):
-    held, hold = [], broadcast.Broadcaster.hold
-    monkeypatch.setattr(
-        broadcast.Broadcaster, "hold", lambda self, version: (held.append(version), hold(self, version))
-    )
+    held, holders, hold = [], [], broadcast.Broadcaster.hold
+
+    def noting(self, version):
+        held.append(version)
+        holders.append(self)
+        hold(self, version)
+
+    monkeypatch.setattr(broadcast.Broadcaster, "hold", noting)
     await job.start("stream")
     await job.add_replica()
     for version in (0, 1):
         data, _ = await job.publish(version, 0.01)
+        await until(lambda: holders[0]._pushed is held[-1])
+        await until(lambda: not any(each.catching_up for each in holders[0]._replicas.values()))
     assert held[1].data is held[0].data
     loading, go_on = asyncio.Event(), asyncio.Event()
 

@@ -37,6 +37,19 @@ def test_every_humaneval_reference_solution_scores_1_and_a_stub_0(project, human
     )
 
 
+def test_a_rows_tests_are_confined_too_and_the_code_cannot_read_them(project):
+    mark = project.folder / "mark"
+    tries = [
+        f"open({str(mark)!r}, 'w')",
+        f"open({str(project.folder / 'job.yaml')!r})",
+        "__import__('socket').socket()",
+    ]
+    rows = [{"prompt": "?", "test_list": ["assert f() == 1", each]} for each in (*tries, "open('own', 'w')")]
+    rows.append({"prompt": "?", "test_setup_code": "open('own', 'w')", "test_list": ["assert f() == ['candidate.py']"]})
+    replies = [*((row, "def f(): return 1") for row in range(4)), (4, "import os\nf = os.listdir")]
+    assert scores(project, rows, replies) == [(0, "ok")] * 3 + [(1, "ok")] * 2 and not mark.exists()
+
+
 def test_right_answers_in_each_form(project):
     replies = [
         (

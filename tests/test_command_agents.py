@@ -20,10 +20,12 @@ import json, os, pathlib, subprocess, sys, time, urllib.request
 
 row, messages = json.load(sys.stdin), json.load(open(os.environ["KUBERL_MESSAGES_FILE"]))
 key = {"x-api-key": os.environ["ANTHROPIC_API_KEY"]}
-asked = urllib.request.Request(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", json.dumps({"messages": messages}).encode(), key)
+url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages"
+asked = urllib.request.Request(url, json.dumps({"messages": messages}).encode(), key)
 
 def daemon():
-    child = "import os, time; os.setsid(); os.fork() and os._exit(0); open('pids', 'a').write(f'{os.getpid()} '); time.sleep(600)"
+    child = "import os, time; os.setsid(); os.fork() and os._exit(0)"
+    child += "; open('pids', 'a').write(f'{os.getpid()} '); time.sleep(600)"
     subprocess.run([sys.executable, "-c", child])
     while not pathlib.Path("pids").exists() or not pathlib.Path("pids").read_text():
         time.sleep(0.01)

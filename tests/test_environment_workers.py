@@ -16,7 +16,7 @@ if (here / "port").exists():
     (taken := socket.socket(socket.AF_UNIX)).bind(f"\\0{os.environ['TAKEN']}")
 
 def first(path):
-    return not path.exists() and not path.write_text(str(os.getpid()))
+    return not path.exists() and path.write_text(str(os.getpid()))
 
 class Doing:
     def reset(self): ...

@@ -144,8 +144,13 @@ async def test_tools(stage):
     assert long.startswith("start") and "characters were cut" in long and long.endswith("end") and len(long) < 100
 
 
-async def test_trouble_is_counted_and_each_kind_is_logged_once(stage, caplog):
-    await stage.start(tools(ADD, "fail", rewards=[{"python": "code.py:slow", "timeoutSeconds": 0.2}]))
+async def test_trouble_is_counted_and_each_kind_is_logged_once(stage, project, caplog):
+    noting = (
+        f"import logging; logging.getLogger('kuberl').addHandler(logging.FileHandler({str(project.folder / 'log')!r}))"
+    )
+    project.write("code.py", f"{(project.folder / 'code.py').read_text()}\n{noting}")
+    task = tools(ADD, "fail", rewards=[{"python": "code.py:slow", "timeoutSeconds": 0.2}])
+    await stage.start(task, environment={"workers": 1})
     for _ in range(2):
         episode = await stage.play(call("fail") * 2 + call("add", a=1), call("add", a="x") + call("none"), "Done.")
         assert episode.counts == {
@@ -155,7 +160,8 @@ async def test_trouble_is_counted_and_each_kind_is_logged_once(stage, caplog):
             "malformed_calls": 2,
             "reward_timeouts": 1,
         }
-    assert caplog.text.count('raise KeyError("no such thing")') == caplog.text.count("passed its timeoutSeconds") == 1
+    logged = (project.folder / "log").read_text()
+    assert logged.count('raise KeyError("no such thing")') == caplog.text.count("passed its timeoutSeconds") == 1
 
 
 async def test_a_trl_reward_gets_every_turn(stage, project):
@@ -223,7 +229,8 @@ async def test_a_slow_tool_holds_up_only_its_own_episode(stage, project):
 
 async def test_time_lost_to_other_episodes_is_not_held_against_one(stage, project):
     reward = {"python": "code.py:saved", "timeoutSeconds": 2}
-    await stage.start(tools({"builtin": "shell"}, "block", "wait", rewards=[reward], timeoutSeconds=2))
+    task = tools({"builtin": "shell"}, "block", "wait", rewards=[reward], timeoutSeconds=2)
+    await stage.start(task, environment={"workers": 1})
 
     def script(prompt):
         return "Done." if "<tool_response>" in prompt else replies[int(prompt.partition("number ")[2][0])]

@@ -12,7 +12,7 @@ from kuberl.errors import SupersededError
 from kuberl.mesh import guard, identity
 from kuberl.mesh.client import PeerError, calling, connect
 from kuberl.mesh.members import EXPIRY_SECONDS, Members
-from kuberl.v1 import broadcast_pb2, coordinator_pb2, environment_pb2, reward_pb2, rollout_pb2, sandbox_pb2
+from kuberl.v1 import broadcast_pb2, coordinator_pb2, environment_pb2, reward_pb2, rollout_pb2, sandbox_pb2, teacher_pb2
 from kuberl.v1.coordinator_pb2 import Member
 from kuberl.v1.reward_pb2 import ScoreRequest, Verdict
 from kuberl.v1.reward_pb2_grpc import RewardStub, add_RewardServicer_to_server
@@ -122,7 +122,15 @@ async def test_health_reflection_probes_and_metrics(mesh, node):
 def test_every_method_has_its_callers():
     files = [
         module.DESCRIPTOR
-        for module in (broadcast_pb2, coordinator_pb2, environment_pb2, reward_pb2, rollout_pb2, sandbox_pb2)
+        for module in (
+            broadcast_pb2,
+            coordinator_pb2,
+            environment_pb2,
+            reward_pb2,
+            rollout_pb2,
+            sandbox_pb2,
+            teacher_pb2,
+        )
     ]
     services = [service for file in files for service in file.services_by_name.values()]
     assert {f"/{service.full_name}/{method.name}" for service in services for method in service.methods} == set(

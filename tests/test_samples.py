@@ -3,7 +3,7 @@ import pytest
 
 from kuberl import samples
 from kuberl.episodes import Episode, GroupId
-from kuberl.runs import journal
+from kuberl.runs import episode_files, journal
 from kuberl.runs.folder import RunFolder
 from kuberl.samples import Sample, SampleBuilder
 from kuberl.trainer.packing import PACKING_COLUMNS, TrainedEpisode, divide
@@ -36,7 +36,7 @@ def test_a_column_of_the_wrong_length_is_refused():
         sample(hint=np.zeros(3))
 
 
-@pytest.mark.parametrize("name", ["token_ids", "media", *journal._EPISODE_SCHEMA.names, *PACKING_COLUMNS])
+@pytest.mark.parametrize("name", ["token_ids", "media", *episode_files._EPISODE_SCHEMA.names, *PACKING_COLUMNS])
 def test_a_column_may_not_take_a_name_that_the_journal_or_packing_uses(name):
     with pytest.raises(ValueError, match=f"may not be called {name}"):
         sample().with_columns(**{name: sample().loss_mask})

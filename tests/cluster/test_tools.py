@@ -13,7 +13,7 @@ from tests.support.jobs import Project
 from tests.support.stage import call
 
 AGENT = """
-import json, pathlib, time, urllib.request
+import json, os, pathlib, time, urllib.request
 
 def agent(base_url, api_key, messages):
     data = pathlib.Path("/data")
@@ -22,6 +22,9 @@ def agent(base_url, api_key, messages):
     body, headers = json.dumps({"messages": messages}).encode(), {"Authorization": f"Bearer {api_key}"}
     reply = json.load(urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)))
     return len(reply["choices"][0]["message"]["content"])
+
+messages = json.load(open(os.environ["KUBERL_MESSAGES_FILE"]))
+print(agent(os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"], messages))
 """
 
 
@@ -58,7 +61,7 @@ def space(disk, project, chat_models):
                 "prefill": "```python\nf = lambda: 1\n```\n",
                 "rewards": [{"builtin": "code"}],
             },
-            {"name": "agent", "data": data, "agent": {"python": "/data/agent.py:agent"}},
+            {"name": "agent", "data": data, "agent": {"command": "python /data/agent.py"}},
         ],
         evaluation={"tasks": [{"name": "held", "data": data, "rewards": [{"builtin": "code"}]}]},
         algorithm={"groupSize": 2, "groupsPerStep": 3, "maxStaleness": 0, "teacherCoefficient": 1},

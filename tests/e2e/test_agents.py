@@ -32,7 +32,8 @@ def double(n: int) -> str:
 
 def agent(base_url, api_key, messages):
     client = anthropic.Anthropic(base_url=base_url, api_key=api_key)
-    for stream in client.beta.messages.tool_runner(model="m", max_tokens=9, messages=messages, tools=[double], stream=True):
+    asked = {"model": "m", "max_tokens": 9, "messages": messages, "tools": [double]}
+    for stream in client.beta.messages.tool_runner(**asked, stream=True):
         text = "".join(stream.text_stream)
     return sum(map(str.islower, text))
 '''

@@ -75,7 +75,7 @@ def test_score(project):
     replies = [(7, "7"), (7, "8"), (2, "$9^{9^{9^{9}}}$"), (2, "It is 2.")]
     project.rows("replies.jsonl", [{"row": row, "completion": text} for row, text in replies])
     command = ("score", "job.yaml", "replies.jsonl", "--set=tasks.0.rewards=[{builtin: math, timeoutSeconds: 2}]")
-    assert [tuple(json.loads(line).values()) for line in project.kuberl(*command).stdout.splitlines()] == [
+    assert [tuple(json.loads(line).values())[:3] for line in project.kuberl(*command).stdout.splitlines()] == [
         (7, 1, "ok"),
         (7, 0, "ok"),
         (2, 0, "timeout"),

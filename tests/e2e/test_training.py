@@ -79,9 +79,11 @@ def test_both_replicas_were_in_the_collective(done):
 
 def test_what_the_user_is_shown(done):
     first, *_, last = done.lines("evaluations.jsonl")
-    assert (
-        f"held-out: {first['reward_mean']:.3f} at step 0 -> {last['reward_mean']:.3f} at step 12" in done.result.stdout
+    before, after = (
+        f"{each['reward_mean']:.3f} ± {each['reward_stderr']:.3f}, pass@4 {each['pass_at_k']['4']:.3f}"
+        for each in (first, last)
     )
+    assert f"held-out: {before} at step 0 -> {after} at step 12" in done.result.stdout
     assert "Model: run/model" in done.result.stdout
     assert sum(line.startswith("step ") and "tokens/s" in line for line in done.result.stderr.splitlines()) == STEPS
     assert "\x1b" not in done.result.stderr and "Traceback" not in done.logs()

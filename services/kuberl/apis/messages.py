@@ -44,7 +44,7 @@ class AnthropicMessage:
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield common.event({"type": "message_start", "message": message})
 
     def delta(self, delta: Delta) -> Iterator[str]:

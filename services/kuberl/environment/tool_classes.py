@@ -60,7 +60,10 @@ class ToolClass:
         try:
             self.idle.append((thread.submit(self.factory.function, **self.factory.arguments({})).result(), thread))
         except Exception as error:
-            raise InputError(f"{place}.python: it raised:\n{usercode.describe(error)}") from None
+            problem = (
+                f"it should be a class, or a function that makes an environment; it raised:\n{usercode.describe(error)}"
+            )
+            raise InputError(f"{place}.python: {problem}") from None
         return type(self.idle[0][0])
 
 
@@ -69,6 +72,7 @@ class ToolEnvironment:
 
     def __init__(self, kind: ToolClass) -> None:
         self._kind = kind
+        self._instance: Any
         # All of an instance's sync code runs in one thread, as sqlite and the like require.
         self._instance, self._thread = kind.idle.pop() if kind.idle else (None, ThreadPoolExecutor(1, "environment"))
         self._is_sound = False  # whether it has come through to the end, so that another episode may have it
