@@ -139,6 +139,13 @@ async def test_calls_that_wait_for_room_do_not_pass_max_turns(stage):
     assert (len(stage.trained(episode)), episode.ending) == (2, "max_turns")
 
 
+async def test_an_agent_that_fails_on_a_cut_reply_is_scored(stage):
+    stage.project.write("agents.py", AGENTS)
+    await stage.start({"agent": {"python": "agents.py:odd"}}, sampling={"maxNewTokens": 5})
+    episode = await stage.play("a long reply")
+    assert (episode.ending, episode.reward) == ("length", 0)
+
+
 async def test_what_goes_wrong(stage):
     await start(stage, "odd", timeoutSeconds=5)
     assert (await stage.play("misuse")).reward == 1

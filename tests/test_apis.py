@@ -191,6 +191,7 @@ async def test_untrained_calls_use_up_nothing_and_rewards_do_not_see_them(stage)
         with pytest.raises(openai.BadRequestError, match="20 untrained calls"):
             for _ in range(21):
                 await policy.client.responses.create(model=UNTRAINED_MODEL, input="?")
+    assert held.episode.ending == "stop"
 
 
 async def test_ignored_parameters_are_counted_and_warned_of_once(stage, caplog):
@@ -229,6 +230,8 @@ async def test_errors_have_each_apis_shape(stage):
                 kind,
             )
         await ours.responses.create(model="m", input="?")
+        turns = [{"role": role, "content": "?"} for role in ("user", "assistant")]
+        assert (await theirs.messages.count_tokens(model="m", messages=turns)).input_tokens > 2
 
 
 async def test_between_pods_it_takes_only_tls_with_the_jobs_certificates(stage):

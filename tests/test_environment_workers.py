@@ -29,6 +29,9 @@ class Doing:
         if reply == "die once" and first(here / "pid"):
             (here / "child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
             os._exit(1)
+        if reply == "loop":
+            first(here / "pid")
+            await asyncio.to_thread(time.sleep, 600)
         if reply == "pool":
             with multiprocessing.Pool(1) as others:
                 assert others.map(first, [here / "pid"])
@@ -54,9 +57,12 @@ async def noted_pid(project, name="pid"):
 
 
 async def test_episodes_are_spread_and_may_have_pools_of_their_own(stage):
-    await start(stage, workers=3)
-    pids = {each.reward for each in await stage.group(lambda _: "go", 12)}
-    assert len(pids) == 3 and os.getpid() not in pids
+    await start(stage, workers=4)
+    stage.model.pause = 1
+    groups = await asyncio.gather(*(stage.group(lambda _: "go", 6, row) for row in range(4)))
+    pids = {each.reward for group in groups for each in group}
+    assert len(pids) == 4 and os.getpid() not in pids
+    assert all(len({each.reward for each in group}) <= 2 for group in groups)
     assert (await stage.play("pool")).reward in pids
 
 
@@ -86,9 +92,10 @@ async def test_a_worker_that_is_stuck_or_dead_is_replaced_and_its_episodes_start
     await asyncio.to_thread(until, lambda: not alive(gone), 60)
 
 
-async def test_sync_code_that_outlives_its_episode_is_ended(stage, project, monkeypatch):
+@pytest.mark.parametrize("name", ["Looping", "Doing"])
+async def test_sync_code_that_outlives_its_episode_is_ended(stage, project, monkeypatch, name):
     monkeypatch.setattr(pool, "ABANDONED_SECONDS", 1)
-    await start(stage, "Looping", workers=1, timeoutSeconds=1)
+    await start(stage, name, workers=1, timeoutSeconds=1)
     assert (await stage.play("loop")).ending == "timeout"
     pid = await noted_pid(project)
     await asyncio.to_thread(until, lambda: not alive(pid), 60)
@@ -100,3 +107,16 @@ async def test_code_that_can_load_only_once_still_runs(stage, project, monkeypat
     await start(stage)
     assert len({each.reward for each in await stage.group(lambda _: "go", 4)}) == 1
     assert "set environment.workers" in caplog.text
+
+
+@pytest.mark.exhaustive
+async def test_such_code_gets_a_new_worker_once_the_old_one_has_gone(stage, project, monkeypatch):
+    monkeypatch.setenv("TAKEN", str(project.write("port", "")))
+    monkeypatch.setattr(pool, "ABANDONED_SECONDS", 0.5)
+    await start(stage, workers=1, timeoutSeconds=1)
+    assert (await stage.play("loop")).ending == "timeout"
+    stage.model.pause = 6  # which keeps the old worker
+    old = (await stage.play("go")).reward
+    await asyncio.to_thread(until, lambda: not alive(int(old)), 60)
+    stage.model.pause = 0
+    assert (await stage.play("go")).reward not in (None, old)

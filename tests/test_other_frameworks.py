@@ -6,6 +6,8 @@ import pytest
 
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
+from kuberl.launch.preflight import preflight
+from kuberl.runs.folder import RunFolder
 from kuberl.spec import document
 from kuberl.verl.convert import convert
 from tests.support.stage import call, observations
@@ -58,6 +60,10 @@ def total(environments, **kwargs):
 async def made(completions, **kwargs):
     return [type(kwargs["environments"][0]).made]
 
+def slow(completions, **kwargs):
+    time.sleep(3)
+    return [1]
+
 class Bare:
     def reset(self, **kwargs): ...
     def act(self, n: int): ...
@@ -84,13 +90,29 @@ async def test_a_trl_environment_runs_unchanged(stage, project, name):
 
 
 @pytest.mark.exhaustive
-async def test_one_that_runs_out_of_time_scores_0(stage, project):
+async def test_one_that_runs_out_of_time_scores_0_but_its_rewards_have_their_own_time(stage, project):
     project.write("trl_code.py", TRL)
     project.rows("train.jsonl", [{"prompt": "Count.", "start": 1, "answer": 9}])
-    task = {"environment": {"python": "trl_code.py:Ledger"}, "rewards": [{"python": "trl_code.py:total"}]}
-    await stage.start(task | {"timeoutSeconds": 2})
+    task = {"environment": {"python": "trl_code.py:Ledger"}, "timeoutSeconds": 2}
+    rewards = [{"python": f"trl_code.py:{name}"} for name in ("total", "made", "slow")]
+    await stage.start(task | {"rewards": rewards})
+    assert (await stage.play("Done.")).reward == 0.5 + 1 + 1 + 1
     episode = await stage.play(call("add", answer=0))
     assert (episode.ending, episode.reward) == ("timeout", 0)
+
+
+def test_check_offers_environments_only_to_the_rewards_of_such_a_task(project, chat_models):
+    project.model = chat_models["chatml"]
+    project.write("trl_code.py", f"{TRL}\nclass Steps:\n    def reset(self): ...\n    def step(self, reply): ...")
+
+    def check(name):
+        rewards = [{"python": "trl_code.py:total"}]
+        project.manifest(tasks=[project.task(environment={"python": f"trl_code.py:{name}"}, rewards=rewards)])
+        return preflight(project.job().spec, project.folder, RunFolder(project.run))
+
+    assert len(check("Ledger").tasks[0].tools) == 2
+    with pytest.raises(InputError, match="nothing supplies the parameter 'environments'"):
+        check("Steps")
 
 
 async def test_a_method_needs_a_docstring(project):

@@ -6,23 +6,28 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_CALL = {
-    "id": "example00",
-    "type": "function",
-    "function": {"name": "multiply", "arguments": json.dumps({"a": 12, "b": 34})},
-}
-# Without one worked example, the model never tries a call.
-EXAMPLE = [
-    {"role": "user", "content": "What is 12 times 34?"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": "example00", "content": "408"},
-    {"role": "assistant", "content": "It is 408."},
-]
-
 
 def multiply(a: int, b: int) -> int:
     """Multiplies two numbers."""
     return a * b
+
+
+def worked(a: int, b: int, *, with_tool: bool) -> list[dict[str, Any]]:
+    call = {
+        "id": "example00",
+        "type": "function",
+        "function": {"name": "multiply", "arguments": json.dumps({"a": a, "b": b})},
+    }
+    calling = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": str(a * b)},
+    ]
+    answer = {"role": "assistant", "content": f"It is {a * b}."}
+    return [{"role": "user", "content": f"What is {a} times {b}?"}, *(calling if with_tool else []), answer]
+
+
+# Without examples the model all but never tries a call, and so has nothing to learn from. With these it sometimes does.
+EXAMPLES = [*worked(712, 34, with_tool=True), *worked(259, 86, with_tool=True), *worked(3, 4, with_tool=False)]
 
 
 def rows(count: int, held_out: bool) -> Iterator[dict[str, Any]]:
@@ -30,7 +35,7 @@ def rows(count: int, held_out: bool) -> Iterator[dict[str, Any]]:
     draw = random.Random(0)
     for _ in range(count):
         a, b = draw.randrange(101 - held_out, 1000, 2), draw.randrange(11, 100)
-        yield {"prompt": [*EXAMPLE, {"role": "user", "content": f"What is {a} times {b}?"}], "answer": a * b}
+        yield {"prompt": [*EXAMPLES, {"role": "user", "content": f"What is {a} times {b}?"}], "answer": a * b}
 
 
 def right(completion: str, answer: int) -> float:

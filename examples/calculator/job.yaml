@@ -22,4 +22,4 @@ spec:
         maxTurns: 2
   algorithm: {groupSize: 8, groupsPerStep: 2, maxStaleness: 0}
   sampling: {maxNewTokens: 44}
-  training: {steps: 15, learningRate: 5e-6}
+  training: {steps: 10, learningRate: 3e-6}

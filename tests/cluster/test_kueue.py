@@ -35,6 +35,7 @@ def kueue(disk, tmp_path_factory):
         "namespace": "default",
         "webhook": {"host": kube.HOST, "port": 9443, "certDir": str(folder)},
         "metrics": {"bindAddress": "0"},
+        "health": {"healthProbeBindAddress": "0"},
         "leaderElection": {"leaderElect": False},
         "internalCertManagement": {"enable": False},
         "integrations": {"frameworks": ["pod"]},
@@ -55,9 +56,22 @@ def kueue(disk, tmp_path_factory):
     kube.kubectl("apply", "--server-side", "-f", parts / "crd/bases")
     kube.kubectl("wait", "--for=condition=Established", "-f", parts / "crd/bases")
     env = os.environ | {"KUBECONFIG": os.environ["KUBERL_TEST_KUBECONFIG"]}
+    # It reads its metrics' certificate from a fixed path, so it gets an /etc of its own.
+    own_etc = f"mount -t tmpfs none /etc && mkdir -p /etc/kueue/metrics && ln -s {folder} /etc/kueue/metrics/certs"
+    command = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        f'{own_etc} && exec "$@"',
+        "sh",
+        KUEUE / "kueue",
+        "--config",
+        folder / "config.yaml",
+    ]
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen([KUEUE / "kueue", "--config", folder / "config.yaml"], env=env, stderr=log) as process,
+        subprocess.Popen(command, env=env, stderr=log) as process,
     ):
         try:
             until(lambda: "Serving webhook server" in (folder / "log").read_text(), 60)

@@ -48,7 +48,7 @@ def test_each_trains_to_the_token(project, chat_models):
     )
     play = [str(ROOT / ".venv-verifiers/bin/python"), "play.py", "higher_lower"]
     # A random model calls no tool, so the prefill does that for it.
-    calling = {"rewards": [], "prefill": call("double", n=21)}
+    calling = {"prefill": call("double", n=21)}
     project.manifest(
         tasks=[
             project.task("sdk", agent={"command": [sys.executable, "sdk.py"]}, **calling),

@@ -19,9 +19,9 @@ _NOT_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 class AnthropicMessage:
-    def __init__(self, body: Json, model: str) -> None:
+    def __init__(self, body: Json, model: str, *, only_counts: bool = False) -> None:
         turns = [turn for place, each in each_of(body, "messages", required=True) for turn in _messages(each, place)]
-        if turns[-1]["role"] == "assistant":
+        if turns[-1]["role"] == "assistant" and not only_counts:
             raise ApiError("messages: the last must be the user's; to open the first reply, set the task's prefill")
         tools = each_of(body, "tools")
         self.request = Request(

@@ -38,6 +38,7 @@ class TaskCode:
     # In OpenAI's form, each with its limit on output beside it.
     schemas: list[dict[str, Any]] = field(default_factory=list)
     new_environment: Callable[[bool], Instance | ToolEnvironment] | None = None  # given whether the model takes images
+    environment_has_tools: bool = False
     agent: usercode.UserFunction | CommandAgent | None = None
 
 
@@ -84,6 +85,7 @@ async def _add_environment(code: TaskCode, task: Task, place: str, offered: list
         return
     kind = ToolClass(factory, task, place)
     code.new_environment = lambda _: ToolEnvironment(kind)
+    code.environment_has_tools = True
     for name, method in kind.tools.items():
         if name in code.tools:
             raise InputError(f"{here}: the task already has a tool named {name!r}; set that tool's `name`")

@@ -72,14 +72,11 @@ class CommandAgent:
 def _variables(base_url: str, api_key: str) -> dict[str, str]:
     # Some clients would send this token in place of the key.
     env = {name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"}
-    direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
     return env | {
         "OPENAI_BASE_URL": base_url,
         "OPENAI_API_KEY": api_key,
         "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": api_key,
-        "no_proxy": direct,
-        "NO_PROXY": direct,
     }
 
 

@@ -29,8 +29,9 @@ class EnvironmentService(EnvironmentServicer):
         return pb.Description(tools_json=self._pool.tools_json)
 
     async def Open(self, request: pb.OpenSession, context: Context) -> pb.Outcome:
-        worker = await self._pool.choose()
-        worker.sessions[request.lease.id] = self.sessions.add(request.lease, lambda: Placed(worker, request.lease.id))
+        worker = await self._pool.choose(request.seed)
+        placed = Placed(worker, request.lease.id, request.seed)
+        worker.sessions[request.lease.id] = self.sessions.add(request.lease, lambda: placed)
         return await worker.call(request)
 
     async def Renew(self, request: Lease, context: Context) -> Lease:

@@ -29,6 +29,7 @@ STALL_SECONDS = 0.5 + worker.BEAT_SECONDS
 STUCK_SECONDS = 120.0
 # How long a worker may run code for episodes that have ended.
 ABANDONED_SECONDS = 10.0
+_EXIT_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Placed:
 
     worker: "Worker"
     lease: str
+    group: int  # the seed that its group shares
     waits: Waits = field(default_factory=Waits)
     stalled: float = 0.0  # seconds
 
@@ -174,12 +176,16 @@ class Pool:
         """Raises if a worker cannot be replaced."""
         await first_of(*(self._keep(index, first) for index, first in enumerate(self._workers)))
 
-    async def choose(self) -> Worker:
-        def rank(each: Worker) -> tuple[bool, bool, int]:
-            return bool(each.stall()), each.retired, len(each.sessions)
-
+    async def choose(self, group: int) -> Worker:
+        """A group keeps to half of the workers, so that a row which blocks or kills its own leaves the rest."""
         if not await self._changes.until(lambda: self._workers, STUCK_SECONDS):
             raise RefusedError(grpc.StatusCode.UNAVAILABLE, "this replica has no worker")
+        used = [each for each in self._workers if any(session.group == group for session in each.sessions.values())]
+        has_its_share = len(used) >= max(self._given.spec.environment.workers // 2, 1)
+
+        def rank(each: Worker) -> tuple[bool, bool, bool, int]:
+            return bool(each.stall()), each.retired, has_its_share and each not in used, len(each.sessions)
+
         return min(self._workers, key=rank)
 
     def close(self) -> None:
@@ -194,7 +200,13 @@ class Pool:
             while not (life.done() or (current.retired and (before is None or before.done()))):
                 await asyncio.wait([life], timeout=1)
             before = before if life.done() else life
-            current = await self._start_worker(index)
+            try:
+                current = await self._start_worker(index)
+            except InputError:
+                # The code may take something as it loads, such as a port, that the last worker has yet to give up.
+                await asyncio.wait([life])
+                await asyncio.sleep(_EXIT_SECONDS)
+                current = await self._start_worker(index)
 
     async def _run(self, current: Worker) -> None:
         await first_of(current.listen(), current.watch())

@@ -21,11 +21,16 @@ class UserError(Exception):
     """The user's code raised its cause."""
 
 
+class _UserLoop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        """Sync code that async code has started can be abandoned too."""
+        return self.create_task(_in_thread((executor or _shared).submit(func, *args)))
+
+
 @functools.cache
 def _user_loop() -> asyncio.AbstractEventLoop:
     """One for all, since users' async clients are bound to the loop that first used them."""
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(_shared)
+    loop = _UserLoop()
     threading.Thread(target=loop.run_forever, name="user-loop", daemon=True).start()
     return loop
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -83,8 +84,10 @@ class ToolEnvironment:
             self._instance = await threads.call(factory.function, factory.arguments({}), self._thread)
         row = {**offered["row"], "prompt": offered["prompt"]}
         seen = await self.call("reset", UserFunction(self._instance.reset, {}).arguments(row, pass_all=True))
+        unscored = {index: {"score": None, "numbers": {}, "details": {}} for index in self._kind.rewards}
+        opened = Outcome(has_tools=True, graded_json=json.dumps(unscored))
         if seen is None:
-            return Outcome(has_tools=True)
+            return opened
         if not isinstance(seen, str | list):
             problem = "return text, a list of content parts, or None"
             return Outcome(error=f"reset returned {excerpt(seen)}; {problem}")
@@ -93,9 +96,8 @@ class ToolEnvironment:
             if isinstance(seen, str)
             else [each.get("text", "") if isinstance(each, dict) else str(each) for each in seen]
         )
-        outcome = await observation(pieces_of(seen) or texts)
-        outcome.has_tools = True
-        return outcome
+        opened.MergeFrom(await observation(pieces_of(seen) or texts))
+        return opened
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Any:
         return await threads.call(getattr(self._instance, name), arguments, self._thread)

@@ -21,6 +21,7 @@ from kuberl.errors import InputError
 from kuberl.executions import Sandbox
 from kuberl.forkserver import Channel
 from kuberl.mesh.guard import RefusedError
+from kuberl.mesh.tunnel import LOOPBACK
 from kuberl.mesh.waiting import first_of
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import logs
@@ -152,6 +153,9 @@ async def _serve(end: socket.socket, given: WorkerSetup) -> None:
 def main(end: socket.socket, lifeline: socket.socket, given: WorkerSetup, index: int) -> None:
     reaper.guard(lifeline.detach(), closing=(end.fileno(),))
     os.environ.update(given.variables)
+    # Agents reach the model on loopback, which must not go by a proxy.
+    if (direct := os.environ.get("no_proxy") or os.environ.get("NO_PROXY")) != "*":
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{direct},{LOOPBACK}" if direct else LOOPBACK
     # Users' own pools should start as in any program, and not as this process did.
     multiprocessing.set_start_method(None, force=True)
     logs.FIELDS.update(given.log_fields, worker=index)

@@ -11,12 +11,14 @@ from typing import NamedTuple
 import xxhash
 from transformers import PreTrainedModel
 
+from kuberl import conventions
 from kuberl.algorithms import functions
 from kuberl.chat.template import Chat
 from kuberl.data import progress
 from kuberl.data.rows import Row, answer_field
 from kuberl.data.tasks import TaskRows, load_tasks, may_have_images, sequence_lengths
 from kuberl.environment import catalogue
+from kuberl.environment.catalogue import TaskCode
 from kuberl.errors import InputError
 from kuberl.host import reward_workers
 from kuberl.launch import teacher_check
@@ -91,7 +93,7 @@ def preflight(
         tools = {place: code.schemas for place, code in task_code.items()}
         tasks = load_tasks(spec, chat := Chat(model), tools, mode)
         with _variables(spec.reward.plain_env):
-            asyncio.run(check_labels(spec, tasks) if "reward" in elsewhere else _check_rewards(spec, tasks))
+            asyncio.run(check_labels(spec, tasks) if "reward" in elsewhere else _check_rewards(spec, tasks, task_code))
     except NoSandboxError:
         return preflight(spec.model_copy(update={"sandbox": Sandbox()}), folder, run, mode, elsewhere=elsewhere)
     if any(each.with_images for each in tasks) or model.processor_args or model.train_vision:
@@ -147,8 +149,13 @@ async def check_labels(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
             await _check_labels(scorer, each)
 
 
-async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows]) -> None:
-    columns = {each.place: each.columns for each in tasks}
+async def _check_rewards(spec: JobSpec, tasks: Sequence[TaskRows], task_code: Mapping[str, TaskCode]) -> None:
+    def offered(each: TaskRows) -> set[str]:
+        """Where the environment's code is not loaded, any may be one of TRL's."""
+        is_trls = task_code[each.place].environment_has_tools if each.place in task_code else each.task.environment
+        return {*each.columns, conventions.ENVIRONMENTS} if is_trls else set(each.columns)
+
+    columns = {each.place: offered(each) for each in tasks}
     async with Scorer(spec, reward_workers(), columns, weights=False) as scorer:
         for each in tasks:
             await _check_labels(scorer, each)

@@ -13,7 +13,7 @@ from kuberl.mesh.waiting import first_of
 
 log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 def server_context(identity: Path) -> ssl.SSLContext:
@@ -39,9 +39,9 @@ class Tunnels:
         far = urlsplit(url)
         if far.netloc not in self._servers:
             carry = functools.partial(self._carry, far.hostname, far.port)
-            self._servers[far.netloc] = asyncio.create_task(asyncio.start_server(carry, _LOOPBACK, 0, backlog=4096))
+            self._servers[far.netloc] = asyncio.create_task(asyncio.start_server(carry, LOOPBACK, 0, backlog=4096))
         server = await asyncio.shield(self._servers[far.netloc])
-        return f"http://{_LOOPBACK}:{server.sockets[0].getsockname()[1]}{far.path}"
+        return f"http://{LOOPBACK}:{server.sockets[0].getsockname()[1]}{far.path}"
 
     async def close(self) -> None:
         for server in await asyncio.gather(*self._servers.values()):

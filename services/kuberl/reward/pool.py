@@ -31,7 +31,7 @@ class WorkerLostError(Exception):
 
 class Pool:
     def __init__(self, rewards: Mapping[str, Any], size: int) -> None:
-        """What each worker loads: by place in the manifest, the reward, its rows' columns and what else it may take."""
+        """What each worker loads: by place in the manifest, the reward, its rows' columns and if there is a sandbox."""
         self._rewards = rewards
         self._workers = [_Worker() for _ in range(size)]
         # Last in, first out: a worker starts only when all that are running are busy.

@@ -7,7 +7,6 @@ import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kuberl import conventions
 from kuberl.reward import graders
 from kuberl.reward.judge import Judges
 from kuberl.reward.pool import OverLimitError, Pool, WorkerLostError
@@ -46,7 +45,7 @@ class Scorer:
             f"{place}.rewards.{index}": (
                 reward.model_dump() | {"timeoutSeconds": self._seconds(reward)},
                 sorted(columns[place]) if columns and place in columns else None,
-                ["sandbox"] * bool(spec.sandbox_in_use) + [conventions.ENVIRONMENTS] * bool(task.environment),
+                spec.sandbox_in_use is not None,
             )
             for place, task in self._tasks.values()
             for index, reward in enumerate(task.rewards)

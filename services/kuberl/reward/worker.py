@@ -26,12 +26,8 @@ def grade(function: UserFunction, request: Mapping[str, Any], on_wait: Callable[
     place = request.get("sandbox")
     sandbox = Sandbox(Path(place["identity"]), place["address"], place["lease"], on_wait) if place else None
     handle = {"sandbox": sandbox} if sandbox and "sandbox" in function.declared else {}
-    # An episode that ran out of time has lost its environment.
-    episode = request["episode"]
-    if episode["ending"] == "timeout" and conventions.ENVIRONMENTS in set(function.required) - episode["row"].keys():
-        return {"score": None, "numbers": {}, "details": {}}
     try:
-        result = conventions.call(function, episode, request["task"], handle)
+        result = conventions.call(function, request["episode"], request["task"], handle)
     except code.OutOfTimeError:
         result = {"timeout": True}
     except (Exception, SystemExit) as error:
@@ -76,9 +72,9 @@ def main() -> None:
 
     try:
         functions = {}
-        for place, (reward, columns, handles) in json.loads(requests.readline()).items():
+        for place, (reward, columns, has_sandbox) in json.loads(requests.readline()).items():
             function = functions[place] = _load(place, reward)
-            function.check([*conventions.names_for(function, columns), *handles], place)
+            function.check([*conventions.names_for(function, columns), *(["sandbox"] if has_sandbox else [])], place)
     except InputError as error:
         return reply({"error": str(error), "no_sandbox": isinstance(error, usercode.NoSandboxError)})
     reply({})

@@ -48,6 +48,7 @@ class _Side:
     limit: str  # in words
     prefill: str = ""
     idle: list[_Thread] = field(default_factory=list)
+    refusal: Ending | None = None  # the limit that it has met
 
     def thread_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Thread | None:
         sent = list(map(_comparable, messages))
@@ -74,8 +75,12 @@ class AgentEpisode:
         self._replies = itertools.count(1)
         self.responses = Stored()
         self.ending: Ending = "stop"
-        self.refused = False  # whether it has met a limit
         self.error: EpisodeError | SuspectError | None = None
+
+    @property
+    def limit_met(self) -> Ending | None:
+        """It explains a crash of the agent. Most crash when a call is refused, and some when a reply is cut."""
+        return self._trained.refusal or self._untrained.refusal or (self.ending if self.ending == "length" else None)
 
     async def complete(self, request: Request, listener: Listener | None = None, *, trained: bool) -> Reply:
         side = self._trained if trained else self._untrained
@@ -97,7 +102,7 @@ class AgentEpisode:
             if ending is None:
                 self._check_turns(side)
                 problem = "the conversation has reached the model's context, or sampling.maxResponseTokens"
-                raise self._limit("length", problem)
+                raise self._limit(side, "length", problem)
             written, reply = await self._read(side.state, conversation, request.stop, ending, reads_calls=reads_calls)
         reply = stream.finish(reply) if stream else reply
         received = written | {"content": reply.text}
@@ -106,8 +111,9 @@ class AgentEpisode:
         side.state.messages = [*history, written]
         known = list(map(_comparable, [*messages, received]))
         side.idle.append(_Thread(conversation, _by_name(request.tools), side.state.messages, known, side.state.given))
-        if trained and not self.refused:
-            self.ending = ending
+        self._untrained.refusal = None  # the agent has gone on
+        if trained:
+            self.ending = side.refusal or ending
         return reply
 
     async def count(self, request: Request, *, trained: bool) -> int:
@@ -205,11 +211,12 @@ class AgentEpisode:
 
     def _check_turns(self, side: _Side) -> None:
         if side.state.turns >= side.max_turns:
-            raise self._limit("max_turns", f"the episode has had its {side.limit}")
+            raise self._limit(side, "max_turns", f"the episode has had its {side.limit}")
 
-    def _limit(self, ending: Ending, message: str) -> ApiError:
-        self.ending = ending
-        self.refused = True
+    def _limit(self, side: _Side, ending: Ending, message: str) -> ApiError:
+        side.refusal = ending
+        if side is self._trained:
+            self.ending = ending
         return ApiError(message, "context_length_exceeded")
 
 

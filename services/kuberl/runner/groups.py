@@ -73,6 +73,7 @@ class GroupRunner:
         self.routers = {role: Router(node, role, most, worker, workers) for role, most in capacities.items()}
         for teacher in spec.teachers():
             self.routers[f"teacher {teacher}"] = Router(node, "teacher", 1, worker, workers, str(teacher))
+        self._excused: set[str] = set()  # the tasks whose agent has failed at a limit, which is logged once
         self.endpoint = Endpoint(spec.model.location)
         self._generator = Generator(self.routers["rollout"], chat)
 
@@ -232,12 +233,14 @@ class GroupRunner:
     async def _interact(
         self, state: EpisodeState, source: LoadedTask, request: GroupRequest, session: Session
     ) -> Ending:
+        state.graded = session.ungraded
         try:
             if source.task.agent:
                 return await self._run_agent(state, source, session)
             ending = await run_turns(state, self._chat, source, request.row, session)
             if session.has_tools and state.messages:
-                outcome = await session.finish(self._facts(state, source, request, ending))
+                seconds = source.task.timeout_seconds + sum(reward.seconds for reward in source.task.rewards)
+                outcome = await session.finish(self._facts(state, source, request, ending), seconds)
                 state.credit("environment", outcome)
                 state.graded = json.loads(outcome.graded_json)
             return ending
@@ -249,10 +252,13 @@ class GroupRunner:
         try:
             with self.endpoint.key_for(episode) as key:
                 state.credit("agent", await session.run_agent(self.endpoint.url, key))
-        except EpisodeError:
-            # Most agents crash when a limit refuses their call. That does not count as an error.
-            if not (episode.refused or episode.error):
+        except EpisodeError as error:
+            if not episode.error and (isinstance(error, ServerOutageError) or not episode.limit_met):
                 raise
+            if episode.limit_met and source.place not in self._excused:
+                self._excused.add(source.place)
+                log.warning("an agent failed at a limit; such episodes are scored as cut short. The first: %s", error)
+            episode.ending = episode.limit_met or episode.ending
         finally:
             await episode.close()
         if episode.error:

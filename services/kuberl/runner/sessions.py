@@ -81,6 +81,7 @@ class Session:
         self.clock = Clock(seconds, self._delay)
         self.first_observation: list[Part] = []
         self.has_tools = False  # whether its environment is one of TRL's, which takes no steps
+        self.ungraded: dict[str, Any] = {}  # what stands for its rewards' results until `finish`
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -92,12 +93,13 @@ class Session:
             request.lease.CopyFrom(lease)
             try:
                 # The reset has its own time limit. The model has not acted yet, so a slow reset is an error.
-                async with asyncio.timeout(max(seconds, 60)):
+                async with Clock(max(seconds, 60), session._delay).running():
                     opened = await session._call(session._stub.Open, request)
             except TimeoutError:
                 raise EpisodeError(f"the environment's reset took over {max(seconds, 60):g} s") from None
             session.first_observation = observed(opened)
             session.has_tools = opened.has_tools
+            session.ungraded = json.loads(opened.graded_json or "{}")
             yield session
 
     async def step(self, reply: str, messages: Sequence[Message]) -> pb.Outcome:
@@ -117,11 +119,14 @@ class Session:
         async with self.clock.running():
             return await self._call(self._stub.RunAgent, request)
 
-    async def finish(self, facts: Mapping[str, Any]) -> pb.Outcome:
-        async with self.clock.running():
-            return await self._call(
-                self._stub.Finish, pb.FinishRequest(lease=self._lease, episode_json=json.dumps(facts))
-            )
+    async def finish(self, facts: Mapping[str, Any], seconds: float) -> pb.Outcome:
+        """Scoring has a time limit of its own. It is not the model's doing if that passes."""
+        request = pb.FinishRequest(lease=self._lease, episode_json=json.dumps(facts))
+        try:
+            async with Clock(seconds, self._delay).running():
+                return await self._call(self._stub.Finish, request)
+        except TimeoutError:
+            raise EpisodeError(f"scoring by the environment took over {seconds:g} s") from None
 
     async def _delay(self) -> float:
         with calling():

@@ -294,7 +294,9 @@ class Outcome(_message.Message):
     has_tools: _builtins.bool
     """From Open: the environment's methods are tools, as in TRL. It takes no steps, and the episode ends with Finish."""
     graded_json: _builtins.str
-    """From Finish: a JSON object with the results of the rewards that may read the environment, by their index."""
+    """From Finish: a JSON object with the results of the rewards that may read the environment, by their index.
+    From Open: the results that stand if the episode never gets that far.
+    """
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property

@@ -29,7 +29,9 @@ class Tool(SchemaTool):
         """`name` is dotted, and `truncate` is verl's side: left, middle or right."""
         found = _imported(name)
         self._max_length = max_length
-        self._truncate = truncate
+        # The side was the one to keep until about when verl gained function tools. Since then it is the one to cut.
+        left, right = ("end", "start") if importlib.util.find_spec("verl.tools.function_tool") else ("start", "end")
+        self._kept = {"left": left, "right": right}.get(truncate, "both")
         self._is_class = inspect.isclass(found)
         if self._is_class:
             schema = _imported("verl.tools.schemas.OpenAIFunctionToolSchema")
@@ -58,8 +60,9 @@ class Tool(SchemaTool):
     def _shortened(self, text: str) -> str:
         if len(text) <= (most := self._max_length):
             return text
-        head = {"left": 0, "right": most}.get(self._truncate, most // 2)
-        return f"{text[:head]}...(truncated)...{text[len(text) - most + head :]}"
+        head = {"end": 0, "start": most}.get(self._kept, most // 2)
+        tail = head if self._kept == "both" else most - head
+        return "...".join(filter(None, [text[:head], "(truncated)", text[len(text) - tail :]]))
 
 
 class Interaction:

@@ -38,6 +38,7 @@ def of_task(config: Config, longest: int) -> Section:
         section["tools"] = [
             {"python": f"{_ADAPTERS}:Tool", "args": args | cut, "maxOutputTokens": 4 * length + 32} for args in tools
         ]
+        config.caveats.append("The tools need verl's files, and the packages that they import, such as Ray.")
         config.differ(f"{_TURNS}.max_parallel_calls", "all of a reply's calls run, and a malformed one gets an error")
     if interactions := _interactions(config):
         section["environment"] = {"python": f"{_ADAPTERS}:Interaction", "args": {"interactions": interactions}}
