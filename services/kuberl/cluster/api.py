@@ -47,6 +47,12 @@ class ApiError(Exception):
         self.code = code
 
 
+class _PlainClient(ApiClient):
+    def sanitize_for_serialization(self, obj: Any) -> Any:
+        """Bodies are plain JSON already. Walking each again would cost as much as sending it."""
+        return obj if isinstance(obj, dict) else super().sanitize_for_serialization(obj)  # type: ignore[no-untyped-call]
+
+
 def in_cluster() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
 
@@ -94,7 +100,7 @@ async def connect(manager: str) -> AsyncIterator["Api"]:
     else:
         with _reading_the_kubeconfig():
             await config.load_kube_config(client_configuration=settings)
-    async with ApiClient(settings) as client:
+    async with _PlainClient(settings) as client:
         yield Api(client, manager)
 
 

@@ -152,6 +152,8 @@ async def _serve(end: socket.socket, given: WorkerSetup) -> None:
 
 def main(end: socket.socket, lifeline: socket.socket, given: WorkerSetup, index: int) -> None:
     reaper.guard(lifeline.detach(), closing=(end.fileno(),))
+    # The fork server has variables of its own, which users' commands must not inherit.
+    os.environ.clear()
     os.environ.update(given.variables)
     # Agents reach the model on loopback, which must not go by a proxy.
     if (direct := os.environ.get("no_proxy") or os.environ.get("NO_PROXY")) != "*":
