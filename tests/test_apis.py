@@ -15,7 +15,15 @@ import pytest
 from kuberl.apis import chat_completions, messages, responses
 from kuberl.apis.common import ApiError
 from kuberl.runner.endpoint import UNTRAINED_MODEL
-from tests.support.clients import APIS, ChatCompletions, Messages, ReferredResponses, Responses, StoredResponses
+from tests.support.clients import (
+    APIS,
+    ChatCompletions,
+    Messages,
+    ReferredResponses,
+    Responses,
+    StoredResponses,
+    ThreadedMessages,
+)
 from tests.support.stage import call
 
 END = "<|im_end|>"
@@ -30,7 +38,7 @@ async def test_a_tool_loop_is_one_sequence_under_every_api(stage, chat_models, s
         f"<think>\nMore.\n</think>\n\n{call('double', m=4, n=3)}",
         "<think>\nSo.\n</think>\n\nIt is 6 < 7.",
     ]
-    apis = (*APIS, StoredResponses, ReferredResponses)
+    apis = (*APIS, StoredResponses, ReferredResponses, ThreadedMessages)
     for api, stream, careless in itertools.product(apis, (False, True), (False, True)):
         async with stage.agent(*replies) as held:
             client, heard = api(held.access, stream, careless), []
@@ -270,7 +278,8 @@ def test_a_request_of_any_wrong_shape_is_refused_with_its_place():
             ],
             "tools": [{"type": "function", "name": "f", "parameters": {}}],
         },
-        lambda body: messages.AnthropicMessage(body, "m"): {
+        lambda body: messages.AnthropicMessage(body, "m", {}): {
+            "thread": {"type": "create"},
             "system": [text],
             "messages": [
                 {

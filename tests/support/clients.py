@@ -162,6 +162,7 @@ class Messages(Client):
                 done = await events.get_final_message()
         else:
             done = await self.client.messages.create(**asked)
+        self.last_id = done.id
         self.stopped = (done.stop_reason, done.stop_sequence)
         blocks = [each.model_dump(exclude_none=True) for each in done.content]
         calls = [(each["id"], each["name"], json.dumps(each["input"])) for each in blocks if each["type"] == "tool_use"]
@@ -175,6 +176,18 @@ class Messages(Client):
         )
         tokens = (done.usage.input_tokens, done.usage.output_tokens)
         return Heard(thought, text, calls, done.stop_reason == "max_tokens", tokens)
+
+
+class ThreadedMessages(Messages):
+    """It sends only what is new, as Anthropic's tool runner does."""
+
+    last_id = None
+
+    def asked(self):
+        if not self.last_id:
+            return super().asked() | {"extra_body": {"thread": {"type": "create"}}}
+        thread = {"type": "continue", "previous_message_id": self.last_id}
+        return {"model": "m", "messages": self.history[-1:], "extra_body": {"thread": thread}}
 
 
 APIS = (ChatCompletions, Responses, Messages)

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kuberl.apis import common
 from kuberl.apis.common import ApiError, Delta, ImageUrl, Json, Kind, Reply, Request, each_of, reading
-from kuberl.chat.calls import Call
+from kuberl.chat.calls import Call, ToolSchema
 from kuberl.episodes import Message
 from kuberl.text import excerpt
 
@@ -18,19 +18,32 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 424: "api_e
 _NOT_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
+class Thread(NamedTuple):
+    """What a later call of the episode may go on from, by the id of its last reply."""
+
+    messages: list[Message]
+    tools: list[ToolSchema]
+
+
 class AnthropicMessage:
-    def __init__(self, body: Json, model: str, *, only_counts: bool = False) -> None:
+    def __init__(self, body: Json, model: str, threads: dict[str, Thread], *, only_counts: bool = False) -> None:
+        if body.get("compaction"):
+            raise ApiError("compaction: is not supported; ask for a summary in a call of your own")
         turns = [turn for place, each in each_of(body, "messages", required=True) for turn in _messages(each, place)]
         if turns[-1]["role"] == "assistant" and not only_counts:
             raise ApiError("messages: the last must be the user's; to open the first reply, set the task's prefill")
-        tools = each_of(body, "tools")
+        tools = [
+            common.function_tool(each, at, [None, "custom"], "input_schema") for at, each in each_of(body, "tools")
+        ]
+        before = _continued(body.get("thread"), threads) or Thread(_system(body.get("system")), tools)
         self.request = Request(
-            messages=common.with_tool_names([*_system(body.get("system")), *turns]),
-            tools=[common.function_tool(each, place, [None, "custom"], "input_schema") for place, each in tools],
+            messages=common.with_tool_names([*before.messages, *turns]),
+            tools=before.tools,
             stop=common.stop_strings(body, "stop_sequences"),
             reads_calls=body.get("tool_choice") != {"type": "none"},
-            ignored=common.ignored_in(body, ("messages", "system", "tools", "stop_sequences")),
+            ignored=common.ignored_in(body, ("messages", "system", "tools", "stop_sequences", "thread")),
         )
+        self._threads = threads if body.get("thread") else {}
         self._head = {"id": common.new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._index = -1  # of the block that is being streamed
         self._open: Kind | None = None
@@ -40,6 +53,8 @@ class AnthropicMessage:
         # Even an empty reply has text, so that a client which drops thinking still repeats the turn.
         blocks += [_block("text", reply.text)] if reply.text or not reply.calls else []
         blocks += map(_tool_use, reply.calls)
+        said = _messages({"role": "assistant", "content": blocks}, "reply")
+        self._threads[self._head["id"]] = Thread([*self.request.messages, *said], self.request.tools)
         return self._head | {"content": blocks, **_ending(reply), "usage": _usage(reply)}
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
@@ -61,7 +76,8 @@ class AnthropicMessage:
             yield self._event("start", content_block=_tool_use(call) | {"input": {}})
             yield self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments_json})
             yield self._event("stop")
-        yield common.event({"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)})
+        whole = self.whole(reply)  # which also keeps it for the thread
+        yield common.event({"type": "message_delta", "delta": _ending(reply), "usage": whole["usage"]})
         yield common.event({"type": "message_stop"})
 
     def fail(self, error: ApiError) -> Iterator[str]:
@@ -95,6 +111,14 @@ def count(tokens: int) -> Json:
 def models(name: str) -> Json:
     model = {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
     return {"data": [model | {"lifecycle": "active"}], "has_more": False, "first_id": name, "last_id": name}
+
+
+def _continued(given: Any, threads: dict[str, Thread]) -> Thread | None:
+    """Anthropic's tool runner sends only the new messages, and expects the server to hold the rest."""
+    with reading("thread", given, "should be of the type create, or continue from a reply of this episode's thread"):
+        if given is None or given["type"] == "create":
+            return None
+        return threads[given["previous_message_id"]]
 
 
 def _system(given: Any) -> list[Message]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kuberl import content, images
 from kuberl.apis.common import ApiError, ImageUrl, Reply, Request
+from kuberl.apis.messages import Thread
 from kuberl.apis.responses import Stored
 from kuberl.chat import reasoning
 from kuberl.chat.calls import Call, ToolSchema
@@ -29,7 +30,7 @@ UNTRAINED_CALLS_PER_TURN = 10
 
 
 @dataclass
-class _Thread:
+class _Branch:
     """A conversation that a later call may go on with."""
 
     conversation: Conversation
@@ -47,18 +48,18 @@ class _Side:
     max_turns: int
     limit: str  # in words
     prefill: str = ""
-    idle: list[_Thread] = field(default_factory=list)
+    idle: list[_Branch] = field(default_factory=list)
     refusal: Ending | None = None  # the limit that it has met
 
-    def thread_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Thread | None:
+    def branch_for(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _Branch | None:
         sent = list(map(_comparable, messages))
         fitting = [
-            thread
-            for thread in self.idle
-            if len(thread.known) < len(sent) and sent[: len(thread.known)] == thread.known
-            if thread.tools == _by_name(tools)
+            branch
+            for branch in self.idle
+            if len(branch.known) < len(sent) and sent[: len(branch.known)] == branch.known
+            if branch.tools == _by_name(tools)
         ]
-        return max(fitting, key=lambda thread: len(thread.known), default=None)
+        return max(fitting, key=lambda branch: len(branch.known), default=None)
 
 
 class AgentEpisode:
@@ -73,7 +74,9 @@ class AgentEpisode:
         self._untrained = _Side(state.untrained(), untrained, f"{untrained} untrained calls, which maxTurns bounds")
         self._calls: set[asyncio.Task[Any]] = set()
         self._replies = itertools.count(1)
+        # What the APIs let a call refer to.
         self.responses = Stored()
+        self.threads: dict[str, Thread] = {}
         self.ending: Ending = "stop"
         self.error: EpisodeError | SuspectError | None = None
 
@@ -89,12 +92,12 @@ class AgentEpisode:
             messages = [await self._with_images(message) for message in request.messages]
             self._check_turns(side)
             # Taken before the next wait, so that no other call continues it meanwhile.
-            if thread := side.thread_for(messages, request.tools):
-                side.idle.remove(thread)
+            if branch := side.branch_for(messages, request.tools):
+                side.idle.remove(branch)
             try:
-                conversation, continuation = await self._prompt(side, thread, messages, request.tools)
+                conversation, continuation = await self._prompt(side, branch, messages, request.tools)
             except BaseException:
-                side.idle += [thread] if thread else []
+                side.idle += [branch] if branch else []
                 raise
             stream = Stream(conversation, request.stop, reads_calls, listener) if listener else None
             update = stream.update if stream else None
@@ -106,11 +109,11 @@ class AgentEpisode:
             written, reply = await self._read(side.state, conversation, request.stop, ending, reads_calls=reads_calls)
         reply = stream.finish(reply) if stream else reply
         received = written | {"content": reply.text}
-        history = [*thread.messages, *messages[len(thread.messages) :]] if thread else messages
-        side.state.given = thread.given if thread else len(messages)
+        history = [*branch.messages, *messages[len(branch.messages) :]] if branch else messages
+        side.state.given = branch.given if branch else len(messages)
         side.state.messages = [*history, written]
         known = list(map(_comparable, [*messages, received]))
-        side.idle.append(_Thread(conversation, _by_name(request.tools), side.state.messages, known, side.state.given))
+        side.idle.append(_Branch(conversation, _by_name(request.tools), side.state.messages, known, side.state.given))
         self._untrained.refusal = None  # the agent has gone on
         if trained:
             self.ending = side.refusal or ending
@@ -121,8 +124,8 @@ class AgentEpisode:
         side = self._trained if trained else self._untrained
         with self._calling():
             messages = [await self._with_images(message) for message in request.messages]
-            thread = side.thread_for(messages, request.tools)
-            conversation, continuation = await self._prompt(side, thread, messages, request.tools)
+            branch = side.branch_for(messages, request.tools)
+            conversation, continuation = await self._prompt(side, branch, messages, request.tools)
         return conversation.length_after(continuation) if continuation else len(conversation.tokens.token_ids)
 
     async def close(self) -> None:
@@ -173,18 +176,18 @@ class AgentEpisode:
         return image
 
     async def _prompt(
-        self, side: _Side, thread: _Thread | None, messages: list[Message], tools: Sequence[ToolSchema]
+        self, side: _Side, branch: _Branch | None, messages: list[Message], tools: Sequence[ToolSchema]
     ) -> tuple[Conversation, Continuation | None]:
         chat = self._chat
-        if thread is None:
+        if branch is None:
             prefill = "" if side.state.turns else side.prefill
             begun = await tokenising(
                 [messages, tools], lambda: Conversation(chat, list(map(chat.guarded, messages)), tools, prefill)
             )
             return begun, None
-        conversation = thread.conversation
-        added = messages[len(thread.known) :]
-        parsed = thread.messages[-1] if "tool_calls" in thread.messages[-1] else None
+        conversation = branch.conversation
+        added = messages[len(branch.known) :]
+        parsed = branch.messages[-1] if "tool_calls" in branch.messages[-1] else None
         return conversation, await tokenising([messages, tools], lambda: conversation.continuation(added, parsed))
 
     async def _read(

@@ -85,7 +85,7 @@ class Endpoint:
         trained = _is_trained(request, model)
         exchange: Exchange
         if path.startswith("/v1/messages"):
-            exchange = messages.AnthropicMessage(body, model, only_counts=path in _COUNTS)
+            exchange = messages.AnthropicMessage(body, model, episode.threads, only_counts=path in _COUNTS)
         elif path.startswith("/v1/responses"):
             exchange = responses.Response(body, model, episode.responses)
         else:
