@@ -1,6 +1,7 @@
 """The examples' own manifests and code, with a scripted model, and rows of our own where theirs are on the hub."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,8 @@ def test_it_passes_kuberl_check(project, stand_in, path):
     for place, task, _ in spec.all_tasks():
         if task.teacher:
             settings.append(f"{place}.teacher.name={stand_in}")
+        if task.agent and task.agent.argv[:1] == [".venv/bin/python"]:
+            settings.append(f"{place}.agent.command.0={sys.executable}")
         if task.data.hub or "source" in task.data.args or path.parent.name == "code":
             settings.append(f"{place}.data.{'hub' if task.data.hub else 'args.source'}={project.folder / 'hub'}")
     shown = project.kuberl("check", path, *(f"--set={each}" for each in settings)).stdout
