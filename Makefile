@@ -12,7 +12,7 @@ IMAGES ?= operator cpu cuda
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
 RECIPE_TESTS := $(foreach name,recipes agents distillation images going_on installed,tests/e2e/test_$(name).py)
 
-.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-slurm test-ray test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -68,6 +68,13 @@ PROMTOOL := .cache/promtool/usr/bin/promtool
 $(PROMTOOL):
 	mkdir -p .cache/promtool && cd .cache/promtool && apt-get download --quiet prometheus && dpkg --extract *.deb . && rm *.deb
 
+# Unpacked and not installed, which would start daemons on this machine.
+SLURM := .cache/slurm/usr/bin/sbatch
+$(SLURM):
+	mkdir -p .cache/slurm && cd .cache/slurm \
+	  && apt-get download --quiet slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 libmunge2 \
+	  && for package in *.deb; do dpkg --extract $$package . && rm $$package; done
+
 install: .venv/installed ## Set up .venv
 
 demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
@@ -75,7 +82,7 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 
 test: install .venv-openenv/installed $(VERL) ## Unit and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(RECIPE_TESTS:%=--ignore=%) \
-	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster)
+	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster launchers)
 
 test-recipes: install .venv-verifiers/installed ## Whole jobs with each algorithm, agents and images, runs that go on, and an installed copy
 	$(BIN)/pytest --numprocesses 2 $(RECIPE_TESTS)
@@ -102,6 +109,12 @@ test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on th
 
 test-cluster: install $(STORE) $(PROMETHEUS) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
 	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
+
+test-slurm: install $(SLURM) ## Jobs under a real slurmctld and two slurmd, which this starts (as root)
+	tests/launchers/network.sh $(BIN)/pytest tests/launchers/test_slurm.py
+
+test-ray: install ## Jobs on a real Ray cluster, which this starts (as root)
+	tests/launchers/network.sh $(BIN)/pytest tests/launchers/test_ray.py
 
 test-images: install $(STORE) $(PROMETHEUS) ## Build the operator's and the CPU image with buildah, and run jobs on them (as root; slow)
 	tests/cluster/node/images.sh

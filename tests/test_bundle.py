@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kuberl.cli import bundle
+from kuberl.launch import bundle
 from kuberl.cluster.layout import ARCHIVE
 from kuberl.errors import InputError
 from kuberl.launch import pod

@@ -87,7 +87,7 @@ def test_replicas_get_the_trainers_gpus_on_a_machine_and_in_a_pod(tmp_path, monk
     job = manifest.load(RECIPE, ["trainer.gpus=8", "rollout={replicas: 4, gpus: 2}"])
     spec = fit.colocated(job.spec, 4).spec
     launched = LocalJob(job, spec, tmp_path, RunFolder(tmp_path), tmp_path, list("4567"), "train", None)
-    launched.close()
+    asyncio.run(launched.close())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     in_a_pod = pod._services(ServeFlags("trainer", job=RECIPE), spec)
     for services in (in_a_pod, [(each.flags, each.env) for each in launched.processes]):

@@ -9,7 +9,7 @@ import tarfile
 import psutil
 import pytest
 
-from kuberl.cli import bundle
+from kuberl.launch import bundle
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
 from tests.support.jobs import alive, until

@@ -1,3 +1,4 @@
+import asyncio
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def test_the_recipe_is_fitted_to_the_machine(tmp_path, monkeypatch, gpus, device
     job = manifest.load(RECIPE)
     fitted = fit(job.spec, gpus, cpu_cores=2)
     local = LocalJob(job, fitted.spec, tmp_path, RunFolder(tmp_path), tmp_path, list("01234567")[:gpus], "train", None)
-    local.close()
+    asyncio.run(local.close())
     assert {
         role: [p.env.get("CUDA_VISIBLE_DEVICES", "") for p in local.processes if p.role == role] for role in devices
     } == devices

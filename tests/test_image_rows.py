@@ -12,7 +12,7 @@ import pytest
 
 from kuberl import content, images, limits
 from kuberl.chat.template import Chat
-from kuberl.cli import bundle
+from kuberl.launch import bundle
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
 from kuberl.images import ImageError

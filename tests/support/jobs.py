@@ -116,8 +116,11 @@ class Project:
         return self.kuberl(*self._run_args(overrides), status=status)
 
     def start(self, *overrides, stderr=None):
+        return self.launch(*self._run_args(overrides), stderr=stderr)
+
+    def launch(self, *args, stderr=None):
         log = self.write("launcher.log", "")
-        self._started.append(self._spawn(self._run_args(overrides), log, stderr or log))
+        self._started.append(self._spawn(args, log, stderr or log))
         return self._started[-1]
 
     def _spawn(self, args, stdout, stderr):

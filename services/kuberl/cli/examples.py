@@ -1,14 +1,21 @@
 """The examples that `--help` shows."""
 
 EXAMPLES = {
-    "run": ("job.yaml", "job.yaml --dir runs/trial --set training.steps=5 --set tasks.0.data.limit=8"),
+    "run": (
+        "job.yaml",
+        "job.yaml --dir runs/trial --set training.steps=5 --set tasks.0.data.limit=8",
+        "job.yaml --launcher ray --dir /shared/runs/gsm8k",
+    ),
     "check": ("job.yaml", "job.yaml --gpu-memory 24Gi", "job.yaml --rows --set tasks.0.data.limit=3"),
     "score": ("job.yaml replies.jsonl",),
     "eval": (
         "job.yaml --set model.name=runs/gsm8k/model",
         "job.yaml --set model.from.run=runs/gsm8k --set model.from.step=100 --dir evals/step-100",
     ),
-    "submit": ("job.yaml -n research --set rollout.replicas=8",),
+    "submit": (
+        "job.yaml -n research --set rollout.replicas=8",
+        "job.yaml --launcher slurm -- --partition gpu --time 24:00:00",
+    ),
     "status": ("runs/gsm8k --watch", "gsm8k -n research --json"),
     "logs": ("runs/gsm8k --tail 20", "gsm8k rollout-1 --follow"),
     "episodes": (

@@ -23,7 +23,7 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}")
 
 
 def check_role(role: str | None) -> None:
-    if role and re.sub(r"-\d+$", "", role) not in ROLES:
+    if role and re.sub(r"-\d+$", "", role) not in (*ROLES, "launcher"):
         raise InputError(f"ROLE: there is no {role!r}; {suggest(role, ROLES)}")
 
 

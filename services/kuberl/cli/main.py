@@ -50,8 +50,15 @@ def parser() -> argparse.ArgumentParser:
             )
         return added
 
-    run = command("run", "Run a job on this machine, or go on with it.")
+    run = command("run", "Run a job, or go on with it.")
     run.add_argument("--dir", help="the run folder, or an s3:// or gs:// URI (default: runs/NAME)")
+    run.add_argument(
+        "--launcher",
+        choices=("local", "slurm", "ray"),
+        default="local",
+        help="on this machine (the default), in the current Slurm allocation, or on the Ray cluster at RAY_ADDRESS",
+    )
+    run.add_argument("--manifest-folder", type=Path, help=argparse.SUPPRESS)  # where JOB is a copy
     check = command("check", "Check a job's manifest, data, template and rewards, without loading weights.")
     check.add_argument("--rows", action="store_true", help="print each row as it was understood, as JSON lines")
     check.add_argument(
@@ -69,7 +76,15 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate = command("eval", "Run a job's evaluation on its model, without training.")
     evaluate.add_argument("--dir", help="a new or empty folder, or a URI, in which to keep the episodes")
-    submit = command("submit", "Check a job, and apply it with its local files to the current cluster.")
+    submit = command("submit", "Check a job, and hand it to the current Kubernetes cluster or to Slurm.")
+    submit.add_argument(
+        "--launcher",
+        choices=("kubernetes", "slurm"),
+        default="kubernetes",
+        help="default: %(default)s. With slurm, whatever follows -- goes to sbatch",
+    )
+    submit.add_argument("--dir", help="with slurm: the run folder, or a URI (default: runs/NAME)")
+    submit.set_defaults(sbatch=[])
     submit.add_argument("-n", "--namespace", help="default: the manifest's, or else that of the current context")
     submit.add_argument("--no-check", action="store_true", help="for rewards or data that load only in the cluster")
     export = command("export", "Write a checkpoint as a Hugging Face model folder.", takes_job=False)
@@ -159,21 +174,38 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
         from kuberl.cli.check import check
 
         check(job.spec, args.job.parent.resolve(), RunFolder.default(job), show_rows=args.rows, card=args.gpu_memory)
+    elif args.command == "submit" and args.launcher == "slurm":
+        from kuberl.cli.launchers import submit_to_slurm
+
+        if args.namespace:
+            raise InputError("--namespace: it is for Kubernetes; give Slurm's own flags after --")
+        submit_to_slurm(job, args.job.parent.resolve(), _folder(args, job), args.sbatch, check=not args.no_check)
     elif args.command == "submit":
         from kuberl.cli.submit import submit
 
+        if args.dir or args.sbatch:
+            raise InputError(f"{'--dir' if args.dir else args.sbatch[0]}: it is for --launcher slurm")
         submit(manifest.read(args.job, args.set), args.job.parent.resolve(), args.namespace, check=not args.no_check)
     elif args.command == "eval":
         from kuberl.cli.run import evaluate
 
         evaluate(job, args.job.parent.resolve(), RunFolder.at(args.dir) if args.dir else None)
     else:
-        from kuberl.cli.run import run
+        from kuberl.cli import launchers, run
 
-        run(job, args.job.parent.resolve(), RunFolder.at(args.dir) if args.dir else RunFolder.default(job))
+        start = {"local": run.run, "slurm": launchers.run_on_slurm, "ray": launchers.run_on_ray}[args.launcher]
+        start(job, args.manifest_folder or args.job.parent.resolve(), _folder(args, job))  # type: ignore[operator]
+
+
+def _folder(args: argparse.Namespace, job: RLJob) -> RunFolder:
+    return RunFolder.at(args.dir) if args.dir else RunFolder.default(job)
 
 
 def _arguments() -> argparse.Namespace:
+    words = sys.argv[1:]
+    # Flags after -- are for sbatch.
+    if words[:1] == ["submit"] and "--" in words[:-1] and words[(cut := words.index("--")) + 1].startswith("-"):
+        return argparse.Namespace(**vars(parser().parse_args(words[:cut])) | {"sbatch": words[cut + 1 :]})
     args, rest = parser().parse_known_args()
     # Before Python 3.12, argparse takes no optional positional after a flag.
     if args.command == "logs" and not args.role and len(rest) == 1 and not rest[0].startswith("-"):

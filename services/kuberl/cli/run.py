@@ -1,4 +1,4 @@
-"""`kuberl run`, `eval` and `replay`: check the job, fit it to this machine, and run it."""
+"""`kuberl run`, `eval` and `replay`: check the job, fit it to where it runs, and run it."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,10 @@ from kuberl import host
 from kuberl.cli.progress import Progress, summary
 from kuberl.errors import InputError, JobError
 from kuberl.launch import forks
-from kuberl.launch.fit import can_colocate, colocated, fit, hardware
+from kuberl.launch.fit import Fit, can_colocate, colocated, fit, hardware
+from kuberl.launch.launcher import Launcher
 from kuberl.launch.local import LocalJob
+from kuberl.launch.spread import SpreadJob
 from kuberl.launch.supervisor import Supervisor
 from kuberl.runs import code, files
 from kuberl.runs.folder import RunFolder
@@ -29,12 +31,13 @@ from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.roles import Mode
 
 
-def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
+def run(job: RLJob, manifest_folder: Path, folder: RunFolder, launcher: Launcher | None = None) -> None:
+    """Without a launcher it runs on this machine. Raises KeyboardInterrupt if it was stopped."""
     from kuberl.coordinator import repair
 
     path = folder.path
     if folder.exists():
-        with _locked(folder.local):
+        with locked(folder.local):
             pass  # a live folder is refused before the slow checks
     folder.check_continuation(job, manifest_folder)
     repair.check_journal(folder)
@@ -47,15 +50,15 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
         else:
             print(summary(folder))
         return
-    template = _template()
-    fitted, digests = _prepare(job.spec, manifest_folder, folder, "train")
-    with _locked(folder.local) as lock:
+    template = None if launcher else _template()
+    fitted, digests = _prepare(job.spec, manifest_folder, folder, "train", spread=launcher is not None)
+    with locked(folder.local) as lock:
         _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
         folder.open(job, manifest_folder, digests)
         repair.repair_metrics(folder)  # before the display begins to follow that file
-        for left in (folder.scale_request, folder.live):
+        for left in (folder.scale_request, folder.live, folder.slurm_job):
             left.unlink(missing_ok=True)
-        if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template):
+        if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template, launcher):
             folder.update(state="stopped")
             _say("Stopped. The same command goes on from here.")
             raise KeyboardInterrupt
@@ -74,7 +77,7 @@ def evaluate(job: RLJob, manifest_folder: Path, kept: RunFolder | None = None) -
     fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), "evaluate")
     # Left behind on a failure, since the error points to its logs.
     folder = kept or RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
-    with _locked(folder.local) as lock:
+    with locked(folder.local) as lock:
         folder.open(job, manifest_folder, {})
         complete = _launch(job, fitted, manifest_folder, folder, [lock], "evaluate", template)
     results = files.read(folder.evaluations).decode() if complete else ""
@@ -107,7 +110,7 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
         job = job.model_copy(update={"spec": job.spec.model_copy(update={"training": training})})
     template = _template()
     fitted = fit(job.spec, len(host.visible_gpus()), host.cores(), "replay").spec
-    with _locked(folder.local) as lock:
+    with locked(folder.local) as lock:
         folder.open(job, Path(state.manifest_folder), state.data_digests)
         journal.copy(source, folder, steps[-1])
         code.copy(source, folder, steps[-1])
@@ -126,8 +129,13 @@ def _template() -> forks.Template | None:
     return forks.Template() if sys.platform == "linux" else None
 
 
-def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[JobSpec, dict[str, str]]:
-    """The job fitted to this machine, and its training data's digests."""
+def _prepare(
+    spec: JobSpec, folder: Path, run: RunFolder, mode: Mode, *, spread: bool = False
+) -> tuple[JobSpec, dict[str, str]]:
+    """The job fitted to this machine, and its training data's digests.
+
+    A job that is `spread` over nodes stays as it is, and each service plans for its own GPUs, as in a pod.
+    """
     from kuberl.cli.check import role_lines, teacher_lines
     from kuberl.coordinator import tracking
     from kuberl.data.tasks import digests
@@ -138,8 +146,8 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     from kuberl.rollout.engine_selection import choose_engine
     from kuberl.runs import origin
 
-    gpus = len(host.visible_gpus())
-    here = fit(spec, gpus, host.cores(), mode)
+    gpus = 0 if spread else len(host.visible_gpus())
+    here = Fit(spec, []) if spread else fit(spec, gpus, host.cores(), mode)
     engine = choose_engine(here.spec)
     tracking.check(spec)
     checked = preflight.preflight(here.spec, folder, run, mode)
@@ -169,11 +177,11 @@ def _prepare(spec: JobSpec, folder: Path, run: RunFolder, mode: Mode) -> tuple[J
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
         unused = "; rollout.engineArgs do not apply" if spec.rollout.engine_args else ""
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
-    if roles.total_gpus(fitted, mode):
+    if gpus and roles.total_gpus(fitted, mode):
         problem = problem_of(fitted)
         made = require_fit(problem, proven=bool(run.last_step()), warn=_say)
         _say("\n".join(role_lines(problem, made)))
-    if checked.teachers and fitted.teacher.gpus:
+    if gpus and checked.teachers and fitted.teacher.gpus:
         card = min(map(host.gpu_memory, range(gpus)))
         _say("\n".join(teacher_lines(checked, card, vllm=teacher_engine == "vllm", proven=bool(run.last_step()))))
     return fitted, digests(tasks)
@@ -187,12 +195,16 @@ def _launch(
     inherit: Sequence[int],
     mode: Mode,
     template: forks.Template | None,
+    launcher: Launcher | None = None,
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix="kuberl-") as private, Progress(folder) as progress:
-        gpus = host.visible_gpus()
-        local = LocalJob(job, fitted, manifest_folder, folder, Path(private), gpus, mode, template)
         try:
-            return asyncio.run(Supervisor(local, folder, progress, inherit).run())
+            launched = (
+                SpreadJob(job, fitted, manifest_folder, folder, launcher)
+                if launcher
+                else LocalJob(job, fitted, manifest_folder, folder, Path(private), host.visible_gpus(), mode, template)
+            )
+            return asyncio.run(Supervisor(launched, folder, progress, inherit).run())
         except JobError as error:
             with contextlib.suppress(OSError):  # as on a full disk
                 folder.update(state="failed", error=str(error))
@@ -200,7 +212,7 @@ def _launch(
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[int]:
+def locked(path: Path) -> Iterator[int]:
     """The services inherit the lock, so it is held until the last of them has gone, however that came about."""
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kuberl.cli import bundle
+from kuberl.launch import bundle
 from kuberl.cluster import api
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import ARCHIVE, JOB_LABEL

@@ -38,11 +38,15 @@ async def main(
     run: RunFolder,
     manifest_folder: Path,
     *,
+    copy: Path | None = None,
     mode: roles.Mode,
     stop_seconds: float,
     check_labels: Callable[[Sequence[TaskRows]], Awaitable[None]] | None,
 ) -> JobStatus:
-    """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs."""
+    """`job` is what the user asked for, and goes on record. `spec` is that, fitted to where it runs.
+
+    If the user's files were sent to this node, `spec` names them in `copy`.
+    """
     if await asyncio.to_thread(run.has_completed, job, manifest_folder):
         node.finished = True
         last: lines.Line = next(
@@ -65,6 +69,7 @@ async def main(
         if check_labels and not await asyncio.to_thread(run.last_step):
             await check_labels(tasks)
         incarnation, spec = await asyncio.to_thread(_open_run, job, spec, run, manifest_folder, chat, tasks, mode)
+        await asyncio.to_thread(code.keep, run, spec, copy or manifest_folder, column_digests(tasks))
         node.claim(incarnation)
         lengths = sequence_lengths(spec, tasks, chat)
         setup = Setup(spec, {source.place: source.without_rows() for source in tasks})
@@ -131,7 +136,6 @@ def _open_run(
     origin.take(spec, run, history=trains)
     if trains:
         repair.repair_metrics(run)
-    code.keep(run, job.spec, folder, column_digests(tasks))
     if not run.tokenizer.exists() and (vocabulary := chat.vocabulary()):
         files.replace(run.tokenizer, vocabulary.encode())
     return incarnation, spec.with_model(origin.first_weights(spec.model, run, weights=False))

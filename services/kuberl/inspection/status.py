@@ -14,6 +14,7 @@ from kuberl.coordinator.phases import LONG_STEP
 from kuberl.episodes import COUNTED
 from kuberl.inspection import bottleneck
 from kuberl.runs import lines
+from kuberl.inspection.queue import waiting_job
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
 from kuberl.spec.job import JobSpec
@@ -60,6 +61,8 @@ def liveness(run: RunFolder) -> Status:
             status["state"] = "stopped"
         elif state.state == "running":
             status |= {"activity": live["activity"], "steps": live["steps"]}
+    if job := waiting_job(run):
+        status |= {"state": "pending", "error": None, "activity": f"waiting for Slurm job {job} to start"}
     return status
 
 

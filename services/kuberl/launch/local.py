@@ -1,24 +1,19 @@
 """A job's services as processes of this machine: their commands, ports and identities."""
 
-import contextlib
 import dataclasses
 import datetime
 import itertools
 import os
-import signal
-import socket
-import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
-from kuberl.errors import STOPPED, InputError
+from kuberl.errors import InputError
 from kuberl.host import default_environment
 from kuberl.launch import forks
 from kuberl.launch.fit import shares_a_gpu
+from kuberl.launch.process import Ports, Process
+from kuberl.launch.serve import STOP_SECONDS
 from kuberl.mesh import identity
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest, roles
@@ -29,93 +24,11 @@ HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-@dataclass(eq=False)
-class Process:
-    flags: ServeFlags
-    env: dict[str, str]
-    log: Path
-    exit_file: Path
-    gpus: list[str]
-    template: forks.Template | None
-    child: subprocess.Popen[bytes] | forks.Forked | None = field(default=None, repr=False)
-    _stdin: int = -1  # the launcher holds it open, and the process exits when it closes
-
-    @property
-    def role(self) -> str:
-        return self.flags.role
-
-    @property
-    def name(self) -> str:
-        return f"{self.role}-{self.flags.rank}"
-
-    def url(self, path: str) -> str:
-        return f"http://{HOST}:{self.flags.http_port}/{path}"
-
-    def start(self, gang: str, inherit: Sequence[int]) -> None:
-        """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
-        self.exit_file.unlink(missing_ok=True)
-        arguments = self.flags.but(gang=gang, exit_file=self.exit_file).arguments()
-        stdin, self._stdin = os.pipe()
-        with self.log.open("ab") as log:
-            if self.template:
-                with contextlib.suppress(OSError):  # the template was killed
-                    self.child = self.template.start(arguments, self.env, [stdin, log.fileno(), *inherit])
-            self.child = self.child or subprocess.Popen(
-                [sys.executable, "-P", "-m", "kuberl", *arguments],
-                env=self.env,
-                stdin=stdin,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                pass_fds=inherit,
-            )
-        os.close(stdin)
-
-    def status(self) -> int | None:
-        """Its exit status, once it has ended."""
-        return self.child.poll() if self.child else None
-
-    def cpu_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error):
-            return float(sum(psutil.Process(self.child.pid).cpu_times()[:2])) if self.child else 0
-        return 0
-
-    def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return self.child is not None and psutil.Process(self.child.pid).status() == psutil.STATUS_STOPPED
-        return False
-
-    def terminate(self) -> None:
-        if self.child:
-            self.child.terminate()
-
-    def kill(self) -> None:
-        if self.child:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.child.pid, signal.SIGKILL)
-            self.child.wait()
-            os.close(self._stdin)
-            self.child = None
-
-    def message(self) -> str:
-        """What it wrote as it exited."""
-        return self.exit_file.read_text(errors="replace") if self.exit_file.exists() else ""
-
-    def error(self) -> str:
-        """Why it ended, for people."""
-        if self.status() == STOPPED:
-            return "it was told to stop"
-        if message := self.message():
-            return message
-        if (status := self.status() or 0) < 0:
-            hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
-            return f"it was ended by {signal.Signals(-status).name}{hint}"
-        tail = self.log.read_bytes()[-4000:].decode(errors="replace").splitlines()[-15:]
-        return "\n".join([f"it ended with status {status}", *tail])
-
-
 class LocalJob:
     """`private` is a folder for keys and other files that must not outlive the launcher."""
+
+    told_to_stop = False
+    stop_seconds = STOP_SECONDS
 
     def __init__(
         self,
@@ -128,7 +41,7 @@ class LocalJob:
         mode: roles.Mode,
         template: forks.Template | None,
     ) -> None:
-        self._reserved: list[socket.socket] = []
+        self._ports = Ports(HOST)
         self._logs = run.logs
         self._private = private
         self._gpus = gpus
@@ -138,7 +51,7 @@ class LocalJob:
         self.teachers = len(roles.teachers(fitted, mode))
         # Other processes are started with these addresses, so the ports are chosen now.
         ports = {
-            (each.role, index): self._reserve_port()
+            (each.role, index): self._ports.reserve()
             for each in workloads
             for index in range(each.replicas)
             if each.role in ("coordinator", "environment", "sandbox")
@@ -198,32 +111,22 @@ class LocalJob:
         self.processes += added
         return added
 
-    def close(self) -> None:
+    def remove(self, name: str) -> None:
+        self.processes = [each for each in self.processes if each.name != name]
+
+    async def close(self) -> None:
         for process in self.processes:
             process.kill()
-        for reserved in self._reserved:
-            reserved.close()
+        self._ports.close()
 
     def _process(self, workload: roles.Workload, index: int, flags: ServeFlags, gpus: list[str]) -> Process:
         role = workload.role
-        flags = flags.but(role=role, rank=index, identity=self._private / role, http_port=self._reserve_port())
+        flags = flags.but(role=role, rank=index, identity=self._private / role, http_port=self._ports.reserve())
         env = _environment(workload, gpus if self._gpus else None)
         # A role's own variables may be ones that a library reads as it loads.
         template = self._template if role in forks.ROLES and not (gpus or workload.settings.env) else None
         name = f"{role}-{index}"
         return Process(flags, env, self._logs / f"{name}.log", self._private / f"{name}.exit", gpus, template)
-
-    def _reserve_port(self) -> int:
-        """Linux lets a child listen on a port that we keep bound, so nobody takes it before a start or a restart."""
-        reserved = socket.socket()
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind((HOST, 0))
-        port = int(reserved.getsockname()[1])
-        if sys.platform == "linux":
-            self._reserved.append(reserved)
-        else:
-            reserved.close()
-        return port
 
 
 def _environment(workload: roles.Workload, gpus: list[str] | None) -> dict[str, str]:

@@ -170,7 +170,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             raise InputError(f"the {flags.role} needs --dir")
         place = await asyncio.to_thread(stores.locate, flags.dir, patient=flags.fitted is not None)
         run = RunFolder(place, flags.neighbours)
-    around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None)
+    around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None and not flags.spread)
     turn = _turn(flags) if roles.colocates(spec, flags.mode) else None
     match flags.role:
         case "coordinator" if run:
@@ -179,7 +179,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             from kuberl.coordinator import main as coordinator
             from kuberl.launch.preflight import check_labels
 
-            # `kuberl run` has checked the labels, and sets the time to stop in. For a pod its grace period does.
+            # `kuberl run` has checked the labels. On a cluster, whoever stops the coordinator limits its time.
             launched = flags.fitted is not None
             status = await coordinator.main(
                 node,
@@ -187,8 +187,9 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
                 spec,
                 run,
                 folder,
+                copy=flags.files,
                 mode=flags.mode,
-                stop_seconds=STOP_SECONDS if launched else 3600,
+                stop_seconds=STOP_SECONDS if around.local else 3600,
                 check_labels=None if launched else functools.partial(check_labels, spec),
             )
             return MessageToJson(status, indent=None)
@@ -223,5 +224,5 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         case "environment":
             from kuberl.environment import main as environment
 
-            await environment.main(node, spec, folder)
+            await environment.main(node, spec, flags.files or folder)
     return ""

@@ -1,4 +1,4 @@
-"""Watching a local job's processes: starting them again when they die or freeze, and stopping them all."""
+"""Watching a launched job's processes: starting them again when they die or freeze, and stopping them all."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,10 @@ import aiohttp
 
 from kuberl import restarts
 from kuberl.errors import InputError, JobError
-from kuberl.launch.local import LocalJob, Process
-from kuberl.launch.serve import STOP_SECONDS
-from kuberl.mesh.client import PeerError, calling, connect
+from kuberl.launch.local import LocalJob
+from kuberl.launch.process import Process as LocalProcess
+from kuberl.launch.spread import RemoteProcess, SpreadJob
+from kuberl.mesh.client import Link, PeerError, calling, connect
 from kuberl.mesh.waiting import first_of
 from kuberl.restarts import Cause, Exit, Verdict
 from kuberl.runs import files
@@ -28,6 +29,8 @@ from kuberl.v1.coordinator_pb2_grpc import CoordinatorStub
 MAX_RESTARTS = 5
 DRAIN_SECONDS = 5
 
+Process = LocalProcess | RemoteProcess
+
 
 class Display(Protocol):
     def note(self, text: str) -> None: ...
@@ -36,7 +39,7 @@ class Display(Protocol):
 
 
 class Supervisor:
-    def __init__(self, job: LocalJob, run: RunFolder, progress: Display, inherit: Sequence[int]) -> None:
+    def __init__(self, job: LocalJob | SpreadJob, run: RunFolder, progress: Display, inherit: Sequence[int]) -> None:
         self._job = job
         self._run = run
         self._progress = progress
@@ -52,6 +55,7 @@ class Supervisor:
         self._last_answer: dict[str, float] = {}  # of those that have been ready since their latest start
         self._last_work: dict[str, tuple[float, float]] = {}  # CPU seconds, and when they last rose
         self._ended: dict[str, tuple[float, str]] = {}  # when it was found dead or frozen, and why
+        self._listed: list[dict[str, Any]] | None = None
         self._draining: dict[str, float] = {}  # replicas that were scaled away, each with its deadline to exit
 
     async def run(self) -> bool:
@@ -61,10 +65,10 @@ class Supervisor:
         try:
             self._start(self._job.processes)
             await first_of(self._supervise(), self._probe(), self._report())
-            if self._signals and not self._complete:
+            if not self._complete:
                 await self._wind_down()
         finally:
-            self._job.close()
+            await self._job.close()
             self._write_processes()
             self._write_live()
             self._progress.show(None)
@@ -74,7 +78,8 @@ class Supervisor:
         self._signals += 1
 
     async def _supervise(self) -> None:
-        while not self._signals:
+        while not (self._signals or self._job.told_to_stop):
+            self._write_processes()
             self._follow_scale()
             self._excuse_own_pause()
             for process in [each for each in self._job.processes if each.name in self._draining]:
@@ -158,10 +163,9 @@ class Supervisor:
     def _retire(self, process: Process) -> None:
         if process.status() is not None or time.monotonic() > self._draining[process.name]:
             process.kill()
-            self._job.processes.remove(process)
+            self._job.remove(process.name)
             del self._draining[process.name]
             self._last_answer.pop(process.name, None)
-            self._write_processes()
 
     def _carry_out(self, verdict: Verdict, gang: Sequence[Process]) -> None:
         blamed = next(process for process in gang if process.name == verdict.blamed.name)
@@ -188,12 +192,14 @@ class Supervisor:
 
     def _write_processes(self) -> None:
         listed = [
-            {"role": each.role, "index": each.flags.rank, "pid": each.child.pid, "metrics_url": each.url("metrics")}
+            {"role": each.role, "index": each.rank, "pid": each.pid, "metrics_url": each.url("metrics")}
             for each in self._job.processes
-            if each.child
+            if each.pid
         ]
-        with contextlib.suppress(OSError):  # a service will say what is wrong with the disk
-            files.replace(self._run.local / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+        if listed != self._listed:
+            with contextlib.suppress(OSError):  # a service will say what is wrong with the disk
+                files.replace(self._run.local / "processes.json", json.dumps(listed, indent=2).encode() + b"\n")
+                self._listed = listed
 
     def _write_live(self) -> None:
         """For `kuberl status`, which has no key with which to ask the coordinator."""
@@ -203,27 +209,31 @@ class Supervisor:
 
     async def _probe(self) -> None:
         async def ask(process: Process) -> None:
-            child = process.child
+            pid = process.pid
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with session.get(process.url("readyz")) as response:
-                    if response.ok and process.child is child:
+                    if response.ok and process.pid == pid:
                         self._ever_ready.add(process.name)
                         self._last_answer[process.name] = time.monotonic()
 
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(2)) as session:
             while True:
-                await asyncio.gather(*map(ask, self._job.processes))
+                await asyncio.gather(*(ask(process) for process in self._job.processes if process.pid))
                 await asyncio.sleep(0.5)
 
     async def _report(self) -> None:
-        link = connect(self._job.observer, "coordinator", self._job.coordinator_address)
+        link: Link | None = None
+        address = ""
         try:
             while True:
-                try:
-                    with calling():
-                        status = await CoordinatorStub(link.channel).Status(StatusRequest(), timeout=2)
-                except PeerError:
-                    status = None
+                # On a cluster the coordinator may have no node yet, or get another.
+                if self._job.coordinator_address not in ("", address):
+                    if link:
+                        await link.close()
+                    link = connect(self._job.observer, "coordinator", address := self._job.coordinator_address)
+                status = None
+                with contextlib.suppress(PeerError), calling():
+                    status = await CoordinatorStub(link.channel).Status(StatusRequest(), timeout=2) if link else None
                 # Finding the row that caused the crashes is progress too.
                 if status and (status.step > self._step or status.rows_left_out > self._rows_left_out):
                     self._crashes.clear()
@@ -238,7 +248,8 @@ class Supervisor:
                 await asyncio.to_thread(self._progress.show, status)  # an object store may keep it waiting
                 await asyncio.sleep(0.5)
         finally:
-            await link.close()
+            if link:
+                await link.close()
 
     async def _wind_down(self) -> None:
         if self._coordinator.name not in self._last_answer:
@@ -247,6 +258,6 @@ class Supervisor:
             "Stopping after a checkpoint. Interrupt again to stop now; no finished step is lost either way."
         )
         self._coordinator.terminate()
-        deadline = time.monotonic() + STOP_SECONDS + 5
-        while self._coordinator.status() is None and self._signals == 1 and time.monotonic() < deadline:
+        deadline = time.monotonic() + self._job.stop_seconds + 5
+        while self._coordinator.status() is None and self._signals < 2 and time.monotonic() < deadline:
             await asyncio.sleep(0.1)

@@ -48,7 +48,7 @@ def new_authority(now: datetime.datetime) -> Identity:
     key = ec.generate_private_key(ec.SECP256R1())
     name = _name("KubeRL job")
     certificate = (
-        _builder(name, name, key, now, datetime.timedelta(days=3650))
+        _builder(name, name, key.public_key(), now, datetime.timedelta(days=3650))
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .sign(key, hashes.SHA256())
         .public_bytes(serialization.Encoding.PEM)
@@ -57,9 +57,26 @@ def new_authority(now: datetime.datetime) -> Identity:
 
 
 def issue(authority: Identity, role: str, now: datetime.datetime, lifetime: datetime.timedelta) -> Identity:
+    key = new_key()
+    return Identity(authority.certificate, certify(authority, role, public_half(key), now, lifetime), key)
+
+
+def new_key() -> bytes:
+    return _pem(ec.generate_private_key(ec.SECP256R1()))
+
+
+def public_half(key: bytes) -> bytes:
+    public = serialization.load_pem_private_key(key, None).public_key()
+    return public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+
+def certify(
+    authority: Identity, role: str, public_key: bytes, now: datetime.datetime, lifetime: datetime.timedelta
+) -> bytes:
+    """A certificate for a key that may be kept elsewhere."""
     signer = serialization.load_pem_private_key(authority.key, None)
-    assert isinstance(signer, ec.EllipticCurvePrivateKey)
-    key = ec.generate_private_key(ec.SECP256R1())
+    key = serialization.load_pem_public_key(public_key)
+    assert isinstance(signer, ec.EllipticCurvePrivateKey) and isinstance(key, ec.EllipticCurvePublicKey)
     # The model's code runs next to the sandbox's key, so that key cannot authenticate a client.
     usages = [ExtendedKeyUsageOID.SERVER_AUTH, *([ExtendedKeyUsageOID.CLIENT_AUTH] if role != "sandbox" else [])]
     certificate = (
@@ -69,20 +86,20 @@ def issue(authority: Identity, role: str, now: datetime.datetime, lifetime: date
         .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
         .sign(signer, hashes.SHA256())
     )
-    return Identity(authority.certificate, certificate.public_bytes(serialization.Encoding.PEM), _pem(key))
+    return certificate.public_bytes(serialization.Encoding.PEM)
 
 
 def _builder(
     subject: x509.Name,
     issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    key: ec.EllipticCurvePublicKey,
     now: datetime.datetime,
     lifetime: datetime.timedelta,
 ) -> x509.CertificateBuilder:
     return x509.CertificateBuilder(
         subject_name=subject,
         issuer_name=issuer,
-        public_key=key.public_key(),
+        public_key=key,
         serial_number=x509.random_serial_number(),
         not_valid_before=now - datetime.timedelta(hours=1),  # nodes' clocks differ
         not_valid_after=now + lifetime,

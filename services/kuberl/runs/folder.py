@@ -60,6 +60,8 @@ class RunFolder:
         self.scale_refusal = self.local / ".scale-refused"
         self.logs = self.local / "logs"
         self.live = self.local / ".live.json"
+        self.submitted = self.local / ".submitted.yaml"  # what a Slurm job is to run
+        self.slurm_job = self.local / ".slurm-job"  # its id, until it starts
         self._state = path / "run.json"
         self._job = path / "job.yaml"
 

@@ -52,6 +52,8 @@ class ServeFlags:
     neighbours: Path | None = _flag(None, type=Path)
     fitted: Path | None = _flag(None, type=Path)
     manifest_folder: Path | None = _flag(None, type=Path)
+    files: Path | None = _flag(None, type=Path)  # this node's copy of what the job needs from that folder
+    spread: bool = _switch()  # the other roles may be on other nodes
     mode: Mode = _flag("train")
     shared_gpu: bool = _switch()
     exit_with_stdin: bool = _switch()

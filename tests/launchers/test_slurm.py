@@ -1,0 +1,211 @@
+"""Jobs under a real slurmctld and two slurmd, each node with its own address."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import audit, nodes
+from tests.support.jobs import until
+
+SLURM = Path(__file__).parents[2] / ".cache/slurm/usr"
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={controller}(10.77.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+MailProg=/bin/true
+GresTypes=gpu
+PluginDir={libraries}
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmctldLogFile={folder}/controller.log
+SlurmdLogFile={folder}/%n.log
+NodeName=n[1-2] CPUs=8 RealMemory=8000 Gres=gpu:4
+PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=120
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def shown(job):
+    return dict(re.findall(r"(\w+)=(\S*)", slurm("scontrol", "show", "job", job)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(tmp_path_factory):
+    folder, [libraries] = tmp_path_factory.mktemp("slurm"), SLURM.glob("lib/*/slurm-wlm")
+    settings = {"controller": os.uname().nodename, "libraries": libraries, "folder": folder}
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(**settings))
+    for index in range(4):
+        os.mknod(folder / f"gpu{index}", 0o20666, os.makedev(1, 3))
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3] Flags=nvidia_gpu_env\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        patch.setenv("LD_LIBRARY_PATH", f"{libraries}:{libraries.parent}")
+        patch.setenv("PATH", f"{SLURM}/bin", prepend=":")
+        daemons = [subprocess.Popen([SLURM / "sbin/slurmctld-wlm", "-D"], stderr=subprocess.DEVNULL)]
+        for node in ("n1", "n2"):
+            command = nodes.on(node, SLURM / "sbin/slurmd-wlm", "-D", "-d", SLURM / "sbin/slurmstepd-wlm")
+            daemons.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        until(lambda: subprocess.run(["sinfo", "-hNp", "main", "-o%t"], capture_output=True).stdout == b"idle\nidle\n", 60)
+        yield
+        for daemon in daemons:
+            daemon.kill()
+            daemon.wait()
+
+
+@pytest.fixture(autouse=True)
+def _empty_queue():
+    yield
+    slurm("scancel", "--user=root")
+    until(lambda: not slurm("squeue", "--noheader"), every=0.5)
+
+
+def submit(project, *flags, folder="run"):
+    return project.kuberl("submit", "job.yaml", "--launcher=slurm", "--no-check", "--dir", folder, "--", *flags)
+
+
+def status(project):
+    return json.loads(project.kuberl("status", project.run, "--json").stdout)
+
+
+def wait_for(project, job, condition):
+    def check():
+        assert condition() or shown(job)["JobState"] not in ("FAILED", "COMPLETED", "CANCELLED"), project.logs()
+        return condition()
+
+    until(check, every=0.3)
+
+
+def release(job):
+    """Slurm holds a requeued job back for two minutes."""
+    until(lambda: shown(job)["JobState"] == "PENDING", every=0.3)
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+
+
+def test_a_job_across_nodes_outlives_a_killed_replica_and_its_time_limit(project):
+    project.manifest(trainer={"replicas": 2}, training={"steps": 5, "learningRate": 1e-3}, checkpoint={"every": 100})
+    project.hold_at(1)
+    job = submit(project, "--time=60", "--hold").stdout.strip()
+    assert shown(job)["NumNodes"] == "2-2" and status(project)["state"] == "pending"
+    again = project.kuberl("submit", "job.yaml", "--launcher=slurm", "--dir=run", status=2)
+    assert f"Slurm job {job} is queued" in again.stderr
+    manifest = project.path.read_text()
+    project.write("job.yaml", "edited for the next job")
+    slurm("scontrol", "release", job)
+    wait_for(project, job, project.lines)
+    project.write("job.yaml", manifest)
+    places = nodes.places(project)
+    assert {places["trainer-0"], places["trainer-1"]} == {"10.77.0.11", "10.77.0.12"} == set(places.values())
+    nodes.assert_keys_are_private()
+
+    os.kill(project.pids()["rollout-0"], signal.SIGKILL)
+    project.hold_at(2)
+    wait_for(project, job, lambda: len(project.lines()) == 2)
+    assert "rollout-0: it was ended by SIGKILL" in status(project)["last_restart"]
+    assert "serving on 10.77.0.1" in project.kuberl("logs", "run", "trainer-1").stdout
+
+    # Slurm's own notice, since less than five minutes are then left.
+    slurm("scontrol", "update", f"job={job}", "TimeLimit=5")
+    wait_for(project, job, lambda: shown(job)["Restarts"] == "1")
+    assert (project.run / "checkpoints/step-000002").exists() and status(project)["state"] == "pending"
+    slurm("scontrol", "update", f"job={job}", "TimeLimit=60")
+    project.hold_at(None)
+    release(job)
+    wait_for(project, job, lambda: shown(job)["JobState"] == "COMPLETED")
+    assert [line["step"] for line in project.lines()] == [1, 2, 3, 4, 5] and not nodes.services()
+    assert status(project)["state"] == "complete" and project.kuberl("report", "run", "--to=report.html")
+    audit.assert_trained_as_journalled(project)
+
+
+@pytest.mark.exhaustive
+def test_a_preempted_job_saves_and_goes_on_and_a_cancelled_one_leaves_nothing(project):
+    project.manifest(training={"steps": 9, "learningRate": 1e-3}, checkpoint={"every": 100})
+    project.hold_at(1)
+    job = submit(project, "--nodes=2").stdout.strip()
+    wait_for(project, job, project.lines)
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--mem=1", "--output=/dev/null", "--wrap=true")
+    wait_for(project, job, lambda: shown(job)["Restarts"] == "1")
+    assert (project.run / "checkpoints/step-000001").exists()
+    project.hold_at(2)
+    release(job)
+    wait_for(project, job, lambda: len(project.lines()) == 2)
+    project.kuberl("scale", "run", 2)
+    wait_for(project, job, lambda: project.is_ready("rollout-1"))
+    assert nodes.places(project)["rollout-0"] != nodes.places(project)["rollout-1"]
+    project.kuberl("scale", "run", 1)
+    wait_for(project, job, lambda: "rollout-1" not in slurm("squeue", "--steps", "--format=%j"))
+    running = [each for service in nodes.services() for each in (service, *service.children(recursive=True))]
+    slurm("scancel", job)
+    until(lambda: not slurm("squeue", "--noheader"), every=0.3)
+    assert not psutil.wait_procs(running, 10)[1] and shown(job)["JobState"] == "CANCELLED"
+    assert status(project)["state"] == "stopped"
+
+
+def test_a_folder_that_the_nodes_do_not_share_is_reported(project):
+    command = [*project.command, "run", project.path, "--launcher=slurm", f"--dir={nodes.UNSHARED}/run"]
+    result = subprocess.run(["salloc", "--nodes=2", *command], capture_output=True, text=True)
+    assert result.returncode == 2 and re.search(r"10.77.0.1\d, does not share this folder", result.stderr), result.stderr
+    assert not nodes.services()
+
+
+def test_gpus_are_asked_for_and_handed_out(project):
+    """Slurm's GPUs here are mere device files, so only keepers are started on them."""
+    project.manifest(trainer={"gpus": 4}, rollout={"replicas": 3, "gpus": 1})
+    job = submit(project, "--hold").stdout.strip()
+    assert (shown(job)["NumNodes"], shown(job)["TresPerNode"]) == ("2-2", "gres:gpu:4")
+    result = subprocess.run(["salloc", "-N2", "--gpus=8", sys.executable, __file__, project.path], capture_output=True)
+    assert json.loads(result.stdout or "{}") == {
+        "coordinator-0": "",
+        "trainer-0": "n1 0,1,2,3",
+        "broadcast-0": "",
+        "rollout-0": "n2 0",
+        "rollout-1": "n2 1",
+        "rollout-2": "n2 2",
+        "reward-0": "",
+    }, result.stderr
+    project.manifest(trainer={"gpus": 8})
+    refused = project.kuberl("submit", "job.yaml", "--launcher=slurm", "--dir=other", status=2)
+    assert "spec.trainer.gpus: a replica needs 8 GPUs on one node, and these nodes have 4" in refused.stderr
+
+
+async def gpus_of_each(path):
+    from kuberl.launch import keeper, launcher, slurm
+    from kuberl.spec import manifest
+
+    allocation, replicas, found = slurm.Slurm(), launcher.replicas_of(manifest.load(path).spec), {}
+    allocation.reserve(replicas)
+    for replica in replicas:
+        line = await allocation.start_keeper(replica)
+        await line.ask(keeper.Order(processes=[], needed=[], stamps={}).model_dump_json())
+        [own] = (p for p in psutil.process_iter() if p.cmdline()[2:4] == ["-m", "kuberl.launch.slurm"])
+        assert own.environ()["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
+        found[replica.name] = own.cmdline()[5] and f"{own.environ()['SLURMD_NODENAME']} {own.cmdline()[5]}"
+        await line.close()
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(asyncio.run(gpus_of_each(Path(sys.argv[1])))))
