@@ -8,11 +8,11 @@ VLLM_INSTALL := -m pip install --quiet --constraint constraints-vllm.txt
 BUILDER ?= docker
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/kuberl/Chart.yaml)
-IMAGES ?= operator cpu cuda
+IMAGES ?= operator cpu cuda sglang
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
 RECIPE_TESTS := $(foreach name,recipes agents distillation images going_on installed,tests/e2e/test_$(name).py)
 
-.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-slurm test-ray test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-gpu oracles lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-slurm test-ray test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-sglang test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -28,6 +28,13 @@ help:
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM_BIN)/python $(VLLM_INSTALL) pip
 	$(VLLM_BIN)/python $(VLLM_INSTALL) --editable '.[vllm]' --group test
+	touch $@
+
+# SGLang's own pins need a GPU. On a CPU it runs over vLLM's packages, with those that it needs in their place.
+.venv-sglang/installed: tests/support/sglang.txt .venv-vllm/installed
+	$(PYTHON) -m venv --without-pip .venv-sglang
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv-vllm/lib/*/site-packages)')" >$$(echo .venv-sglang/lib/*/site-packages)/vllm.pth
+	.venv-sglang/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement $<
 	touch $@
 
 # The lower bounds are read from pyproject.toml. What depends on them is left unpinned.
@@ -82,7 +89,7 @@ demo: install ## Train SmolLM2-135M on the quickstart, into runs/quickstart
 
 test: install .venv-openenv/installed $(VERL) ## Unit and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(RECIPE_TESTS:%=--ignore=%) \
-	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm gpu cluster launchers)
+	  $(addprefix --ignore=tests/,faults monitoring models architectures vllm sglang gpu cluster launchers)
 
 test-recipes: install .venv-verifiers/installed ## Whole jobs with each algorithm, agents and images, runs that go on, and an installed copy
 	$(BIN)/pytest --numprocesses 2 $(RECIPE_TESTS)
@@ -106,6 +113,9 @@ OLDEST_TESTS := tests/e2e/test_architectures.py \
 
 test-vllm: .venv-vllm/installed ## The engine contract and the whole loop, on the real vLLM on CPU
 	$(VLLM_BIN)/pytest --numprocesses 2 --dist loadscope tests/vllm
+
+test-sglang: .venv-sglang/installed ## The engine contract and the whole loop, on the real SGLang on CPU
+	.venv-sglang/bin/python -m pytest --numprocesses 2 --dist loadscope tests/sglang
 
 test-cluster: install $(STORE) $(PROMETHEUS) ## The operator, in a real cluster that this starts (as root), or in $KUBERL_TEST_KUBECONFIG
 	tests/cluster/node/run.sh $(BIN)/pytest tests/cluster
@@ -165,11 +175,12 @@ chaos: install ## One run through 300 seeded faults (slow)
 
 images: $(IMAGES:%=image-%) ## Build the images, as $REGISTRY/kuberl-*:$TAG
 
-image-operator image-cpu image-cuda: image-%:
+image-operator image-cpu image-cuda image-sglang: image-%:
 	$(BUILDER) build $(BUILD_OPTIONS) --tag $(REGISTRY)/kuberl-$*:$(TAG) $(RECIPE_$*) .
 RECIPE_operator := --file images/services.Dockerfile --build-arg EXTRA=operator
 RECIPE_cpu := --file images/services.Dockerfile --build-arg EXTRA=train,s3,gcs,tracking
 RECIPE_cuda := --file images/cuda.Dockerfile
+RECIPE_sglang := --file images/sglang.Dockerfile
 
 push: ## Push the images
 	for image in $(IMAGES); do $(BUILDER) push $(REGISTRY)/kuberl-$$image:$(TAG) || exit; done

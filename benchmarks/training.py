@@ -72,7 +72,7 @@ def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, 
 def planned_for(spec, config, card: int | None, longest: int) -> TrainerPlan:
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
-    return plan(Problem(ModelShape.of(skeleton), spec, Lengths(longest, longest), Hardware(card), vllm=False)).trainer
+    return plan(Problem(ModelShape.of(skeleton), spec, Lengths(longest, longest), Hardware(card), paged=False)).trainer
 
 
 def measure(device: torch.device, project: Project, work: tuple[int, int, int], options: argparse.Namespace) -> None:

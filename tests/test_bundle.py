@@ -5,10 +5,9 @@ import random
 
 import pytest
 
-from kuberl.launch import bundle
 from kuberl.cluster.layout import ARCHIVE
 from kuberl.errors import InputError
-from kuberl.launch import pod
+from kuberl.launch import bundle, pod
 from kuberl.spec import manifest
 
 

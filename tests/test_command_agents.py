@@ -9,9 +9,9 @@ import tarfile
 import psutil
 import pytest
 
-from kuberl.launch import bundle
 from kuberl.environment import catalogue
 from kuberl.errors import InputError
+from kuberl.launch import bundle
 from tests.support.jobs import alive, until
 
 # It asks once, and then runs the model's reply as a line of its own.

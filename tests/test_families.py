@@ -11,9 +11,9 @@ from kuberl.chat.calls import with_ids
 from kuberl.chat.conversation import Conversation, check_glue
 from kuberl.chat.demonstration import demonstration
 from kuberl.chat.template import Chat
-from kuberl.launch import bundle
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
+from kuberl.launch import bundle
 from kuberl.reward import code, graders
 from kuberl.spec.model import Model
 from tests.support.families import DEEPSEEK, FAMILIES, GLM

@@ -12,10 +12,10 @@ import pytest
 
 from kuberl import content, images, limits
 from kuberl.chat.template import Chat
-from kuberl.launch import bundle
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
 from kuberl.images import ImageError
+from kuberl.launch import bundle
 from kuberl.spec import manifest
 from tests.support import vision
 

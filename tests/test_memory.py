@@ -41,17 +41,17 @@ def shape_of(name):
     return ModelShape.of(skeleton)
 
 
-def problem(name, gibibytes, *settings, shared=False, lengths=(1536, 1536), vllm=True, **host):
+def problem(name, gibibytes, *settings, shared=False, lengths=(1536, 1536), paged=True, **host):
     card = int(gibibytes * GIB)
     spec = manifest.load(RECIPE, [*ONE_EACH, *settings]).spec
-    return Problem(shape_of(name), spec, Lengths(*lengths), Hardware(card, card, shared, **host), vllm)
+    return Problem(shape_of(name), spec, Lengths(*lengths), Hardware(card, card, shared, **host), paged)
 
 
 # The smaller of each pair is what a card that is sold as the larger reports.
 @pytest.mark.parametrize(("gibibytes", "lora"), [(48, False), (44.4, False), (24, True), (22, True)])
 @pytest.mark.parametrize("vllm", [True, False])
 def test_the_readmes_model_shares_one_card_without_offloading(gibibytes, lora, vllm):
-    made = plan(problem("Qwen2.5-1.5B", gibibytes, *["model.lora={}"] * lora, shared=True, vllm=vllm))
+    made = plan(problem("Qwen2.5-1.5B", gibibytes, *["model.lora={}"] * lora, shared=True, paged=vllm))
     assert made.fits and not made.trainer.settings.offload
     assert total(made.trainer.device) + total(made.replica.device) <= 0.9 * gibibytes * GIB
     assert made.trainer.settings.micro_batch_tokens >= 2048 and made.replica.cache_tokens >= 32 * 1536
@@ -141,7 +141,7 @@ def test_the_large_examples_fit_and_gain_from_their_layouts(example, name):
     def planned(*settings):
         spec = manifest.load(RECIPE.parents[1] / f"large-models/{example}.yaml", settings).spec
         lengths = Lengths(*[spec.sampling.max_new_tokens + 512] * 2)
-        return plan(Problem(shape_of(name), spec, lengths, Hardware(80 * GIB, 80 * GIB), vllm=True))
+        return plan(Problem(shape_of(name), spec, lengths, Hardware(80 * GIB, 80 * GIB), paged=True))
 
     assert planned().fits and not planned().trainer.settings.offload
     leanest = ("training.maxTokensPerMicroBatch=256", "training.gradientCheckpointing=true", "trainer.offload=true")
@@ -322,7 +322,7 @@ async def test_trainer_and_replica_divide_a_shared_card_without_hearing_from_eac
     finally:
         dist.destroy_process_group()
     hardware = Hardware(48 * GIB, 48 * GIB, True)
-    whole = plan(Problem(shape_of("Qwen2.5-1.5B"), spec, Lengths(1000, 1000), hardware, vllm=False))
+    whole = plan(Problem(shape_of("Qwen2.5-1.5B"), spec, Lengths(1000, 1000), hardware, paged=False))
     assert (settings, replica) == (whole.trainer.settings, whole.replica)
     assert sum(shares) * 48 * GIB + 2 * needs.CUDA_RUNTIME == pytest.approx(48 * GIB)
     assert shares[0] * 48 * GIB > total(replica.device) and shares[1] * 48 * GIB > total(whole.trainer.device)

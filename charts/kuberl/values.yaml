@@ -1,5 +1,6 @@
 images:
-  # Holds kuberl-operator, kuberl-cpu and kuberl-cuda. None is published: `make images push REGISTRY=...`.
+  # Holds kuberl-operator, kuberl-cpu, kuberl-cuda and kuberl-sglang.
+  # None is published: `make images push REGISTRY=...`.
   registry: localhost
   # Unset: the chart's appVersion.
   tag: ""

@@ -51,7 +51,8 @@ class Operator:
         self._options = options
         self._queue = WorkQueue()
         self._progress = Progress(self._queue.add)
-        settings = Settings(Images(cpu=options.cpu_image, cuda=options.cuda_image), options.own_namespace)
+        images = Images(cpu=options.cpu_image, cuda=options.cuda_image, sglang=options.sglang_image)
+        settings = Settings(images, options.own_namespace)
         self._cache = Cache()
         self._watcher = Watcher(cluster, self._cache, options.namespace, self._on_change)
         self._reconciler = Reconciler(cluster, self._cache, settings, self._progress)
@@ -142,6 +143,7 @@ def main() -> None:
     add = parser.add_argument
     add("--cpu-image", required=True, help="the default image of roles without GPUs")
     add("--cuda-image", required=True, help="the default image of roles with GPUs")
+    add("--sglang-image", default="", help="the default image of pods that run SGLang (default: the CUDA image)")
     add("--own-namespace", required=True, help="where the operator runs, for jobs' NetworkPolicies")
     add("--namespace", action="append", default=[], help="a namespace to serve; repeat it for more (default: all)")
     add(

@@ -22,9 +22,10 @@ from kuberl.restarts import FROZEN_SECONDS
 from kuberl.spec import document, roles
 from kuberl.spec.cluster import POD_ROOT
 from kuberl.spec.flags import ServeFlags
-from kuberl.spec.job import RLJob
+from kuberl.spec.job import JobSpec, RLJob
+from kuberl.spec.services import EngineRole
 from kuberl_operator import certificates, checking, children, kueue, storage, ties
-from kuberl_operator.status import Slot, Status
+from kuberl_operator.status import Images, Slot, Status
 
 GPU = "nvidia.com/gpu"
 MANIFEST = "kuberl.dev/manifest"
@@ -175,6 +176,13 @@ def _flags(owner: Object, job: RLJob, slot: Slot) -> ServeFlags:
     )
 
 
+def _default_image(spec: JobSpec, workload: roles.Workload, images: Images) -> str:
+    served = spec.rollout if workload.role == "trainer" and spec.rollout.colocate else workload.settings
+    if isinstance(served, EngineRole) and served.engine == "sglang":
+        return images.sglang or images.cuda
+    return images.cuda if workload.gpus else images.cpu
+
+
 def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, status: Status) -> Object:
     spec = job.spec
     settings = workload.settings
@@ -206,7 +214,7 @@ def _container(owner: Object, job: RLJob, slot: Slot, workload: roles.Workload, 
 
     container = {
         "name": MAIN,
-        "image": settings.image or spec.image or (status.images.cuda if workload.gpus else status.images.cpu),
+        "image": settings.image or spec.image or _default_image(spec, workload, status.images),
         "command": ["kuberl", *arguments[:2]],
         "args": arguments[2:],
         "env": merge(env, [each.model_dump(exclude_defaults=True) for each in theirs], "env"),

@@ -121,6 +121,8 @@ class Images(_Part):
     """For roles without GPUs."""
     cuda: str = ""
     """For roles with GPUs."""
+    sglang: str = ""
+    """For pods that run SGLang."""
 
 
 class Autoscaled(_Part):

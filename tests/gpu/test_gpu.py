@@ -31,13 +31,17 @@ def needs(count):
 
 
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
 pytestmark = needs(1)
 
 
+ENGINE_NAMES = ["transformers", pytest.param("vllm", marks=needs_vllm), pytest.param("sglang", marks=needs_sglang)]
 ENGINES = [
     pytest.param(("transformers", 1), id="embedded"),
     pytest.param(("vllm", 1), id="vllm", marks=needs_vllm),
     pytest.param(("vllm", 2), id="vllm-tensor-parallel", marks=[needs_vllm, needs(2)]),
+    pytest.param(("sglang", 1), id="sglang", marks=needs_sglang),
+    pytest.param(("sglang", 2), id="sglang-tensor-parallel", marks=[needs_sglang, needs(2)]),
 ]
 
 
@@ -95,7 +99,7 @@ def test_a_step_stays_within_its_plan(project, settings):
     assert 0.4 < peak / (total(planned.device) - planned.device["CUDA"]) <= 1
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
 def test_trainer_and_replica_share_a_card_and_the_replica_comes_back_to_its_part(project, monkeypatch, engine):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
     project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": engine}, training={"steps": 4})
@@ -122,9 +126,11 @@ def test_a_job_trains_exactly_in_float32(project):
     audit.assert_trained_as_journalled(project)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
 @pytest.mark.parametrize("kind", vision.KINDS)
 def test_a_job_with_images_trains_in_bfloat16(project, vision_models, kind, engine):
+    if (kind, engine) == ("idefics3", "sglang"):
+        pytest.skip("SGLang has no such model")
     model = {"name": str(vision_models[kind]), "trainVision": kind == "qwen3_vl"}
     roles = {"trainer": {"gpus": 1}, "rollout": {"gpus": 1, "engine": engine}}
     project.manifest(model=model, tasks=vision.two_tasks(project), **roles)
@@ -154,7 +160,7 @@ async def test_a_reward_model_gives_the_cpus_scores(tmp_path):
     assert scores[1] == pytest.approx(scores[0], abs=1e-2)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
 def test_a_colocated_job_replays_its_routes(project, engine):
     project.model = tiny.save(project.folder / "mixture", "qwen3_moe", **tiny.EXPERTS | {"num_experts": 8})
     project.manifest(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": engine, "colocate": True})
@@ -180,7 +186,7 @@ def test_weights_go_over_nccl(project):
 
 
 @pytest.mark.parametrize("staging", ["whole", "buckets"])
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
 def test_nccl_between_two_processes_on_one_gpu(tmp_path, engine, staging):
     """NCCL refuses two ranks on one GPU unless it takes them for different hosts."""
     env = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

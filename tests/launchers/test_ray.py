@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import audit, nodes
-from tests.support.jobs import until
+from tests.support.jobs import REWARDS, until
 
 HEAD = "10.77.0.1"
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "disabled"}
@@ -44,7 +44,11 @@ def head():
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         for name, value in {**QUIET, "HOME": home, "RAY_TMPDIR": home, "PYTHONUNBUFFERED": "1"}.items():
             patch.setenv(name, value)
-        checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 4}
+        checks = {
+            "health_check_initial_delay_ms": 0,
+            "health_check_period_ms": 1000,
+            "health_check_failure_threshold": 4,
+        }
         flags = ["--head", "--num-cpus=0", "--disable-usage-stats", f"--system-config={json.dumps(checks)}"]
         command = [sys.executable, "-c", START, HEAD, "start", *flags, f"--dashboard-host={HEAD}"]
         started = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -65,13 +69,12 @@ def _two_nodes(head):
 
 
 def test_a_job_gets_its_files_and_outlives_the_node_of_its_coordinator(project):
-    project.manifest(trainer={"replicas": 2}, training={"steps": 3, "learningRate": 1e-3}, checkpoint={"every": 1})
+    project.manifest(trainer={"replicas": 2}, training={"steps": 3, "learningRate": 1e-3}, checkpoint={"everySteps": 1})
     project.hold_at(1)
     # The nodes see the run folder and the model, but not the manifest's folder.
     own = nodes.UNSHARED / "job"
     shutil.copytree(project.folder, own, ignore=shutil.ignore_patterns("hold"))
-    rewards = (own / "rewards.py").read_text()
-    (own / "rewards.py").write_text(rewards.replace("__file__", repr(str(project.path))))
+    (own / "rewards.py").write_text(REWARDS.replace("__file__", repr(str(project.path))))
     project.launch("run", own / "job.yaml", "--launcher=ray", "--dir=run")
     project.wait_for(project.lines)
     before = nodes.places(project)
@@ -94,7 +97,7 @@ def test_a_job_gets_its_files_and_outlives_the_node_of_its_coordinator(project):
 def test_as_a_ray_job_it_scales_and_stops(project):
     project.manifest(training={"steps": 9, "learningRate": 1e-3}, rollout={"replicas": 1})
     project.hold_at(1)
-    project.write("rewards.py", (project.folder / "rewards.py").read_text().replace("__file__", repr(str(project.path))))
+    project.write("rewards.py", REWARDS.replace("__file__", repr(str(project.path))))
     jobs = {"env": os.environ | {"RAY_ADDRESS": f"http://{HEAD}:8265"}, "check": True}
     entry = [*project.command, "run", "job.yaml", "--launcher=ray", f"--dir={project.run}"]
     flags = ["--no-wait", "--submission-id=test", f"--working-dir={project.folder}"]

@@ -69,7 +69,9 @@ def cluster(tmp_path_factory):
         for node in ("n1", "n2"):
             command = nodes.on(node, SLURM / "sbin/slurmd-wlm", "-D", "-d", SLURM / "sbin/slurmstepd-wlm")
             daemons.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-        until(lambda: subprocess.run(["sinfo", "-hNp", "main", "-o%t"], capture_output=True).stdout == b"idle\nidle\n", 60)
+        until(
+            lambda: subprocess.run(["sinfo", "-hNp", "main", "-o%t"], capture_output=True).stdout == b"idle\nidle\n", 60
+        )
         yield
         for daemon in daemons:
             daemon.kill()
@@ -106,7 +108,9 @@ def release(job):
 
 
 def test_a_job_across_nodes_outlives_a_killed_replica_and_its_time_limit(project):
-    project.manifest(trainer={"replicas": 2}, training={"steps": 5, "learningRate": 1e-3}, checkpoint={"every": 100})
+    project.manifest(
+        trainer={"replicas": 2}, training={"steps": 5, "learningRate": 1e-3}, checkpoint={"everySteps": 100}
+    )
     project.hold_at(1)
     job = submit(project, "--time=60", "--hold").stdout.strip()
     assert shown(job)["NumNodes"] == "2-2" and status(project)["state"] == "pending"
@@ -142,7 +146,7 @@ def test_a_job_across_nodes_outlives_a_killed_replica_and_its_time_limit(project
 
 @pytest.mark.exhaustive
 def test_a_preempted_job_saves_and_goes_on_and_a_cancelled_one_leaves_nothing(project):
-    project.manifest(training={"steps": 9, "learningRate": 1e-3}, checkpoint={"every": 100})
+    project.manifest(training={"steps": 9, "learningRate": 1e-3}, checkpoint={"everySteps": 100})
     project.hold_at(1)
     job = submit(project, "--nodes=2").stdout.strip()
     wait_for(project, job, project.lines)
@@ -167,7 +171,9 @@ def test_a_preempted_job_saves_and_goes_on_and_a_cancelled_one_leaves_nothing(pr
 def test_a_folder_that_the_nodes_do_not_share_is_reported(project):
     command = [*project.command, "run", project.path, "--launcher=slurm", f"--dir={nodes.UNSHARED}/run"]
     result = subprocess.run(["salloc", "--nodes=2", *command], capture_output=True, text=True)
-    assert result.returncode == 2 and re.search(r"10.77.0.1\d, does not share this folder", result.stderr), result.stderr
+    assert result.returncode == 2 and re.search(r"10.77.0.1\d, does not share this folder", result.stderr), (
+        result.stderr
+    )
     assert not nodes.services()
 
 

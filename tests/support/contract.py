@@ -7,9 +7,12 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import re
+import urllib.request
 import uuid
 
 import grpc
+import psutil
 import pytest
 import torch
 import xxhash
@@ -74,6 +77,15 @@ class Replica:
 
     def log(self):
         return (self._mesh.folder / "rollout.log").read_text()
+
+    def processes(self):
+        [own] = (each for each in psutil.Process().children() if str(self._mesh.folder) in " ".join(each.cmdline()))
+        return [own, *own.children(recursive=True)]
+
+    def metric(self, name, label=""):
+        [port] = (word.partition("=")[2] for word in self.processes()[0].cmdline() if word.startswith("--http-port"))
+        page = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+        return sum(map(float, re.findall(rf"^kuberl_rollout_{name}{{.*{label}.*}} (\S+)", page, re.M)))
 
     def weights(self, model, leave_out=None):
         tensors = [(name, p.detach()) for name, p in model.named_parameters() if name != leave_out]

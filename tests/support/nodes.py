@@ -37,8 +37,8 @@ def services():
 
 
 def assert_keys_are_private():
-    assert (found := services())
-    for service in found:
+    assert services()
+    for service in services():
         assert not any("PRIVATE KEY" in word for word in [*service.cmdline(), *service.environ().values()])
         [folder] = (Path(word.partition("=")[2]) for word in service.cmdline() if word.startswith("--identity="))
         assert (folder / "tls.key").exists() and not (folder.stat().st_mode | folder.parent.stat().st_mode) & 0o077

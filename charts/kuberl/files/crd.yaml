@@ -1624,7 +1624,8 @@ spec:
                     minimum: 1
                     default: 1
                   gpus:
-                    description: 'GPUs per replica: vLLM''s tensor-parallel size.'
+                    description: 'GPUs per replica: the tensor-parallel size of vLLM
+                      or SGLang.'
                     type: integer
                     minimum: 0
                     default: 0
@@ -1635,11 +1636,12 @@ spec:
                     enum:
                     - auto
                     - vllm
+                    - sglang
                     - transformers
                     default: auto
                   engineArgs:
-                    description: vLLM's own engine arguments, such as `max_num_seqs`.
-                      Those that set its memory are planned, unless given.
+                    description: The engine's own arguments, such as vLLM's `max_num_seqs`.
+                      Those that set memory are planned, unless given.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
@@ -1740,7 +1742,8 @@ spec:
                     minimum: 1
                     default: 1
                   gpus:
-                    description: 'GPUs per replica: vLLM''s tensor-parallel size.'
+                    description: 'GPUs per replica: the tensor-parallel size of vLLM
+                      or SGLang.'
                     type: integer
                     minimum: 0
                     default: 0
@@ -1751,11 +1754,12 @@ spec:
                     enum:
                     - auto
                     - vllm
+                    - sglang
                     - transformers
                     default: auto
                   engineArgs:
-                    description: vLLM's own engine arguments, such as `max_num_seqs`.
-                      Those that set its memory are planned, unless given.
+                    description: The engine's own arguments, such as vLLM's `max_num_seqs`.
+                      Those that set memory are planned, unless given.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
@@ -2387,6 +2391,9 @@ spec:
                     type: string
                   cuda:
                     description: For roles with GPUs.
+                    type: string
+                  sglang:
+                    description: For pods that run SGLang.
                     type: string
               revision:
                 description: A digest of the settings that a pod reads. When it changes,

@@ -40,6 +40,7 @@ spec:
           args:
             - {{ printf "--cpu-image=%s/kuberl-cpu:%s" $registry $tag | quote }}
             - {{ printf "--cuda-image=%s/kuberl-cuda:%s" $registry $tag | quote }}
+            - {{ printf "--sglang-image=%s/kuberl-sglang:%s" $registry $tag | quote }}
             - --own-namespace={{ .Release.Namespace }}
             - --resync-seconds={{ .Values.operator.resyncSeconds }}
             - --lease={{ include "kuberl.name" . }}

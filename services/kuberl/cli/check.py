@@ -74,9 +74,9 @@ def role_lines(problem: Problem, made: Plan) -> Iterator[str]:
         yield from (f"  {'':<26}{line}" for line in rest)
 
 
-def teacher_lines(checked: Checked, card: int | None, *, vllm: bool, proven: bool = False) -> Iterator[str]:
+def teacher_lines(checked: Checked, card: int | None, *, paged: bool, proven: bool = False) -> Iterator[str]:
     """Raises if a teacher does not fit its card."""
-    for teacher, problem in checked.teacher_problems(card, vllm=vllm).items():
+    for teacher, problem in checked.teacher_problems(card, paged=paged).items():
         with teachers.blamed(checked.spec, teacher):
             made = report.require_fit(problem, proven=proven, warn=print)
         yield printable(f"  teacher {teacher}")
@@ -92,12 +92,12 @@ def _preview(checked: Checked) -> Iterator[str]:
 
 def _memory(checked: Checked, card: int | None) -> Iterator[str]:
     spec = checked.spec
-    problem = checked.problem(Hardware(card, card), vllm=spec.rollout.prefers_vllm)
+    problem = checked.problem(Hardware(card, card), paged=spec.rollout.prefers_paged)
     made = report.require_fit(problem, proven=False, warn=print)
     on = f" on GPUs of {report.size(card)}," if card else ""
     yield f"\nRoles, and roughly their memory{on} with sequences of {problem.lengths.longest:,} tokens:"
     yield from role_lines(problem, made)
-    yield from teacher_lines(checked, card, vllm=spec.teacher.prefers_vllm)
+    yield from teacher_lines(checked, card, paged=spec.teacher.prefers_paged)
     if not card:
         if roles.total_gpus(spec):
             yield "Add --gpu-memory, as in 24Gi, for the settings that fit a card."

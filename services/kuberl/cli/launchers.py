@@ -50,7 +50,7 @@ def submit_to_slurm(job: RLJob, manifest_folder: Path, folder: RunFolder, flags:
         raise InputError(f"{folder.path}: Slurm job {queued} is queued for it; scancel that, or choose another --dir")
     folder.check_continuation(job, manifest_folder)
     if folder.has_completed(job, manifest_folder):
-        raise InputError(f"{folder.path}: is complete; raise training.steps or training.epochs, or choose another --dir")
+        raise InputError(f"{folder.path}: is complete; raise training.steps or epochs, or choose another --dir")
     room = slurm.room_for(replicas_of(job.spec), flags)
     if check:
         from kuberl.launch.preflight import preflight, summary

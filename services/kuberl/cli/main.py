@@ -194,7 +194,7 @@ def _dispatch_job(args: argparse.Namespace, job: RLJob) -> None:
         from kuberl.cli import launchers, run
 
         start = {"local": run.run, "slurm": launchers.run_on_slurm, "ray": launchers.run_on_ray}[args.launcher]
-        start(job, args.manifest_folder or args.job.parent.resolve(), _folder(args, job))  # type: ignore[operator]
+        start(job, args.manifest_folder or args.job.parent.resolve(), _folder(args, job))
 
 
 def _folder(args: argparse.Namespace, job: RLJob) -> RunFolder:

@@ -143,7 +143,7 @@ def _prepare(
     from kuberl.memory.plan import Problem, plan
     from kuberl.memory.report import require_fit
     from kuberl.models import division
-    from kuberl.rollout.engine_selection import choose_engine
+    from kuberl.rollout.engine_selection import PAGED, choose_engine
     from kuberl.runs import origin
 
     gpus = 0 if spread else len(host.visible_gpus())
@@ -158,7 +158,7 @@ def _prepare(
 
     def problem_of(job: JobSpec) -> Problem:
         around = hardware(job, [host.gpu_memory(index) for index in range(gpus)], host.memory(), mode)
-        return dataclasses.replace(checked.problem(around, vllm=engine == "vllm", mode=mode), spec=job)
+        return dataclasses.replace(checked.problem(around, paged=engine in PAGED, mode=mode), spec=job)
 
     if can_colocate(spec, gpus, mode) and not plan(problem_of(fitted)).fits:
         # With the sandbox that the check may have added.
@@ -183,7 +183,7 @@ def _prepare(
         _say("\n".join(role_lines(problem, made)))
     if gpus and checked.teachers and fitted.teacher.gpus:
         card = min(map(host.gpu_memory, range(gpus)))
-        _say("\n".join(teacher_lines(checked, card, vllm=teacher_engine == "vllm", proven=bool(run.last_step()))))
+        _say("\n".join(teacher_lines(checked, card, paged=teacher_engine in PAGED, proven=bool(run.last_step()))))
     return fitted, digests(tasks)
 
 

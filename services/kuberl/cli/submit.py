@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kuberl.launch import bundle
 from kuberl.cluster import api
 from kuberl.cluster.api import Object
 from kuberl.cluster.layout import ARCHIVE, JOB_LABEL
 from kuberl.errors import InputError
+from kuberl.launch import bundle
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import manifest
 from kuberl.spec.job import RLJob

@@ -84,7 +84,8 @@ class ToolEnvironment:
             self._instance = await threads.call(factory.function, factory.arguments({}), self._thread)
         row = {**offered["row"], "prompt": offered["prompt"]}
         seen = await self.call("reset", UserFunction(self._instance.reset, {}).arguments(row, pass_all=True))
-        unscored = {index: {"score": None, "numbers": {}, "details": {}} for index in self._kind.rewards}
+        blank: dict[str, object] = {"score": None, "numbers": {}, "details": {}}
+        unscored = dict.fromkeys(self._kind.rewards, blank)
         opened = Outcome(has_tools=True, graded_json=json.dumps(unscored))
         if seen is None:
             return opened

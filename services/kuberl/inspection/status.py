@@ -13,8 +13,8 @@ from typing import Any
 from kuberl.coordinator.phases import LONG_STEP
 from kuberl.episodes import COUNTED
 from kuberl.inspection import bottleneck
-from kuberl.runs import lines
 from kuberl.inspection.queue import waiting_job
+from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
 from kuberl.spec.job import JobSpec

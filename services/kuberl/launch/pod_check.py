@@ -39,9 +39,9 @@ def check(flags: ServeFlags) -> str:
         log.info("%s", line)
     for caveat in caveats(spec):
         log.warning("%s", caveat)
-    problem = checked.problem(Hardware(host=_LEAST_HOST), vllm=spec.rollout.prefers_vllm)
+    problem = checked.problem(Hardware(host=_LEAST_HOST), paged=spec.rollout.prefers_paged)
     memories = pod_memory(problem)
-    if taught := checked.teacher_problems(None, vllm=spec.teacher.prefers_vllm).values():
+    if taught := checked.teacher_problems(None, paged=spec.teacher.prefers_paged).values():
         memories["teacher"] = max(map(replica_memory, taught))
     return json.dumps(
         [

@@ -52,12 +52,12 @@ class Checked(NamedTuple):
     skeleton: PreTrainedModel
     teachers: Mapping[Teacher, PreTrainedModel]  # their skeletons
 
-    def problem(self, hardware: Hardware, *, vllm: bool, mode: Mode = "train") -> Problem:
+    def problem(self, hardware: Hardware, *, paged: bool, mode: Mode = "train") -> Problem:
         """What the memory plan starts from."""
         lengths = sequence_lengths(self.spec, self.tasks, self.chat)
-        return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, vllm, mode)
+        return Problem(ModelShape.of(self.skeleton), self.spec, lengths, hardware, paged, mode)
 
-    def teacher_problems(self, card: int | None, *, vllm: bool) -> dict[Teacher, Problem]:
+    def teacher_problems(self, card: int | None, *, paged: bool) -> dict[Teacher, Problem]:
         lengths = sequence_lengths(self.spec, self.tasks, self.chat)
         return {
             teacher: Problem(
@@ -65,7 +65,7 @@ class Checked(NamedTuple):
                 teachers.as_job(self.spec, teacher),
                 lengths.within(context_of(built.config)),
                 Hardware(rollout_card=card),
-                vllm,
+                paged,
                 "evaluate",
             )
             for teacher, built in self.teachers.items()

@@ -54,7 +54,7 @@ class Ray:
         needs = bundle(replica)
         strategy = PlacementGroupSchedulingStrategy(group, index)
         options = {"num_cpus": needs["CPU"], "num_gpus": replica.gpus, "scheduling_strategy": strategy}
-        actor = ray.remote(_RayKeeper).options(**options).remote()
+        actor: Any = ray.remote(_RayKeeper).options(**options).remote()
         started = asyncio.wrap_future(actor.__ray_ready__.remote().future())
         if not (await asyncio.wait([started], timeout=_PATIENCE_SECONDS))[0]:
             wanted = ", ".join(f"{count:g} {name}" for name, count in needs.items())

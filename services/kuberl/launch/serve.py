@@ -196,15 +196,15 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         case "trainer" if run:
             import torch
 
-            from kuberl.rollout.engine_selection import choose_engine
+            from kuberl.rollout.engine_selection import PAGED, choose_engine
             from kuberl.trainer import main as trainer
             from kuberl.trainer.gang import Rank
 
             gpus = spec.trainer.gpus
             device = torch.device("cuda", flags.rank % gpus) if gpus else torch.device("cpu")
             rank = Rank(flags.gang, flags.rank, spec.trainer.ranks, device)
-            vllm = bool(around.local or turn) and flags.mode == "train" and choose_engine(spec) == "vllm"
-            await trainer.main(node, spec, run, rank, around, turn, vllm=vllm)
+            paged = bool(around.local or turn) and flags.mode == "train" and choose_engine(spec) in PAGED
+            await trainer.main(node, spec, run, rank, around, turn, paged=paged)
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 

@@ -17,7 +17,8 @@ class Shipment:
     def __init__(self, spec: JobSpec, folder: Path) -> None:
         self._folder = folder
         # Neither an earlier run, which is never sent, nor what only pods have.
-        settings = spec.model_dump() | {"mounts": []}
+        settings = spec.model_dump()
+        settings["mounts"] = []
         settings["code"]["configMap"] = None
         if spec.model.origin:
             settings["model"]["from"]["run"] = "earlier"

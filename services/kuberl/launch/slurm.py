@@ -149,7 +149,9 @@ def _node_kind(partition: str | None) -> NodeKind:
     """The kind that most of the partition's nodes are, of those with GPUs if there are any."""
     partition = partition or os.environ.get("SBATCH_PARTITION")
     chosen = [f"--partition={partition}"] if partition else []
-    rows = [line.split() for line in call("sinfo", "--noheader", "--Node", "--format=%P %G %c %m", *chosen).splitlines()]
+    rows = [
+        line.split() for line in call("sinfo", "--noheader", "--Node", "--format=%P %G %c %m", *chosen).splitlines()
+    ]
     kinds = [
         NodeKind(allocation.gpus_in(gres), int(cpus), int(memory))
         for name, gres, cpus, memory in rows

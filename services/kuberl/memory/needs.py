@@ -95,8 +95,8 @@ def trainer_host(shape: ModelShape, spec: JobSpec, *, offload: bool) -> int:
     return HOST_RUNTIME + staging + snapshot + _trainer_state(shape, spec) + padding
 
 
-def replica_host(shape: ModelShape, spec: JobSpec, *, vllm: bool, buckets: bool) -> int:
-    workers = spec.rollout.gpus if vllm else 0
+def replica_host(shape: ModelShape, spec: JobSpec, *, paged: bool, buckets: bool) -> int:
+    workers = spec.rollout.gpus if paged else 0
     return (4 * BUCKET_BYTES if buckets else served_bytes(shape, spec)) + HOST_RUNTIME * (1 + workers)
 
 
@@ -131,20 +131,19 @@ def kept_by_a_block(shape: ModelShape, spec: JobSpec, longest: int, keys_per_tok
     return width * (shape.norm_values + 3 * shape.hidden) + (width * (attention + mlp) + scores) // layout.tensor
 
 
-def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tokens: int, *, vllm: bool) -> Parts:
+def replica_device(shape: ModelShape, spec: JobSpec, sequences: int, batched_tokens: int, *, paged: bool) -> Parts:
     """Of one GPU, without the KV cache. The engine runs so many sequences and tokens at once."""
     width = _WIDTH[roles.serving_dtype(spec)]
     gpus = max(spec.rollout.gpus, 1)
-    arguments = spec.rollout.engine_args
-    offloaded = arguments.get("cpu_offload_gb") if vllm else 0
+    offloaded = spec.rollout.engine_arg("cpu_offload_gb") if paged else 0
     weights = served_bytes(shape, spec) // gpus - int(offloaded * GIB if isinstance(offloaded, int | float) else 0)
     forward = width * batched_tokens * (3 * shape.mlp // gpus + (6 + shape.experts_per_token) * shape.hidden)
     # Sampling with top-p sorts a float32 copy of the logits, with 64-bit indices.
     working = forward + 24 * sequences * shape.vocabulary
-    if vllm:
+    if paged:
         # An update builds each layer anew before it overwrites the old one.
         working += width * max(shape.block_parameters, shape.vocabulary * shape.hidden) // gpus
-        working += 0 if arguments.get("enforce_eager") else CUDA_GRAPHS
+        working += 0 if spec.rollout.engine_arg("enforce_eager") else CUDA_GRAPHS
     return {"weights": max(weights, 0), "working memory": working}
 
 

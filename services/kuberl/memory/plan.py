@@ -45,7 +45,7 @@ class Problem:
     spec: JobSpec
     lengths: Lengths
     hardware: Hardware
-    vllm: bool  # else the embedded engine
+    paged: bool  # vLLM or SGLang, and not the embedded engine
     mode: Mode = "train"
 
 
@@ -60,7 +60,7 @@ class TrainerPlan:
 
 @dataclass(frozen=True)
 class ReplicaPlan:
-    engine_args: dict[str, JsonValue]  # for vLLM, beside the user's own
+    engine_args: dict[str, JsonValue]  # for vLLM or SGLang, beside the user's own
     cache_tokens: int
     device: Parts  # of each GPU
     host: int
@@ -116,7 +116,7 @@ def takes_buckets(problem: Problem) -> bool:
     shape, spec, hardware = problem.shape, problem.spec, problem.hardware
     if spec.rollout.staging != "auto" or spec.rollout.colocate or not (spec.rollout.gpus and hardware.host):
         return spec.rollout.staging == "buckets"
-    whole = needs.replica_host(shape, spec, vllm=problem.vllm, buckets=False)
+    whole = needs.replica_host(shape, spec, paged=problem.paged, buckets=False)
     if hardware.local:
         whole = _on_the_trainers_host(problem, needs.trainer_host(shape, spec, offload=False), whole)
     return whole > FILL * hardware.host
@@ -161,7 +161,7 @@ def _on_the_trainers_host(problem: Problem, rank: int, replica: int | None = Non
     shape, spec = problem.shape, problem.spec
     if not (problem.hardware.local or spec.rollout.colocate):
         return spec.trainer.ranks_per_replica * rank
-    replica = replica or needs.replica_host(shape, spec, vllm=problem.vllm, buckets=takes_buckets(problem))
+    replica = replica or needs.replica_host(shape, spec, paged=problem.paged, buckets=takes_buckets(problem))
     broadcast = spec.broadcast.replicas * needs.broadcast_host(shape, spec) if problem.hardware.local else 0
     return spec.trainer.ranks * rank + (spec.rollout.replicas * replica + broadcast if spec.generates else 0)
 
@@ -222,16 +222,16 @@ class _Engine:
     """What a replica needs whatever its neighbour does, and its plan once that is known."""
 
     def __init__(self, problem: Problem) -> None:
-        shape, spec, lengths, vllm = problem.shape, problem.spec, problem.lengths, problem.vllm
+        shape, spec, lengths, paged = problem.shape, problem.spec, problem.lengths, problem.paged
         card = problem.hardware.rollout_card if spec.rollout.gpus else None
         self._spec = spec
         self._card = card
-        self._vllm = vllm
+        self._paged = paged
         self._buckets = takes_buckets(problem)
-        self._host = needs.replica_host(shape, spec, vllm=vllm, buckets=self._buckets)
+        self._host = needs.replica_host(shape, spec, paged=paged, buckets=self._buckets)
         self._token = needs.cache_bytes(shape, spec, 1)
         self._context = int(self._given("max_model_len") or lengths.longest)
-        if vllm:
+        if paged:
             # vLLM's own defaults for batch work.
             large = card is not None and card >= 70 * GIB
             sequences = int(self._given("max_num_seqs") or (1024 if large else 256))
@@ -245,15 +245,16 @@ class _Engine:
             self._token *= 2
             self._least = lengths.expected * self._token
             self._most = max(EMBEDDED_CACHE_TOKENS * self._token, self._least)
-        self._parts = needs.replica_device(shape, spec, sequences, batched, vllm=vllm)
-        if self._buckets and vllm:
+        self._sequences, self._batched = sequences, batched
+        self._parts = needs.replica_device(shape, spec, sequences, batched, paged=paged)
+        if self._buckets and paged:
             self._parts["working memory"] += needs.arriving_tensors(shape, spec)
         if card:
             # With NCCL the replica's own process has a context too, beside vLLM's worker.
-            self._parts["CUDA"] = CUDA_RUNTIME * (1 + (vllm and spec.broadcast.gpus > 0))
+            self._parts["CUDA"] = CUDA_RUNTIME * (1 + (paged and spec.broadcast.gpus > 0))
             # And each further part of the model comes by a communicator of its own.
             self._parts["CUDA"] += spec.broadcast.gpus * (spec.broadcast.replicas - 1) * CUDA_RUNTIME // 4
-        graphs = vllm and not spec.rollout.engine_args.get("enforce_eager")
+        graphs = paged and not spec.rollout.engine_arg("enforce_eager")
         self.kept_asleep = self._parts.get("CUDA", 0) + graphs * needs.CUDA_GRAPHS
 
     def claims(self) -> list[int]:
@@ -274,7 +275,7 @@ class _Engine:
         left = int(FILL * self._card) - total(self._parts) - beside
         given = self._given_cache()
         # What vLLM does not need for open sequences keeps prefixes, such as those of episodes that are calling a tool.
-        usable = left if self._vllm else min(left, self._most)
+        usable = left if self._paged else min(left, self._most)
         cache = max(usable, self._least) if given is None else given
         parts = self._parts | {"KV cache": max(cache, self._least)}
         fits = total(parts) <= self._card and (cache >= self._least or bool(self._given("kv_cache_memory_bytes")))
@@ -285,12 +286,26 @@ class _Engine:
             # It then only checks that this share is free once it has a CUDA context.
             share = (total(parts) - parts["CUDA"]) / self._card
             arguments["gpu_memory_utilization"] = max(math.floor(100 * share), 1) / 100
+        if self._spec.rollout.engine == "sglang":
+            arguments = self._for_sglang(cache)
         own = self._spec.rollout.engine_args
-        planned = {name: value for name, value in arguments.items() if self._vllm and own.get(name) is None}
+        planned = {name: value for name, value in arguments.items() if self._paged and own.get(name) is None}
         return ReplicaPlan(planned, cache // self._token, parts, self._host, fits, self._buckets)
+
+    def _for_sglang(self, cache: int) -> dict[str, JsonValue]:
+        return {
+            "context_length": self._context,
+            "max_running_requests": self._sequences,
+            "chunked_prefill_size": self._batched,
+            # Its cache is the lesser of these tokens and what this share of the free memory leaves.
+            "max_total_tokens": cache // max(self._token, 1),
+            "mem_fraction_static": 0.95,
+        }
 
     def _given_cache(self) -> int | None:
         assert self._card
+        if tokens := self._given("max_total_tokens"):
+            return int(tokens) * self._token
         if size := self._given("kv_cache_memory_bytes"):
             return int(size)
         if share := self._given("gpu_memory_utilization"):
@@ -298,5 +313,5 @@ class _Engine:
         return None
 
     def _given(self, name: str) -> float | None:
-        value = self._spec.rollout.engine_args.get(name) if self._vllm else None
+        value = self._spec.rollout.engine_arg(name) if self._paged else None
         return value if isinstance(value, int | float) and value > 0 else None

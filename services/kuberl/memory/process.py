@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 async def plan_here(
-    node: Node, spec: JobSpec, skeleton: PreTrainedModel, hardware: Hardware, *, vllm: bool, mode: Mode = "train"
+    node: Node, spec: JobSpec, skeleton: PreTrainedModel, hardware: Hardware, *, paged: bool, mode: Mode = "train"
 ) -> Plan:
     """Raises if the job cannot fit. On a shared card it also holds this process's torch to its part."""
     role = node.placement.role
@@ -28,10 +28,10 @@ async def plan_here(
     lengths = Lengths(told.expected, told.longest)
     if role == "teacher":
         lengths = lengths.within(context_of(skeleton.config))
-    problem = Problem(ModelShape.of(skeleton), spec, lengths, hardware, vllm, mode)
+    problem = Problem(ModelShape.of(skeleton), spec, lengths, hardware, paged, mode)
     made = report.require_fit(problem, proven=bool(told.step), warn=log.warning)
     log.info("planned: %s", "; ".join(report.describe(problem, made, "trainer" if role == "trainer" else "rollout")))
-    if hardware.shared and made.fits and (role == "trainer" or not vllm):
+    if hardware.shared and made.fits and (role == "trainer" or not paged):
         # torch keeps what it has freed, which a neighbour that starts later would then lack.
         await asyncio.to_thread(torch.cuda.set_per_process_memory_fraction, allocator_share(problem, made, role), 0)
     return made

@@ -9,6 +9,7 @@ from kuberl.errors import InputError
 from kuberl.memory.needs import GIB, Parts
 from kuberl.memory.plan import Plan, Problem, host_for_offload, plan, total
 from kuberl.memory.shape import Lengths
+from kuberl.spec.job import JobSpec
 from kuberl.spec.model import Lora
 
 _MOST_RANKS = 256
@@ -38,7 +39,7 @@ def describe(problem: Problem, made: Plan, role: str) -> list[str]:
         if trainer.longest < problem.lengths.longest:
             lines.append(
                 f"an episode of more than {trainer.longest:,} tokens may not fit; "
-                "limit them with sampling.maxResponseTokens or rollout.engineArgs.max_model_len"
+                f"limit them with sampling.maxResponseTokens or rollout.engineArgs.{_context_argument(spec)}"
             )
         return lines
     if role == "rollout" and (replica := made.replica):
@@ -110,7 +111,7 @@ def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:
         if getattr(settings, field) is not None:
             fix = f"remove {section}.{settings.key(field)}, so that it is planned"
             yield fix, _with(problem, section, **{field: None})
-    for name in ("gpu_memory_utilization", "kv_cache_memory_bytes"):
+    for name in ("gpu_memory_utilization", "kv_cache_memory_bytes", "mem_fraction_static", "max_total_tokens"):
         if name in spec.rollout.engine_args:
             yield f"remove rollout.engineArgs.{name}, so that it is planned", _without(problem, name)
     if problem.hardware.host:
@@ -131,7 +132,7 @@ def _larger_changes(problem: Problem) -> Iterator[str]:
             if plan(_with(apart, "trainer", gpus=gpus, replicas=-(-ranks // gpus), processes=None)).fits:
                 yield f"more GPUs: {ranks} for the trainer"
                 break
-        for gpus in _doubled(spec.rollout.gpus, _MOST_TENSOR_PARALLEL) if spec.rollout.gpus and problem.vllm else ():
+        for gpus in _doubled(spec.rollout.gpus, _MOST_TENSOR_PARALLEL) if spec.rollout.gpus and problem.paged else ():
             if problem.shape.heads % gpus == 0 and plan(_with(apart, "rollout", gpus=gpus)).fits:
                 yield f"more GPUs: {gpus} for each replica, with rollout.gpus"
                 break
@@ -146,15 +147,19 @@ def _larger_changes(problem: Problem) -> Iterator[str]:
 
     def too_long(tokens: int) -> bool:
         lengths = Lengths(min(problem.lengths.expected, tokens), tokens)
-        return not plan(dataclasses.replace(_without(problem, "max_model_len"), lengths=lengths)).fits
+        return not plan(dataclasses.replace(_without(problem, _context_argument(spec)), lengths=lengths)).fits
 
-    given = spec.rollout.engine_args.get("max_model_len")
+    given = spec.rollout.engine_arg("max_model_len")
     tried = range(256, max(problem.lengths.longest, given if isinstance(given, int) else 0), 256)
     if fitting := bisect.bisect(tried, False, key=too_long):
         yield (
             f"sequences of at most {tried[fitting - 1]:,} tokens, by sampling.maxNewTokens, "
-            "sampling.maxResponseTokens or rollout.engineArgs.max_model_len"
+            f"sampling.maxResponseTokens or rollout.engineArgs.{_context_argument(spec)}"
         )
+
+
+def _context_argument(spec: JobSpec) -> str:
+    return spec.rollout.engine_name_of("max_model_len")
 
 
 def _doubled(start: int, most: int) -> Iterator[int]:

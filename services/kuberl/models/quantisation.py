@@ -43,3 +43,9 @@ def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
+
+
+def removed(config: PreTrainedConfig) -> dict[str, Any]:
+    """Overrides of the config for an engine. The trainer's weights are not quantised, whatever the published were."""
+    plain: dict[str, Any] = {"quantization_config": None}
+    return plain | ({"text_config": plain} if "text_config" in config.sub_configs else {})

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from kuberl.mesh.waiting import first_of
 from kuberl.models import loading, source
 from kuberl.rollout.embedded import EmbeddedEngine
 from kuberl.rollout.engine import Engine
-from kuberl.rollout.engine_selection import check_engine_args, choose_engine
+from kuberl.rollout.engine_selection import PAGED, check_engine_args, choose_engine
 from kuberl.rollout.replica import RolloutService
 from kuberl.runs import files
 from kuberl.runs.folder import RunFolder
@@ -40,6 +41,13 @@ def build_engine(
     name = choose_engine(spec)
     buckets = planned.buckets if planned else spec.rollout.staging == "buckets"
     log.info("engine %s, %s%s", name, layout.dtype, ", loading bucket by bucket" * buckets)
+    arguments = planned.engine_args if planned else {}
+    if name == "sglang":
+        # Left to itself, SGLang finds its address by the route to a public host.
+        os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1")
+        from kuberl.rollout.sglang_engine import SglangEngine
+
+        return SglangEngine(spec, layout, arguments, pretrained=pretrained, images=images, buckets=buckets)
     if name == "vllm":
         # Left to itself, vLLM reaches for outside addresses. And a process that has used gRPC must not fork.
         os.environ.update(
@@ -47,7 +55,6 @@ def build_engine(
         )
         from kuberl.rollout.vllm_engine import VllmEngine
 
-        arguments = planned.engine_args if planned else {}
         return VllmEngine(spec, layout, arguments, pretrained=pretrained, images=images, buckets=buckets)
     model = (loading.pretrained if pretrained else loading.uninitialised)(spec.model, layout.torch_dtype)
     torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
@@ -66,7 +73,7 @@ async def _model_files(node: Node) -> Path:
 
 
 async def _may_get_images(node: Node, skeleton: PreTrainedModel) -> bool:
-    """Only then does vLLM load the vision tower."""
+    """Only then does vLLM or SGLang load the vision tower."""
     if not source.takes_images(skeleton.config):
         return False
     told = await node.ask_coordinator(lambda stub: stub.GetLengths(LengthsRequest(), timeout=30))
@@ -81,7 +88,7 @@ async def _plan(
     card = await asyncio.to_thread(lambda: min(map(host.gpu_memory, range(spec.rollout.gpus))))
     trainer_card = card if around.shared or roles.colocates(spec, mode) else None
     hardware = dataclasses.replace(around, trainer_card=trainer_card, rollout_card=card, host=host.memory())
-    made = await plan_here(node, spec, skeleton, hardware, vllm=choose_engine(spec) == "vllm", mode=mode)
+    made = await plan_here(node, spec, skeleton, hardware, paged=choose_engine(spec) in PAGED, mode=mode)
     return made.replica
 
 
@@ -95,11 +102,14 @@ async def start_engine(
     turn: Turn | None,
 ) -> Engine:
     planned = await _plan(node, spec, skeleton, mode, around)
-    images = choose_engine(spec) == "vllm" and await _may_get_images(node, skeleton)
+    images = choose_engine(spec) in PAGED and await _may_get_images(node, skeleton)
     if turn:
         await turn.take()
     address = node.placement.host
     alone = mode == "evaluate"
+    if spec.rollout.engine == "sglang":
+        # Its children send this as they fail, which would end the replica with no word of why.
+        signal.signal(signal.SIGQUIT, signal.SIG_IGN)
     return await asyncio.to_thread(build_engine, spec, layout, address, planned, pretrained=alone, images=images)
 
 

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from kuberl.rollout.engine import NewTokens
 from kuberl.samples import ROUTED_EXPERTS
 
+# vLLM and SGLang give routes only at a request's end.
+# So a reply is made of requests this long, and a swap loses at most one.
+ROUTED_TOKENS = 256
+
 
 def with_routes(new: NewTokens, routes: NDArray[Any], given: int) -> NewTokens:
     """`routes` end with the token before the last new one. They reach back over the `given` tokens, or to the start."""

@@ -7,7 +7,6 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import grpc
@@ -27,21 +26,17 @@ from kuberl.models import quantisation, routing, source
 from kuberl.rollout import vllm_worker
 from kuberl.rollout.engine import NewTokens
 from kuberl.rollout.images import Request
-from kuberl.rollout.routes import with_routes
+from kuberl.rollout.inbox import Inbox
+from kuberl.rollout.routes import ROUTED_TOKENS, with_routes
 from kuberl.rollout.vllm_images import ImagePrompts
-from kuberl.spec import roles
 from kuberl.spec.job import JobSpec
 from kuberl.telemetry import metrics
 from kuberl.text import suggest
 from kuberl.v1.rollout_pb2 import GenerateRequest
 from kuberl.v1.teacher_pb2 import ScoreTokensRequest
-from kuberl.weights import collective, shared
 from kuberl.weights.layout import Layout
 
 log = logging.getLogger(__name__)
-
-# vLLM gives routes only at a request's end. So a reply is made of requests this long, and a swap loses at most one.
-ROUTED_TOKENS = 256
 
 
 class VllmEngine:
@@ -65,24 +60,12 @@ class VllmEngine:
         scheduler = self._llm.vllm_config.scheduler_config
         self.capacity: int = scheduler.max_num_seqs
         log.info("vLLM runs up to %d sequences and %d tokens at once", self.capacity, scheduler.max_num_batched_tokens)
-        size = min(collective.BUCKET_BYTES, layout.size) if buckets else layout.size
-        if buckets and roles.transport(spec) == "nccl":
-            self._inbox = torch.empty(size, dtype=torch.uint8, device="cuda")
-            where = {"path": "", "handle": bytes(ForkingPickler.dumps(self._inbox)).hex()}  # by CUDA IPC
-        else:
-            self._inbox, memory = shared.allocate(size)
-            assert memory
-            where = {"path": str(shared.path_of(memory)), "handle": ""}
-        self.staging = None if buckets else self._inbox
+        self._inbox = Inbox(spec, layout, buckets=buckets)
+        self.staging = self._inbox.staging
         self._size = layout.size
         self._updating = False
         self._asleep = False
-        self._source: dict[str, Any] | None = where | {
-            "size": size,
-            "whole": not buckets,
-            "manifest": layout.manifest().SerializeToString().hex(),
-            "model": spec.model.model_dump_json(),
-        }
+        self._source: dict[str, Any] | None = dataclasses.asdict(self._inbox.address)
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:
         return self._generate(request) if self._routed_layers is None else self._in_stretches(request)
@@ -174,11 +157,7 @@ class VllmEngine:
         await self._update(0, self._size)
 
     async def load_bucket(self, offset: int, data: torch.Tensor) -> None:
-        def copy() -> None:
-            if self._inbox[: len(data)].copy_(data).is_cuda:
-                torch.cuda.current_stream().synchronize()
-
-        await asyncio.to_thread(copy)
+        await self._inbox.put(data)
         await self._update(offset, len(data))
 
     async def sleep(self) -> None:
@@ -244,10 +223,7 @@ def _arguments(spec: JobSpec, dtype: str, planned: Mapping[str, Any], pretrained
     if spec.rollout.colocate and not pretrained and current_platform.is_sleep_mode_available():
         chosen["enable_sleep_mode"] = True
     if quantisation.settings(config) and not pretrained:
-        # The trainer's weights are not quantised, whatever the published ones were.
-        unquantised: dict[str, Any] = {"quantization_config": None}
-        unquantised |= {"text_config": dict(unquantised)} if "text_config" in config.sub_configs else {}
-        chosen["hf_overrides"] = unquantised | chosen.get("hf_overrides", {})
+        chosen["hf_overrides"] = quantisation.removed(config) | chosen.get("hf_overrides", {})
     return AsyncEngineArgs(
         **{**chosen, **planned},
         model=spec.model.location,

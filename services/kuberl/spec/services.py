@@ -37,6 +37,28 @@ _RESERVED_FOR_TEACHERS = {
     "generation_config": None,
     "override_generation_config": None,
 }
+# The same for SGLang, with those that would open a port or change what is sampled.
+_RESERVED_IN_SGLANG = {
+    "model_path": "model.name",
+    "revision": "model.revision",
+    "dtype": "model.dtype",
+    "trust_remote_code": "model.trustRemoteCode",
+    **dict.fromkeys(("tp_size", "pp_size", "nnodes"), "the role's gpus"),
+    **dict.fromkeys(("dp_size", "attn_dp_size"), "the role's replicas"),
+    **dict.fromkeys(("sampling_defaults", "preferred_sampling_params"), "sampling"),
+    "mm_process_config": "model.processorArgs",
+    **dict.fromkeys(("load_format", "skip_tokenizer_init", "grammar_backend", "incremental_streaming_output")),
+    **dict.fromkeys(("host", "port", "dist_init_addr", "tokenizer_worker_num", "enable_multimodal")),
+    **dict.fromkeys(("allow_auto_truncate", "speculative_algorithm", "enable_watermark")),
+}
+# SGLang's names for the arguments that the memory plan reads, by vLLM's.
+_IN_SGLANG = {
+    "max_model_len": "context_length",
+    "max_num_seqs": "max_running_requests",
+    "max_num_batched_tokens": "chunked_prefill_size",
+    "gpu_memory_utilization": "mem_fraction_static",
+    "enforce_eager": "disable_cuda_graph",
+}
 
 
 class EnvVar(Section):
@@ -189,22 +211,30 @@ class EngineRole(ReplicatedRole):
     CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
 
     gpus: int = Field(0, ge=0)
-    """GPUs per replica: vLLM's tensor-parallel size."""
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """GPUs per replica: the tensor-parallel size of vLLM or SGLang."""
+    engine: Literal["auto", "vllm", "sglang", "transformers"] = "auto"
     """`auto` is `vllm` where it is installed and has a GPU, else `transformers`."""
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """vLLM's own engine arguments, such as `max_num_seqs`. Those that set its memory are planned, unless given."""
+    """The engine's own arguments, such as vLLM's `max_num_seqs`. Those that set memory are planned, unless given."""
 
     @property
-    def prefers_vllm(self) -> bool:
-        """Whether its engine is vLLM wherever that is installed."""
-        return self.engine == "vllm" or (self.engine == "auto" and self.gpus > 0)
+    def prefers_paged(self) -> bool:
+        """Whether its engine is vLLM or SGLang, wherever that is installed."""
+        return self.engine in ("vllm", "sglang") or (self.engine == "auto" and self.gpus > 0)
+
+    def engine_name_of(self, argument: str) -> str:
+        """What this role's engine calls one of vLLM's arguments."""
+        return _IN_SGLANG.get(argument, argument) if self.engine == "sglang" else argument
+
+    def engine_arg(self, argument: str) -> JsonValue:
+        return self.engine_args.get(self.engine_name_of(argument))
 
     def _check_engine(self, reserved: Mapping[str, str | None]) -> None:
         if self.engine == "transformers":
             self.refuse("engine_args", "with engine transformers")
             if self.gpus > 1:
                 raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
+        reserved = _RESERVED_IN_SGLANG if self.engine == "sglang" else reserved
         for key in self.engine_args.keys() & reserved.keys():
             fix = f"use {reserved[key]}" if reserved[key] else "remove it"
             raise FieldError(("engineArgs", key), f"KubeRL sets this itself; {fix}")

@@ -10,8 +10,8 @@ from kuberl.spec.model import Model
 from kuberl.spec.services import Broadcast, Rollout
 from kuberl.spec.tasks import Teacher
 
-# vLLM holds the logits of every token that it scores at once. The plan counts logits by sequences, so it gets many.
-_VLLM_ARGS = {"max_num_batched_tokens": 2048, "max_num_seqs": 1024}
+# An engine holds the logits of all tokens that it scores at once. The plan counts logits by sequences, so it gets many.
+_PAGED_ARGS = {"max_num_batched_tokens": 2048, "max_num_seqs": 1024}
 
 
 def as_job(spec: JobSpec, teacher: Teacher) -> JobSpec:
@@ -19,7 +19,8 @@ def as_job(spec: JobSpec, teacher: Teacher) -> JobSpec:
     shared = {name: getattr(spec.model, name) for name in ("dtype", "trust_remote_code", "processor_args")}
     model = Model.model_validate({"name": teacher.name, "revision": teacher.revision}).model_copy(update=shared)
     role = spec.teacher
-    arguments = (_VLLM_ARGS if role.prefers_vllm and role.gpus else {}) | role.engine_args
+    defaults = _PAGED_ARGS if role.prefers_paged and role.gpus else {}
+    arguments = {role.engine_name_of(name): value for name, value in defaults.items()} | role.engine_args
     # With buckets an engine keeps no room for a second copy of its weights.
     rollout = Rollout(staging="buckets").model_copy(update=dict(role) | {"engine_args": arguments})
     return spec.model_copy(update={"model": model, "rollout": rollout, "broadcast": Broadcast()})

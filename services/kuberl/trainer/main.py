@@ -234,7 +234,7 @@ def _episodes(sequences: Iterable[TrainingSequence], version: int) -> list[Train
     return episodes
 
 
-async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: bool) -> TrainerSettings:
+async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, paged: bool) -> TrainerSettings:
     if not spec.trainer.gpus:
         return TrainerSettings.unplanned(spec)
     # Ranks must agree on their collectives, so all plan for the smallest card and host among them.
@@ -243,21 +243,21 @@ async def _plan(node: Node, spec: JobSpec, gang: Gang, around: Hardware, vllm: b
     beside = around.shared or spec.rollout.colocate
     hardware = dataclasses.replace(around, trainer_card=card, rollout_card=card if beside else None, host=memory)
     skeleton = await gang.call(source.skeleton, spec.model)
-    made = await plan_here(node, spec, skeleton, hardware, vllm=vllm)
+    made = await plan_here(node, spec, skeleton, hardware, paged=paged)
     assert made.trainer
     return made.trainer.settings
 
 
 async def main(
-    node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, turn: Turn | None, *, vllm: bool
+    node: Node, spec: JobSpec, run: RunFolder, rank: Rank, around: Hardware, turn: Turn | None, *, paged: bool
 ) -> None:
-    """`around` is the hardware that it shares with other roles. `vllm` is whether the replicas run vLLM."""
+    """`around` is the hardware that it shares with other roles. `paged` is whether the replicas run vLLM."""
 
     async def train() -> None:
         gang = Gang(rank)
         await gang.form(node, run)
         resolved = spec.with_model(await gang.call(origin.first_weights, spec.model, run))
-        planned = await _plan(node, resolved, gang, around, vllm)
+        planned = await _plan(node, resolved, gang, around, paged)
         if turn:
             await turn.take()
         learner = await gang.call(Learner, resolved, rank.device, planned, functools.partial(media.read, run))
