@@ -170,7 +170,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             raise InputError(f"the {flags.role} needs --dir")
         place = await asyncio.to_thread(stores.locate, flags.dir, patient=flags.fitted is not None)
         run = RunFolder(place, flags.neighbours)
-    around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None)
+    around = Hardware(shared=flags.shared_gpu, local=flags.fitted is not None and not flags.spread)
     turn = _turn(flags) if roles.colocates(spec, flags.mode) else None
     match flags.role:
         case "coordinator" if run:
@@ -179,7 +179,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
             from kuberl.coordinator import main as coordinator
             from kuberl.launch.preflight import check_labels
 
-            # `kuberl run` has checked the labels, and sets the time to stop in. For a pod its grace period does.
+            # `kuberl run` has checked the labels. On a cluster, whoever stops the coordinator limits its time.
             launched = flags.fitted is not None
             status = await coordinator.main(
                 node,
@@ -187,23 +187,24 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
                 spec,
                 run,
                 folder,
+                copy=flags.files,
                 mode=flags.mode,
-                stop_seconds=STOP_SECONDS if launched else 3600,
+                stop_seconds=STOP_SECONDS if around.local else 3600,
                 check_labels=None if launched else functools.partial(check_labels, spec),
             )
             return MessageToJson(status, indent=None)
         case "trainer" if run:
             import torch
 
-            from kuberl.rollout.engine_selection import choose_engine
+            from kuberl.rollout.engine_selection import PAGED, choose_engine
             from kuberl.trainer import main as trainer
             from kuberl.trainer.gang import Rank
 
             gpus = spec.trainer.gpus
             device = torch.device("cuda", flags.rank % gpus) if gpus else torch.device("cpu")
             rank = Rank(flags.gang, flags.rank, spec.trainer.ranks, device)
-            vllm = bool(around.local or turn) and flags.mode == "train" and choose_engine(spec) == "vllm"
-            await trainer.main(node, spec, run, rank, around, turn, vllm=vllm)
+            paged = bool(around.local or turn) and flags.mode == "train" and choose_engine(spec) in PAGED
+            await trainer.main(node, spec, run, rank, around, turn, paged=paged)
         case "broadcast":
             from kuberl.broadcast import main as broadcast
 
@@ -223,5 +224,5 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
         case "environment":
             from kuberl.environment import main as environment
 
-            await environment.main(node, spec, folder)
+            await environment.main(node, spec, flags.files or folder)
     return ""
