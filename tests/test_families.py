@@ -250,7 +250,8 @@ def agent(base_url, api_key, messages):
     messages.append({"role": "assistant", "tool_calls": [first.tool_calls[0].model_dump()]})
     messages.append({"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "42"})
     deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**asked, stream=True)]
-    return float((deltas[0].content, deltas[0].reasoning_content) == ("It is 42.", "So."))
+    joined = ["".join(getattr(d, name, None) or "" for d in deltas) for name in ("content", "reasoning_content")]
+    return float(joined == ["It is 42.", "So."])
 '''
 
 

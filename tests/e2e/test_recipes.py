@@ -94,7 +94,8 @@ def test_lora_raises_the_reward_saves_only_adapters_and_serves_them(project):
     changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
     assert before.keys() == after.keys() and changed == {"v_proj", "o_proj", "up_proj", "down_proj"}
     saved = torch.distributed.checkpoint.FileSystemReader(project.run / "checkpoints/step-000016").read_metadata()
-    assert len(saved.state_dict_metadata) == 3 * 16 and all(".lora_" in name for name in saved.state_dict_metadata)
+    names = saved.state_dict_metadata.keys() - {"reward_kl_scale"}
+    assert len(names) == 3 * 16 and all(".lora_" in name for name in names)
     assert (
         "did you mean 'q_proj'?"
         in project.kuberl("check", "job.yaml", "--set=model.lora.targets=[qproj]", status=2).stderr

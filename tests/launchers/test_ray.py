@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,10 @@ def test_a_job_gets_its_files_and_outlives_the_node_of_its_coordinator(project):
     audit.assert_trained_as_journalled(project)
 
 
+def of_job():
+    return json.load(urllib.request.urlopen(f"http://{HEAD}:8265/api/jobs/test"))
+
+
 @pytest.mark.exhaustive
 def test_as_a_ray_job_it_scales_and_stops(project):
     project.manifest(training={"steps": 9, "learningRate": 1e-3}, rollout={"replicas": 1})
@@ -102,7 +107,8 @@ def test_as_a_ray_job_it_scales_and_stops(project):
     entry = [*project.command, "run", "job.yaml", "--launcher=ray", f"--dir={project.run}"]
     flags = ["--no-wait", "--submission-id=test", f"--working-dir={project.folder}"]
     subprocess.run([RAY, "job", "submit", *flags, "--", *entry], **jobs)
-    until(project.lines)
+    until(lambda: project.lines() or of_job()["status"] == "FAILED", every=0.5)
+    assert project.lines(), of_job()["message"]
     project.kuberl("scale", "run", 2)
     until(lambda: project.is_ready("rollout-1"))
     assert json.loads(project.kuberl("status", "run", "--json").stdout)["state"] == "running"

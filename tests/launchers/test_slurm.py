@@ -61,13 +61,17 @@ def cluster(tmp_path_factory):
     for index in range(4):
         os.mknod(folder / f"gpu{index}", 0o20666, os.makedev(1, 3))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3] Flags=nvidia_gpu_env\n")
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which nothing uses; v2 would want systemd
+    # A daemon knows by its own name that it is one, and else ignores the GPUs.
+    for name in ("slurmctld", "slurmd", "slurmstepd"):
+        (folder / name).symlink_to(SLURM / f"sbin/{name}-wlm")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         patch.setenv("LD_LIBRARY_PATH", f"{libraries}:{libraries.parent}")
         patch.setenv("PATH", f"{SLURM}/bin", prepend=":")
-        daemons = [subprocess.Popen([SLURM / "sbin/slurmctld-wlm", "-D"], stderr=subprocess.DEVNULL)]
+        daemons = [subprocess.Popen([folder / "slurmctld", "-D"], stderr=subprocess.DEVNULL)]
         for node in ("n1", "n2"):
-            command = nodes.on(node, SLURM / "sbin/slurmd-wlm", "-D", "-d", SLURM / "sbin/slurmstepd-wlm")
+            command = nodes.on(node, folder / "slurmd", "-D", "-N", node, "-d", folder / "slurmstepd")
             daemons.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
         until(
             lambda: subprocess.run(["sinfo", "-hNp", "main", "-o%t"], capture_output=True).stdout == b"idle\nidle\n", 60
@@ -108,9 +112,7 @@ def release(job):
 
 
 def test_a_job_across_nodes_outlives_a_killed_replica_and_its_time_limit(project):
-    project.manifest(
-        trainer={"replicas": 2}, training={"steps": 5, "learningRate": 1e-3}, checkpoint={"everySteps": 100}
-    )
+    project.manifest(trainer={"replicas": 2}, training={"steps": 5, "learningRate": 1e-3})
     project.hold_at(1)
     job = submit(project, "--time=60", "--hold").stdout.strip()
     assert shown(job)["NumNodes"] == "2-2" and status(project)["state"] == "pending"
@@ -182,7 +184,8 @@ def test_gpus_are_asked_for_and_handed_out(project):
     project.manifest(trainer={"gpus": 4}, rollout={"replicas": 3, "gpus": 1})
     job = submit(project, "--hold").stdout.strip()
     assert (shown(job)["NumNodes"], shown(job)["TresPerNode"]) == ("2-2", "gres:gpu:4")
-    result = subprocess.run(["salloc", "-N2", "--gpus=8", sys.executable, __file__, project.path], capture_output=True)
+    command = ["salloc", "--nodes=2", "--gpus=8", sys.executable, "-m", "tests.launchers.test_slurm", project.path]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert json.loads(result.stdout or "{}") == {
         "coordinator-0": "",
         "trainer-0": "n1 0,1,2,3",
@@ -208,7 +211,8 @@ async def gpus_of_each(path):
         await line.ask(keeper.Order(processes=[], needed=[], stamps={}).model_dump_json())
         [own] = (p for p in psutil.process_iter() if p.cmdline()[2:4] == ["-m", "kuberl.launch.slurm"])
         assert own.environ()["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
-        found[replica.name] = own.cmdline()[5] and f"{own.environ()['SLURMD_NODENAME']} {own.cmdline()[5]}"
+        gpus = ",".join(own.cmdline()[5:])
+        found[replica.name] = gpus and f"{own.environ()['SLURMD_NODENAME']} {gpus}"
         await line.close()
     return found
 

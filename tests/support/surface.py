@@ -20,7 +20,7 @@ CHART = Path(__file__).parents[2] / "charts/kuberl"
 
 
 def settings(schema, path):
-    yield f"setting {path} is {schema['type']}"
+    yield f"setting {path} is {schema.get('type', 'of several types')}"
     yield from (f"setting {path} takes {value}" for value in schema.get("enum", ()))
     # A setting that takes some names or else a reference lists the names in its pattern.
     yield from (f"setting {path} takes {name}" for name in re.findall(r"[(|]([\w-]+)(?=\|)", schema.get("pattern", "")))

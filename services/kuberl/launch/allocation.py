@@ -15,7 +15,7 @@ NOTICE_SECONDS = 300
 @dataclass(frozen=True)
 class Seat:
     node: str
-    gpus: tuple[str, ...]
+    gpus: tuple[int, ...]  # places among the job's on that node
 
 
 @dataclass(frozen=True, order=True)
@@ -26,15 +26,15 @@ class NodeKind:
 
 
 def place(
-    replicas: Sequence[Replica], nodes: Mapping[str, Sequence[str]], taken: Mapping[Replica, Seat]
+    replicas: Sequence[Replica], nodes: Mapping[str, int], taken: Mapping[Replica, Seat]
 ) -> dict[Replica, Seat] | None:
-    """Seats for `replicas` on nodes with these GPUs, or None if they do not fit beside those `taken`.
+    """Seats for `replicas` on nodes with so many GPUs, or None if they do not fit beside those `taken`.
 
     Replicas with GPUs are packed, the largest first. The others are spread, each role over all nodes.
     """
     seats = dict(taken)
     for replica in sorted(replicas, key=lambda each: -each.gpus):
-        free = {node: list(gpus) for node, gpus in nodes.items()}
+        free = {node: list(range(gpus)) for node, gpus in nodes.items()}
         load = {node: [0, 0] for node in nodes}
         for other, seat in seats.items():
             free[seat.node] = [gpu for gpu in free[seat.node] if gpu not in seat.gpus]
@@ -81,7 +81,7 @@ def sbatch_flags(replicas: Sequence[Replica], kind: NodeKind, flags: Sequence[st
         )
 
     def fit(nodes: int, gpus: int) -> bool:
-        return place(replicas, {str(node): list(map(str, range(gpus))) for node in range(nodes)}, {}) is not None
+        return place(replicas, {str(node): gpus for node in range(nodes)}, {}) is not None
 
     if largest.gpus:
         each = asked or kind.gpus

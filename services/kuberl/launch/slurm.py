@@ -23,7 +23,7 @@ from kuberl.launch.launcher import Line, Replica
 # A site's prolog may print too, so answers are marked. The second mark also says that Slurm has sent SIGTERM.
 _ANSWER, _TOLD_TO_STOP = "kuberl>", "kuberl!"
 # The allocation's counts, which a step of one task on one node must not inherit.
-_TOTALS = re.compile("SLURM_(GPUS|GPUS_PER_TASK|NTASKS|NPROCS|NTASKS_PER_.*|CPUS_PER_TASK|TRES_PER_TASK)")
+_TOTALS = re.compile("SLURM_(GPUS|GPUS_PER_.*|GRES|NTASKS|NPROCS|NTASKS_PER_.*|CPUS_PER_TASK|TRES_PER_TASK)")
 _STEP = ("srun", "--overlap", "--whole", "--cpu-bind=none", "--export=ALL", "--quiet")
 
 
@@ -39,11 +39,10 @@ class Slurm:
         self.told_to_stop = self._out_of_time = False
         signal.signal(signal.SIGUSR1, self._time_is_up)
         self._seats: dict[Replica, Seat] = {}
-        count = os.environ["SLURM_JOB_NUM_NODES"]
-        survey = f'echo "{_ANSWER}" "$SLURMD_NODENAME" "$CUDA_VISIBLE_DEVICES"'
-        lines = call(*_STEP, f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "sh", "-c", survey)
-        found = sorted(line.split()[1:] for line in lines.splitlines() if line.startswith(_ANSWER))
-        self._nodes = {node: [gpu for each in gpus for gpu in each.split(",")] for node, *gpus in found}
+        self._nodes: dict[str, int] = {}  # the job's GPUs on each
+        details = call("scontrol", "--details", "show", "job", self.job)
+        for names, gres in re.findall(r"^ +Nodes=(\S+) .* GRES=(\S*)", details, re.MULTILINE):
+            self._nodes |= dict.fromkeys(call("scontrol", "show", "hostnames", names).split(), allocation.gpus_in(gres))
         shown = call("scontrol", "--oneliner", "show", "node", ",".join(self._nodes))
         self._addresses = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", shown))
 
@@ -53,7 +52,7 @@ class Slurm:
     def reserve(self, replicas: Sequence[Replica]) -> None:
         if (seats := allocation.place(replicas, self._nodes, self._seats)) is None:
             used = Counter(seat.node for seat in self._seats.values() for _ in seat.gpus)
-            free = ", ".join(f"{len(gpus) - used[node]} on {node}" for node, gpus in self._nodes.items())
+            free = ", ".join(f"{gpus - used[node]} on {node}" for node, gpus in self._nodes.items())
             wanted = ", ".join(f"{each.gpus} for {each.name}" for each in replicas if each.gpus)
             raise InputError(f"the allocation has too few GPUs. Needed: {wanted}. Free: {free}")
         self._seats |= seats
@@ -64,11 +63,13 @@ class Slurm:
     async def start_keeper(self, replica: Replica) -> Line:
         seat = self._seats[replica]
         peer = next((address for node, address in self._addresses.items() if node != seat.node), "")
-        gpus = [",".join(seat.gpus)] if self._nodes[seat.node] else []
+        # Each step gets all of the job's GPUs on its node, since NCCL cannot pair those of different steps.
+        count = self._nodes[seat.node]
         step = _Step(self)
         await step.start(
             *("--nodes=1", "--ntasks=1", f"--nodelist={seat.node}", f"--job-name={replica.name}"),
-            *(sys.executable, "-P", "-m", "kuberl.launch.slurm", peer, *gpus),
+            *([f"--gres=gpu:{count}"] if count else []),
+            *(sys.executable, "-P", "-m", "kuberl.launch.slurm", peer, *map(str, seat.gpus)),
         )
         return step
 
@@ -184,12 +185,14 @@ def _own_address(peer: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def _be_keeper(peer: str, gpus: str | None = None) -> None:
-    """Runs on the node, until the launcher closes its input or is gone."""
+def _be_keeper(peer: str, *places: str) -> None:
+    """Runs on the node, until the launcher closes its input or is gone. Its GPUs have these places among the step's."""
     marks = [_ANSWER]
     signal.signal(signal.SIGTERM, lambda *_: marks.append(_TOLD_TO_STOP))
     address = _own_address(peer or os.environ["SLURM_LAUNCH_NODE_IPADDR"])
-    with contextlib.closing(Keeper(address, None if gpus is None else re.findall("[^,]+", gpus))) as keeper:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [visible.split(",")[int(place)] for place in places] if visible else None
+    with contextlib.closing(Keeper(address, gpus)) as keeper:
         for request in sys.stdin.buffer:
             answer = keeper.answer(request.decode())
             sys.stdout.buffer.write(f"{marks[-1]} {answer}\n".encode())
