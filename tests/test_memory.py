@@ -326,3 +326,12 @@ async def test_trainer_and_replica_divide_a_shared_card_without_hearing_from_eac
     assert (settings, replica) == (whole.trainer.settings, whole.replica)
     assert sum(shares) * 48 * GIB + 2 * needs.CUDA_RUNTIME == pytest.approx(48 * GIB)
     assert shares[0] * 48 * GIB > total(replica.device) and shares[1] * 48 * GIB > total(whole.trainer.device)
+
+
+def test_sglang_is_planned_under_its_own_names():
+    ours = plan(problem("Qwen2.5-1.5B", 24, "rollout.engine=sglang")).replica
+    theirs = plan(problem("Qwen2.5-1.5B", 24)).replica
+    assert ours.engine_args["max_total_tokens"] == theirs.cache_tokens and ours.engine_args["context_length"] == 1536
+    assert not ours.engine_args.keys() & theirs.engine_args.keys()
+    given = plan(problem("Qwen2.5-1.5B", 24, "rollout.engine=sglang", "rollout.engineArgs={max_total_tokens: 5000}"))
+    assert given.replica.cache_tokens == 5000 and "max_total_tokens" not in given.replica.engine_args

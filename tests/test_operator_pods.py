@@ -95,3 +95,12 @@ def test_a_pod_reads_the_manifest_that_was_applied(tmp_path, text):
     world.job["spec"]["tasks"][0]["systemPrompt"] = text
     (tmp_path / "job.yaml").write_text(world.start().pod("reward-0")["metadata"]["annotations"][pods.MANIFEST])
     assert manifest.read(tmp_path / "job.yaml") == parse(json.loads(json.dumps(world.job)))
+
+
+@pytest.mark.parametrize(("colocate", "trainer"), [(False, "cuda:1"), (True, "sglang:1")])
+def test_pods_that_run_sglang_get_its_image(colocate, trainer):
+    world = World(trainer={"gpus": 1}, rollout={"gpus": 1, "engine": "sglang", "colocate": colocate})
+    world.images = world.images.model_copy(update={"sglang": "sglang:1"})
+    images = {places([pod])[0]: pod["spec"]["containers"][0]["image"] for pod in world.start().pods.values()}
+    assert (images["coordinator-0"], images["trainer-0"]) == ("cpu:1", trainer)
+    assert images.get("rollout-0") == (None if colocate else "sglang:1")

@@ -42,8 +42,9 @@ def join(node, *flags):
 def head():
     """It has no CPUs to give, as is usual."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        nodes.UNSHARED.mkdir(exist_ok=True)
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        for name, value in {**QUIET, "HOME": home, "RAY_TMPDIR": home, "PYTHONUNBUFFERED": "1"}.items():
+        for name, value in {**QUIET, "HOME": home, "RAY_TMPDIR": str(nodes.UNSHARED), "PYTHONUNBUFFERED": "1"}.items():
             patch.setenv(name, value)
         checks = {
             "health_check_initial_delay_ms": 0,

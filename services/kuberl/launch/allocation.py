@@ -50,7 +50,7 @@ def place(
 def gpus_in(gres: str) -> int:
     """As in gpu:8, gpu:h100:8(S:0-1), or several of these."""
     parts = (part.split(":") for part in re.sub(r"\(.*?\)", "", gres).split(","))
-    return sum(int(part[-1]) if part[-1].isdigit() else 1 for part in parts if part[0] == "gpu")
+    return sum(int(part[-1]) if part[-1].isdigit() else 1 for part in parts if part[0] in ("gpu", "gres/gpu"))
 
 
 def given(flags: Sequence[str]) -> argparse.Namespace:
@@ -86,6 +86,7 @@ def sbatch_flags(replicas: Sequence[Replica], kind: NodeKind, flags: Sequence[st
     if largest.gpus:
         each = asked or kind.gpus
         nodes = next(count for count in range(1, len(replicas) + 1) if fit(count, each))
+        nodes = max(nodes, int(theirs.nodes)) if (theirs.nodes or "").isdigit() else nodes
         gpus = asked or next(count for count in range(1, each + 1) if fit(nodes, count))
     else:
         nodes, gpus = sum(each.role == "trainer" for each in replicas), asked
