@@ -8,6 +8,7 @@ import pytest
 from kuberl.errors import InputError
 from kuberl.launch import allocation, shipping
 from kuberl.launch.allocation import NodeKind
+from kuberl.launch.keeper import Keeper
 from kuberl.launch.launcher import Replica, replicas_of
 
 NODE = NodeKind(gpus=8, cpus=96, mebibytes=800_000)
@@ -35,6 +36,8 @@ WHOLE = "--exclusive --mem=0"
         ),
         ("trainer.gpus=4 rollout.gpus=4", "--gres=gpu:h100:4 -c 8 --mem 1G", "--nodes=2"),
         ("trainer.gpus=4 rollout.gpus=4", "-N2 -c8 --mem=1G", "--gpus-per-node=4"),
+        ("trainer.gpus=1 rollout.gpus=1", "--gpus=4", "--nodes=1 --cpus-per-task=48 --mem=400000"),
+        ("trainer.gpus=1 rollout.gpus=1", "--exclusive -t 5", "--nodes=1 --gpus-per-node=2 --mem=0"),
         ("trainer.replicas=3", "-p cpu", f"--nodes=3 {WHOLE}"),
     ],
 )
@@ -49,6 +52,23 @@ def test_the_allocation_follows_from_the_roles(project, settings, flags, asked):
 )
 def test_gpus_are_counted_as_slurm_writes_them(gres, count):
     assert allocation.gpus_in(gres) == count
+
+
+@pytest.mark.parametrize(("flag", "message"), [("-N1", "need 2 nodes of 8 GPUs"), ("--gpus=15", "need 16")])
+def test_flags_that_ask_for_too_little_are_refused(project, flag, message):
+    with pytest.raises(InputError, match=message):
+        allocation.sbatch_flags(replicas_of(project.job("trainer.gpus=8", "rollout.gpus=8").spec), NODE, [flag])
+
+
+def test_a_keeper_removes_what_a_killed_one_left_and_not_a_live_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (left := tmp_path / "kuberl-keeper-killed").mkdir()
+    (left / "lock").touch()
+    live = [Keeper("127.0.0.1", None, 0, 0) for _ in range(2)]
+    assert len(list(tmp_path.iterdir())) == 2 and not left.exists()
+    for keeper in live:
+        keeper.close()
+    assert not list(tmp_path.iterdir())
 
 
 def test_no_gpu_is_given_twice_however_replicas_come_and_go():

@@ -117,7 +117,7 @@ def test_a_job_across_nodes_outlives_a_killed_replica_and_its_time_limit(project
     job = submit(project, "--time=60", "--hold").stdout.strip()
     assert shown(job)["NumNodes"] == "2-2" and status(project)["state"] == "pending"
     again = project.kuberl("submit", "job.yaml", "--launcher=slurm", "--dir=run", status=2)
-    assert f"Slurm job {job} is queued" in again.stderr
+    assert f"Slurm job {job} is using it" in again.stderr
     manifest = project.path.read_text()
     project.write("job.yaml", "edited for the next job")
     slurm("scontrol", "release", job)
@@ -180,7 +180,7 @@ def test_a_folder_that_the_nodes_do_not_share_is_reported(project):
 
 
 def test_gpus_are_asked_for_and_handed_out(project):
-    """Slurm's GPUs here are mere device files, so only keepers are started on them."""
+    """Slurm's GPUs here are mere device files, so each service is ended as soon as it has started."""
     project.manifest(trainer={"gpus": 4}, rollout={"replicas": 3, "gpus": 1})
     job = submit(project, "--hold").stdout.strip()
     assert (shown(job)["NumNodes"], shown(job)["TresPerNode"]) == ("2-2", "gres:gpu:4")
@@ -188,7 +188,7 @@ def test_gpus_are_asked_for_and_handed_out(project):
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert json.loads(result.stdout or "{}") == {
         "coordinator-0": "",
-        "trainer-0": "n1 0,1,2,3",
+        **{f"trainer-{rank}": "n1 0,1,2,3" for rank in range(4)},
         "broadcast-0": "",
         "rollout-0": "n2 0",
         "rollout-1": "n2 1",
@@ -201,19 +201,24 @@ def test_gpus_are_asked_for_and_handed_out(project):
 
 
 async def gpus_of_each(path):
-    from kuberl.launch import keeper, launcher, slurm
+    from kuberl.launch.slurm import Slurm
+    from kuberl.launch.spread import SpreadJob
+    from kuberl.runs.folder import RunFolder
     from kuberl.spec import manifest
 
-    allocation, replicas, found = slurm.Slurm(), launcher.replicas_of(manifest.load(path).spec), {}
-    allocation.reserve(replicas)
-    for replica in replicas:
-        line = await allocation.start_keeper(replica)
-        await line.ask(keeper.Order(processes=[], needed=[], stamps={}).model_dump_json())
-        [own] = (p for p in psutil.process_iter() if p.cmdline()[2:4] == ["-m", "kuberl.launch.slurm"])
-        assert own.environ()["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
-        gpus = ",".join(own.cmdline()[5:])
-        found[replica.name] = gpus and f"{own.environ()['SLURMD_NODENAME']} {gpus}"
-        await line.close()
+    job, found = manifest.load(path), {}
+    spread = SpreadJob(job, job.spec, path.parent, RunFolder(path.with_name("started")), Slurm())
+    for process in spread.processes:
+        process.start("gang", ())
+    while waiting := [each for each in spread.processes if each.name not in found]:
+        for process in waiting:
+            assert process.status() is None, process.error()
+            if process.pid:
+                env = psutil.Process(process.pid).environ()
+                found[process.name] = (gpus := env["CUDA_VISIBLE_DEVICES"]) and f"{env['SLURMD_NODENAME']} {gpus}"
+                process.kill()
+        await asyncio.sleep(0.05)
+    await spread.close()
     return found
 
 

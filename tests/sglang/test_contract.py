@@ -11,7 +11,7 @@ from tests.support import contract, tiny, vision
 from tests.support.contract import EngineContract, Replica, serve_model, serve_replica
 from tests.support.jobs import Project, alive, pretend_gpus, until
 
-ON_TWO = {"patch": pretend_gpus(2, 2), "rollout": ROLLOUT | {"gpus": 2}}
+ON_TWO = {"patch": pretend_gpus(2, 4), "rollout": ROLLOUT | {"gpus": 2}}
 
 
 def assert_on_loopback(replica):
@@ -98,7 +98,7 @@ async def test_it_sees_images_as_transformers_does(tmp_path, kind):
 MISNAMED = """
 from kuberl.models.source import Publishing
 real = Publishing.renamed
-Publishing.renamed = lambda *args: ((name.replace("1.mlp.down", "1.mlp.under"), each) for name, each in real(*args))
+Publishing.renamed = lambda *args: ((name.replace("1.self_attn.v_", "1.w_"), each) for name, each in real(*args))
 """
 
 
@@ -111,4 +111,4 @@ async def test_a_tensor_that_sglang_skips_ends_the_replica(tmp_path):
         with pytest.raises(PeerError):
             await replica.load(replica.models[0])
         until(lambda: not any(alive(each.pid) for each in running))
-        assert "no weights for 1 parameters, such as model.layers.1.mlp.down_proj.weight" in replica.log()
+        assert "no weights for 1 parameters, such as model.layers.1.self_attn.qkv_proj.weight" in replica.log()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kuberl.cli.run import locked, run
 from kuberl.errors import InputError, JobError
-from kuberl.inspection.queue import waiting_job
+from kuberl.inspection.queue import slurm_job
 from kuberl.launch import slurm
 from kuberl.launch.launcher import replicas_of
 from kuberl.runs import files
@@ -46,8 +46,8 @@ def run_on_slurm(job: RLJob, manifest_folder: Path, folder: RunFolder) -> None:
 
 
 def submit_to_slurm(job: RLJob, manifest_folder: Path, folder: RunFolder, flags: Sequence[str], *, check: bool) -> None:
-    if queued := waiting_job(folder):
-        raise InputError(f"{folder.path}: Slurm job {queued} is queued for it; scancel that, or choose another --dir")
+    if other := slurm_job(folder):
+        raise InputError(f"{folder.path}: Slurm job {other[0]} is using it; scancel that, or choose another --dir")
     folder.check_continuation(job, manifest_folder)
     if folder.has_completed(job, manifest_folder):
         raise InputError(f"{folder.path}: is complete; raise training.steps or epochs, or choose another --dir")
@@ -59,7 +59,8 @@ def submit_to_slurm(job: RLJob, manifest_folder: Path, folder: RunFolder, flags:
     with locked(folder.local):
         if not folder.exists():
             folder.open(job, manifest_folder, {})
-            folder.update(state="stopped")
+        if folder.state().state != "complete":
+            folder.update(state="stopped", error=None)
         folder.logs.mkdir(exist_ok=True)
         # A copy, so that the manifest can be edited for the next job while this one waits.
         files.replace(folder.submitted, manifest.dump(job).encode())

@@ -56,7 +56,7 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder, launcher: Launcher
         _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
         folder.open(job, manifest_folder, digests)
         repair.repair_metrics(folder)  # before the display begins to follow that file
-        for left in (folder.scale_request, folder.live, folder.slurm_job):
+        for left in (folder.scale_request, folder.live):
             left.unlink(missing_ok=True)
         if not _launch(job, fitted, manifest_folder, folder, [lock], "train", template, launcher):
             folder.update(state="stopped")

@@ -73,7 +73,7 @@ def column_digests(tasks: Sequence[TaskRows]) -> dict[str, int]:
 
 
 def context_length(spec: JobSpec, chat: Chat) -> int | None:
-    if isinstance(engine := spec.rollout.engine_args.get("max_model_len"), int) and engine > 0:
+    if isinstance(engine := spec.rollout.engine_arg("max_model_len"), int) and engine > 0:
         return min(chat.context or engine, engine)
     return chat.context
 

@@ -1,4 +1,4 @@
-"""Whether a run is waiting in Slurm's queue."""
+"""What Slurm says of the job that was submitted for a run."""
 
 import functools
 import shutil
@@ -11,16 +11,19 @@ from kuberl.runs.folder import RunFolder
 _KEPT_SECONDS = 15
 
 
-def waiting_job(run: RunFolder) -> str | None:
-    """The id of the Slurm job that is to go on with this run, unless it has been cancelled."""
+def slurm_job(run: RunFolder) -> tuple[str, str] | None:
+    """Its id and its state, such as PENDING, until it has ended."""
     try:
         job = run.slurm_job.read_text()
     except FileNotFoundError:
         return None
-    return job if _is_listed(job, time.time() // _KEPT_SECONDS) else None
+    return (job, state) if (state := _state(job, time.time() // _KEPT_SECONDS)) else None
 
 
 @functools.lru_cache(64)
-def _is_listed(job: str, _period: float) -> bool:
-    command = ["squeue", "--noheader", "--format=%i", f"--jobs={job}"]
-    return bool(shutil.which("squeue") and subprocess.run(command, capture_output=True).stdout.strip())
+def _state(job: str, _period: float) -> str:
+    if not shutil.which("squeue"):
+        return ""
+    command = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
+    state = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return "" if state in ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT") else state

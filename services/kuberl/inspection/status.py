@@ -13,7 +13,7 @@ from typing import Any
 from kuberl.coordinator.phases import LONG_STEP
 from kuberl.episodes import COUNTED
 from kuberl.inspection import bottleneck
-from kuberl.inspection.queue import waiting_job
+from kuberl.inspection.queue import slurm_job
 from kuberl.runs import lines
 from kuberl.runs.folder import RunFolder
 from kuberl.runs.lines import Line
@@ -61,8 +61,9 @@ def liveness(run: RunFolder) -> Status:
             status["state"] = "stopped"
         elif state.state == "running":
             status |= {"activity": live["activity"], "steps": live["steps"]}
-    if job := waiting_job(run):
-        status |= {"state": "pending", "error": None, "activity": f"waiting for Slurm job {job} to start"}
+    # A job that Slurm has started still checks its rows, and one that it has just requeued is still ending.
+    if "activity" not in status and (job := slurm_job(run)) and (job[1] == "PENDING" or status["state"] == "stopped"):
+        status |= {"state": "pending", "error": None, "activity": f"waiting for Slurm job {job[0]} to start"}
     return status
 
 

@@ -1,6 +1,7 @@
 """Which Slurm nodes a job's replicas go on, and what to ask of `sbatch`. No I/O here."""
 
 import argparse
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ def given(flags: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("-G", "--gpus")
     parser.add_argument("-c", "--cpus-per-task", "--cpus-per-gpu", dest="cpus")
     parser.add_argument("--mem", "--mem-per-cpu", "--mem-per-gpu")
+    parser.add_argument("--exclusive", nargs="?", const=True)
     return parser.parse_known_args(flags)[0]
 
 
@@ -86,15 +88,23 @@ def sbatch_flags(replicas: Sequence[Replica], kind: NodeKind, flags: Sequence[st
     if largest.gpus:
         each = asked or kind.gpus
         nodes = next(count for count in range(1, len(replicas) + 1) if fit(count, each))
-        nodes = max(nodes, int(theirs.nodes)) if (theirs.nodes or "").isdigit() else nodes
+        if (theirs.nodes or "").isdigit():
+            if int(theirs.nodes) < nodes:
+                raise InputError(f"--nodes {theirs.nodes}: the job's replicas need {nodes} nodes of {each} GPUs")
+            nodes = int(theirs.nodes)
         gpus = asked or next(count for count in range(1, each + 1) if fit(nodes, count))
     else:
         nodes, gpus = sum(each.role == "trainer" for each in replicas), asked
+    if theirs.gpus:
+        in_all, needed = gpus_in(f"gpu:{theirs.gpus}"), sum(each.gpus for each in replicas)
+        if in_all < needed:
+            raise InputError(f"--gpus {theirs.gpus}: the job's replicas need {needed}")
+        gpus = math.ceil(in_all / nodes)
     ours = ["--ntasks-per-node=1", *([] if theirs.nodes else [f"--nodes={nodes}"])]
     if gpus and not (asked or theirs.gpus):
         ours.append(f"--gpus-per-node={gpus}")
-    whole = not 0 < gpus < kind.gpus
-    if not theirs.cpus:
+    whole = theirs.exclusive or not 0 < gpus < kind.gpus
+    if not (theirs.cpus or theirs.exclusive):
         ours.append("--exclusive" if whole else f"--cpus-per-task={max(kind.cpus * gpus // kind.gpus, 1)}")
     if not theirs.mem:
         ours.append(f"--mem={0 if whole else kind.mebibytes * gpus // kind.gpus}")

@@ -3,6 +3,8 @@
 The launcher sends an Order, then a Setup, and then again and again the Starts that should be running.
 """
 
+import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -19,6 +21,7 @@ from kuberl.spec.flags import ServeFlags
 from kuberl.spec.job import JobSpec, RLJob
 
 _LOG_BYTES = 1 << 18  # of each process, in one answer
+_PREFIX = "kuberl-keeper-"
 
 
 class Message(BaseModel):
@@ -89,11 +92,13 @@ def stamp(path: Path) -> str:
 
 
 class Keeper:
-    def __init__(self, address: str, gpus: list[str] | None) -> None:
-        """`gpus` are the replica's, or None on a node that has none."""
+    def __init__(self, address: str, gpus: list[str] | None, all_gpus: int, memory: int) -> None:
+        """`gpus` are the replica's, or None on a node that has none. The job may use `all_gpus` and `memory` here."""
+        self._all_gpus = all_gpus
+        self._memory = memory
         self._address = address
         self._gpus = gpus
-        self._private = Path(tempfile.mkdtemp(prefix="kuberl-"))
+        self._private = _private_folder()
         self._ports = Ports(address)
         self._flags: dict[str, ServeFlags] = {}
         self._keys: dict[str, bytes] = {}
@@ -169,6 +174,9 @@ class Keeper:
             gpus = gpus[flags.rank * spec.rollout.gpus :][: spec.rollout.gpus]
         alike = sum(each.role == flags.role for each in self._flags.values())
         defaults = default_environment(flags.role, alike, len(gpus))
+        # Engines can do with less host memory, so they plan for the share that goes with their GPUs.
+        share = len(gpus) / self._all_gpus if gpus and flags.role != "trainer" and not spec.rollout.colocate else 1
+        defaults["KUBERL_MEMORY_LIMIT"] = str(int(share * self._memory))
         # Left to themselves, gloo and NCCL may choose an interface that the other nodes cannot reach.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._address for each in addresses):
@@ -205,6 +213,18 @@ class Keeper:
                     report.logs[name] = log.read(_LOG_BYTES)
                     self._sent[name] = log.tell()
         return report
+
+
+def _private_folder() -> Path:
+    """A new one. Those of keepers that were killed are removed: a live keeper holds a lock on its own."""
+    for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), (old / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(old)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    fcntl.flock(os.open(folder / "lock.new", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
+    (folder / "lock.new").rename(folder / "lock")
+    return folder
 
 
 def moved(job: RLJob, folder: Path, copy: Path) -> RLJob:

@@ -16,6 +16,7 @@ class Replica:
     index: int
     gpus: int
     processes: tuple[tuple[str, int], ...]  # each one's role and rank
+    is_needed: bool = True  # for a step, which a further replica only speeds up
 
     @property
     def name(self) -> str:
@@ -47,7 +48,8 @@ def replica_of(spec: JobSpec, workload: roles.Workload, index: int) -> Replica:
     ranks = range(index * workload.processes, (index + 1) * workload.processes)
     guests = range(spec.rollout.replicas if workload.role == "trainer" and spec.rollout.colocate else 0)
     processes = (*((workload.role, rank) for rank in ranks), *(("rollout", rank) for rank in guests))
-    return Replica(workload.role, index, workload.gpus, processes)
+    needed = {"rollout": 1, "teacher": len(roles.teachers(spec))}.get(workload.role, workload.replicas)
+    return Replica(workload.role, index, workload.gpus, processes, index < needed)
 
 
 def replicas_of(spec: JobSpec) -> list[Replica]:

@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kuberl import host
 from kuberl.errors import InputError
 from kuberl.launch.keeper import Keeper
 from kuberl.launch.launcher import Line, Replica
@@ -39,8 +40,8 @@ class Ray:
 
     def reserve(self, replicas: Sequence[Replica]) -> None:
         """What a step needs is one group, so that two jobs never hold half each. Further replicas come as they can."""
-        further = [each for each in replicas if each.role in ("rollout", "teacher") and each.index]
-        for group in filter(None, [[each for each in replicas if each not in further], *([each] for each in further)]):
+        needed = [each for each in replicas if each.is_needed]
+        for group in filter(None, [needed, *([each] for each in replicas if not each.is_needed)]):
             # Ray would else put a job that needs no GPU on one node.
             strategy = "PACK" if any(each.gpus for each in group) else "SPREAD"
             placed = ray.util.placement_group(list(map(bundle, group)), strategy)
@@ -73,8 +74,9 @@ class _RayKeeper(Keeper):
     def __init__(self) -> None:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to the actor's count of CPUs
         here = ray.get_runtime_context().get_node_id()
-        has_gpus = any(node["NodeID"] == here and node["Resources"].get("GPU") for node in ray.nodes())
-        super().__init__(ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())) if has_gpus else None)
+        count = sum(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+        gpus = list(map(str, ray.get_gpu_ids())) if count else None
+        super().__init__(ray.util.get_node_ip_address(), gpus, count, host.memory())
 
 
 class _Actor:
@@ -89,5 +91,6 @@ class _Actor:
 
     async def close(self) -> None:
         with contextlib.suppress(RayError, TimeoutError):
-            await asyncio.wait_for(self._actor.close.remote(), 5)
+            async with asyncio.timeout(5):
+                await self._actor.close.remote()
         ray.kill(self._actor)

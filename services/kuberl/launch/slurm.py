@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from kuberl import host
 from kuberl.errors import InputError, JobError
 from kuberl.launch import allocation
 from kuberl.launch.allocation import NodeKind, Seat
@@ -100,7 +101,7 @@ class _Step:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            env=_environment(),
+            env={name: value for name, value in os.environ.items() if not _TOTALS.fullmatch(name)},
             start_new_session=True,
             limit=1 << 26,
         )
@@ -127,7 +128,8 @@ class _Step:
         self._srun.stdin.close()
         with self._errors, contextlib.suppress(ProcessLookupError):
             try:
-                await asyncio.wait_for(self._srun.wait(), 5)
+                async with asyncio.timeout(5):
+                    await self._srun.wait()
             except TimeoutError:
                 self._srun.terminate()  # at which it kills the step
 
@@ -164,17 +166,15 @@ def _node_kind(partition: str | None) -> NodeKind:
 
 
 def call(*command: str, stdin: str = "") -> str:
+    # What an enclosing allocation says of memory and CPUs would clash with the new job's.
+    env = {name: value for name, value in os.environ.items() if not re.match("SLURM_(MEM|CPUS)_PER_", name)}
     try:
-        result = subprocess.run(command, input=stdin, capture_output=True, text=True, env=_environment())
+        result = subprocess.run(command, input=stdin, capture_output=True, text=True, env=env)
     except FileNotFoundError:
         raise InputError(f"--launcher slurm: there is no `{command[0]}` on this machine") from None
     if result.returncode:
         raise (InputError if command[0] == "sbatch" else JobError)(f"{command[0]} failed: {result.stderr.strip()}")
     return result.stdout
-
-
-def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _TOTALS.fullmatch(name)}
 
 
 def _own_address(peer: str) -> str:
@@ -192,7 +192,8 @@ def _be_keeper(peer: str, *places: str) -> None:
     address = _own_address(peer or os.environ["SLURM_LAUNCH_NODE_IPADDR"])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = [visible.split(",")[int(place)] for place in places] if visible else None
-    with contextlib.closing(Keeper(address, gpus)) as keeper:
+    memory = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20 or host.memory()
+    with contextlib.closing(Keeper(address, gpus, len(visible.split(",")) if visible else 0, memory)) as keeper:
         for request in sys.stdin.buffer:
             answer = keeper.answer(request.decode())
             sys.stdout.buffer.write(f"{marks[-1]} {answer}\n".encode())

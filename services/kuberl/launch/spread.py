@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kuberl.errors import CRASHED, InputError
+from kuberl.errors import InputError
 from kuberl.launch.keeper import Message, Offer, Order, Peers, Report, Setup, Start, Starts, State, stamp
 from kuberl.launch.launcher import Launcher, Line, Replica, replica_of, replicas_of
 from kuberl.launch.shipping import Shipment
@@ -26,6 +26,7 @@ STOP_SECONDS = 240
 _ANSWER_SECONDS = 60
 _SETUP_SECONDS = 600
 _POLL_SECONDS = 0.2
+_RETRY_SECONDS = 5
 _LIFETIME = datetime.timedelta(days=3650)
 
 
@@ -169,13 +170,16 @@ class SpreadJob:
         except asyncio.CancelledError:
             if line and processes[0].addresses:
                 with contextlib.suppress(OSError):  # for the last lines of the logs
-                    await asyncio.wait_for(self._sync(line, processes), 5)
+                    async with asyncio.timeout(5):
+                        await self._sync(line, processes)
             raise
         except InputError as error:
             status, reason = error.exit_status, str(error)
         except Exception as error:
-            status = -signal.SIGKILL if processes[0].addresses else CRASHED
-            reason = f"its node was lost: {error}" if processes[0].addresses else f"its keeper did not start: {error}"
+            status, reason = -signal.SIGKILL, f"its node was lost: {error}"
+            if not processes[0].addresses:
+                reason = f"its keeper did not start: {error}"
+                await asyncio.sleep(_RETRY_SECONDS)  # the cluster may only be busy
         finally:
             if line:
                 await line.close()
@@ -255,6 +259,8 @@ class SpreadJob:
 
 async def _ask(line: Line, request: Message, seconds: float) -> str:
     try:
-        return await asyncio.wait_for(line.ask(request.model_dump_json()), seconds)
+        # Not wait_for, which before Python 3.12 can swallow a cancellation.
+        async with asyncio.timeout(seconds):
+            return await line.ask(request.model_dump_json())
     except TimeoutError:
         raise ConnectionError(f"it has not answered for {seconds} s") from None

@@ -28,13 +28,17 @@ def _load(context: Any, payload: dict[str, Any]) -> list[tuple[str, torch.Tensor
     if payload["offset"] == 0:
         # SGLang skips a tensor whose name it does not know. A mark that is still there afterwards shows that.
         for parameter in _parameters(context).values():
-            _first(parameter).fill_(torch.nan)
-    return list(context.state["reader"].read(payload["offset"], payload["length"]) or ())
+            column = _column(parameter)
+            column.masked_fill_(column != 0, torch.nan)  # padding is 0, and stays so
+    tensors = list(context.state["reader"].read(payload["offset"], payload["length"]) or ())
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()  # the replica puts the next bucket in the same memory
+    return tensors
 
 
 def _check(context: Any, payload: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
     parameters = _parameters(context)
-    marked = torch.stack([_first(each).isnan().cpu() for each in parameters.values()]).tolist()
+    marked = torch.stack([_column(each).isnan().any().cpu() for each in parameters.values()]).tolist()
     if missing := [name for name, is_marked in zip(parameters, marked, strict=True) if is_marked]:
         raise RuntimeError(f"SGLang got no weights for {len(missing)} parameters, such as {min(missing)}")
     return []
@@ -50,5 +54,6 @@ def _parameters(context: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _first(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[(0,) * tensor.ndim]
+def _column(tensor: torch.Tensor) -> torch.Tensor:
+    """An element of each row, and so of each tensor that SGLang has fused into this one."""
+    return tensor[..., 0] if tensor.ndim > 1 else tensor

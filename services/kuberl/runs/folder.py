@@ -61,7 +61,7 @@ class RunFolder:
         self.logs = self.local / "logs"
         self.live = self.local / ".live.json"
         self.submitted = self.local / ".submitted.yaml"  # what a Slurm job is to run
-        self.slurm_job = self.local / ".slurm-job"  # its id, until it starts
+        self.slurm_job = self.local / ".slurm-job"  # its id
         self._state = path / "run.json"
         self._job = path / "job.yaml"
 

@@ -49,6 +49,8 @@ _RESERVED_IN_SGLANG = {
     "mm_process_config": "model.processorArgs",
     **dict.fromkeys(("load_format", "skip_tokenizer_init", "grammar_backend", "incremental_streaming_output")),
     **dict.fromkeys(("host", "port", "dist_init_addr", "tokenizer_worker_num", "enable_multimodal")),
+    **dict.fromkeys(("grpc_port", "gated_launch_port", "kv_events_config", "load_publish_endpoint", "enable_trace")),
+    **dict.fromkeys(("disaggregation_mode", "remote_instance_weight_loader_start_seed_via_transfer_engine")),
     **dict.fromkeys(("allow_auto_truncate", "speculative_algorithm", "enable_watermark")),
 }
 # SGLang's names for the arguments that the memory plan reads, by vLLM's.

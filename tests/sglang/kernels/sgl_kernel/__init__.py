@@ -2,9 +2,14 @@
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import re
 import sys
+from pathlib import Path
 
 import torch
+
+QWEN3_5 = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models/qwen3_5.py"
 
 
 def __getattr__(name):
@@ -36,3 +41,8 @@ def seeded_bits(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Ten
     pairs = zip(seeds.tolist(), positions.tolist(), strict=True)
     generators = (torch.Generator().manual_seed(hash(pair) % 2**63) for pair in pairs)
     return torch.stack([torch.randint(2**32, columns.shape, generator=each) for each in generators])
+
+
+# The processor of Qwen's vision models imports the code of Qwen3.5, which looks these up as it loads.
+for name in re.findall(r"torch\.ops\.sgl_kernel\.(\w+)", QWEN3_5.read_text()):
+    setattr(torch.ops.sgl_kernel, name, __getattr__(name))
