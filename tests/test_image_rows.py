@@ -250,3 +250,9 @@ def test_submit_sends_the_files_that_rows_name_and_score_shows_them(load, projec
     ]
     project.rows("replies.jsonl", [{"row": 0, "completion": ""}])
     assert json.loads(project.kuberl("score", "job.yaml", "replies.jsonl").stdout)["reward"] == 40
+
+
+def test_sglang_is_refused_images_whose_tokens_see_one_another(project, vision_models):
+    project.model = vision_models["gemma3"]
+    project.manifest(tasks=vision.two_tasks(project), rollout={"engine": "sglang"})
+    assert "rollout.engine: this model's image tokens see one" in project.kuberl("check", "job.yaml", status=2).stderr

@@ -129,8 +129,8 @@ def test_a_job_trains_exactly_in_float32(project):
 @pytest.mark.parametrize("engine", ENGINE_NAMES)
 @pytest.mark.parametrize("kind", vision.KINDS)
 def test_a_job_with_images_trains_in_bfloat16(project, vision_models, kind, engine):
-    if (kind, engine) == ("idefics3", "sglang"):
-        pytest.skip("SGLang has no such model")
+    if engine == "sglang" and not kind.startswith("qwen"):
+        pytest.skip("SGLang has no SmolVLM, and is refused Gemma 3's images")
     model = {"name": str(vision_models[kind]), "trainVision": kind == "qwen3_vl"}
     roles = {"trainer": {"gpus": 1}, "rollout": {"gpus": 1, "engine": engine}}
     project.manifest(model=model, tasks=vision.two_tasks(project), **roles)

@@ -87,7 +87,7 @@ async def test_a_mixture_of_experts_takes_updates_in_buckets(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
 async def test_it_sees_images_as_transformers_does(tmp_path, kind):
     folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]
     models = list(map(vision.plain, folders))

@@ -8,6 +8,8 @@ import pytest
 from tests.sglang.on_cpu import ROLLOUT
 from tests.support import audit, tiny
 
+DISTILL = {"name": "distill", "groupSize": 4, "groupsPerStep": 2, "maxStaleness": 0}
+
 
 def test_a_scheduler_is_killed_in_mid_generation_and_the_job_goes_on(project):
     def metric(name):
@@ -37,13 +39,13 @@ def test_a_scheduler_is_killed_in_mid_generation_and_the_job_goes_on(project):
 
 
 @pytest.mark.exhaustive
-def test_routes_come_from_a_replica_that_sleeps_in_between(project):
+def test_fused_experts_reach_a_replica_that_sleeps_in_between(project):
+    """SGLang records routes only with CUDA, so tests/gpu has those."""
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     project.model = tiny.save(project.folder / "experts", "qwen3_moe", **experts)
     project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
-    project.train("algorithm.routerReplay=true", "rollout.colocate=true")
+    project.train("rollout.colocate=true")
     assert project.log("rollout-0").count("asleep for the trainer's turn") >= 3
-    # Were the routes another token's, the trainer would compute other log-probabilities with them.
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in project.lines())
     audit.assert_sampler_is_exact(project)
 
@@ -52,12 +54,12 @@ def test_routes_come_from_a_replica_that_sleeps_in_between(project):
 def test_a_teacher_scores_sequences_that_fill_its_context(project):
     tiny.save(project.folder / "teacher", "qwen3", seed=1)
     project.rows("train.jsonl", [{"prompt": "question " * 20 + str(number)} for number in range(4)])
-    project.manifest(tasks=[project.task(teacher={"name": "teacher"})], teacher=ROLLOUT)
-    shown = project.kuberl("check", "job.yaml", "--set=algorithm.name=distill").stdout
+    project.manifest(tasks=[project.task(teacher={"name": "teacher"})], teacher=ROLLOUT, algorithm=DISTILL)
+    shown = project.kuberl("check", "job.yaml").stdout
     longest = int(re.search(r"prompts of up to (\d+)", shown)[1]) + 8
     # The prompt is then computed in several chunks.
     limits = {"context_length": longest, "chunked_prefill_size": 32}
-    project.train("algorithm.name=distill", *(f"teacher.engineArgs.{name}={value}" for name, value in limits.items()))
+    project.train(*(f"teacher.engineArgs.{name}={value}" for name, value in limits.items()))
     assert "engine sglang" in project.log("teacher-0")
     assert max(len(row["token_ids"]) for row in project.journal()[1]) == longest
     audit.assert_teachers_are_exact(project)

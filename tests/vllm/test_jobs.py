@@ -17,6 +17,8 @@ from tests.support.jobs import pretend_gpus
 from tests.support.stage import call
 from tests.vllm.on_cpu import ENV, PLANNED, ROLLOUT
 
+DISTILL = {"name": "distill", "groupSize": 4, "groupsPerStep": 2, "maxStaleness": 0}
+
 
 def test_the_whole_loop_as_it_is_planned_for_a_card(project):
     # A role with a GPU is started afresh, and not forked from the patched launcher.
@@ -134,15 +136,11 @@ def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
 def test_a_teacher_scores_sequences_that_fill_its_context(project):
     tiny.save(project.folder / "teacher", "qwen3", seed=1)
     project.rows("train.jsonl", [{"prompt": "question " * 20 + str(number)} for number in range(4)])
-    project.manifest(tasks=[project.task(teacher={"name": "teacher"})], teacher=ROLLOUT)
-    prompt = int(
-        re.search(
-            r"prompts of up to (\d+)", project.kuberl("check", "job.yaml", "--set=algorithm.name=distill").stdout
-        )[1]
-    )
+    project.manifest(tasks=[project.task(teacher={"name": "teacher"})], teacher=ROLLOUT, algorithm=DISTILL)
+    prompt = int(re.search(r"prompts of up to (\d+)", project.kuberl("check", "job.yaml").stdout)[1])
     # The prompt is then computed in several chunks.
     limits = {"max_model_len": prompt + 8, "max_num_batched_tokens": 32, "max_num_seqs": 4}
-    project.train("algorithm.name=distill", *(f"teacher.engineArgs.{name}={value}" for name, value in limits.items()))
+    project.train(*(f"teacher.engineArgs.{name}={value}" for name, value in limits.items()))
     assert "engine vllm" in project.log("teacher-0")
     assert max(len(row["token_ids"]) for row in project.journal()[1]) == prompt + 8
     audit.assert_teachers_are_exact(project)
@@ -155,8 +153,8 @@ def test_a_teacher_sees_images(project):
     vision.save(project.folder / "teacher", "idefics3", seed=1)
     model = {"name": str(project.model), "processorArgs": {"size": {"longest_edge": 16}}}
     tasks = [task | {"teacher": {"name": "teacher"}} for task in vision.two_tasks(project)]
-    project.manifest(model=model, tasks=tasks, teacher=ROLLOUT)
-    project.train("algorithm.name=distill")
+    project.manifest(model=model, tasks=tasks, teacher=ROLLOUT, algorithm=DISTILL)
+    project.train()
     audit.assert_teachers_are_exact(project)
 
 

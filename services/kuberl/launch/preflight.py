@@ -31,7 +31,7 @@ from kuberl.models.source import context_of
 from kuberl.reward import graders
 from kuberl.reward.code_tests import check_tests
 from kuberl.reward.scorer import Scorer
-from kuberl.rollout.engine_selection import check_engine_args
+from kuberl.rollout.engine_selection import SGLANG_IS_CAUSAL, check_engine_args
 from kuberl.runs import origin
 from kuberl.runs.folder import RunFolder
 from kuberl.spec import roles, teachers
@@ -101,6 +101,8 @@ def preflight(
         if mode == "train" and model.train_vision and not may_have_images(trained, chat):
             raise InputError("spec.model.trainVision: has no effect, since no task trains on images; remove it")
         image_trial.check_before_loading(built, chat.processor)
+        if spec.rollout.engine == "sglang" and image_trial.looks_ahead(built, chat.processor):
+            raise InputError(f"spec.rollout.engine: {SGLANG_IS_CAUSAL}")
     if spec.algorithm.router_replay and mode != "evaluate":
         routing.check(built)
         _check_size_of_routes(built, sequence_lengths(spec, tasks, chat).longest)

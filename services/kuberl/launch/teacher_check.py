@@ -38,13 +38,14 @@ def check(spec: JobSpec, teacher: Teacher, chat: Chat, tasks: Sequence[TaskRows]
             stored.check_published(model)
         if may_have_images(taught, chat):
             _check_images(model, chat.processor)
-    given = own.rollout.engine_args.get("max_model_len")
+    given = own.rollout.engine_arg("max_model_len")
+    argument = spec.rollout.engine_name_of("max_model_len")
     context = given if isinstance(given, int) and given > 0 else source.context_of(built.config)
     for each in taught:
         if context and (longest := sequence_lengths(spec, [each], chat).longest) > context:
             raise InputError(
                 f"{each.place}.teacher: the context of {teacher} is {context:,} tokens, and an episode may reach "
-                f"{longest:,}; lower sampling.maxNewTokens, or set rollout.engineArgs.max_model_len"
+                f"{longest:,}; lower sampling.maxNewTokens, or set rollout.engineArgs.{argument}"
             )
     return built
 

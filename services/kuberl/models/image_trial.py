@@ -30,6 +30,16 @@ def check_before_loading(skeleton: PreTrainedModel, processor: Processor) -> Non
 
 
 @torch.no_grad()
+def looks_ahead(skeleton: PreTrainedModel, processor: Processor) -> bool:
+    """Whether an image's tokens see its later ones, as in Gemma 3. False where only the real tower could tell."""
+    try:
+        image = PIL.Image.linear_gradient("L").resize((96, 64)).convert("RGB")
+        return bool(vision.encode(_hollow_copy(skeleton), processor.in_text([image])).mutual)
+    except Exception:
+        return False
+
+
+@torch.no_grad()
 def check(model: PreTrainedModel, processor: Processor, *, packs: bool) -> None:
     """Two images in one text, each encoded alone, must come to the same as the whole. Raises InputError."""
     # Of one size, since some processors pad images to the largest.

@@ -8,6 +8,7 @@ from kuberl.spec.roles import Mode
 
 # Those with worker processes of their own and a paged cache, whose memory is planned alike.
 PAGED = ("vllm", "sglang")
+SGLANG_IS_CAUSAL = "this model's image tokens see one another, which SGLang does not keep to; use another engine"
 
 
 def choose_engine(spec: JobSpec) -> str:

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import grpc
 import PIL.Image
 import torch
 from torch import Tensor
 
+from kuberl.mesh.guard import RefusedError
+from kuberl.models import image_trial, source
+from kuberl.rollout.engine_selection import SGLANG_IS_CAUSAL
 from kuberl.rollout.images import ImageInputs, Request
 from kuberl.spec.model import Model
 
@@ -13,11 +17,14 @@ from kuberl.spec.model import Model
 class ImagePrompts:
     def __init__(self, model: Model, manager: Any) -> None:
         self._inputs = ImageInputs(model, _of_image)
+        self._looks_ahead = image_trial.looks_ahead(source.skeleton(model), self._inputs.processor)
         self._process = manager.mm_processor.process_mm_data_async
         manager.mm_processor.process_mm_data_async = self._process_and_check
 
     async def of(self, request: Request, token_ids: list[int]) -> list[dict[str, Any]]:
         """`token_ids` begin with the request's."""
+        if self._looks_ahead:
+            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, SGLANG_IS_CAUSAL)
         shown = await self._inputs.of(request)
         # SGLang finds images by their token. Where the model has sampled that token, it is shown another meanwhile.
         slot = self._inputs.processor.slot_id
