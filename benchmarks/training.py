@@ -69,6 +69,32 @@ def batch(draw: np.random.Generator, vocabulary: int, groups: int, prompt: int, 
     return made
 
 
+def turns(draw: np.random.Generator, vocabulary: int) -> list[ranks.Row]:
+    """A group of 4 episodes of 8 turns. The template drops each reply's reasoning, so every turn is a sequence."""
+    opening, made = draw.integers(vocabulary, size=200), []
+    for episode in range(4):
+        history, advantage = opening, draw.normal()
+        for _ in range(8):
+            reasoning, answer, observation = (draw.integers(vocabulary, size=size) for size in (32, 16, 48))
+            tokens = np.concatenate([history, reasoning, answer], dtype=np.int32)
+            sampler = np.full(len(tokens), -np.log(vocabulary), np.float32)
+            made.append(ranks.Row(tokens, np.arange(len(tokens)) >= len(history), sampler, advantage, str(episode)))
+            history = np.concatenate([history, answer, observation])
+    return made
+
+
+def measure_turns(device: torch.device, project: Project) -> None:
+    config, draw = AutoConfig.from_pretrained(project.model), np.random.default_rng(0)
+    spec = project.job().spec
+    settings = planned_for(spec, config, host.gpu_memory(0) if GPU else None, 700).settings
+    learner, seconds = Learner(spec, device, settings), []
+    for _ in range(3):
+        started = time.monotonic()
+        ranks.step(learner, spec, turns(draw, config.vocab_size), settings.micro_batch_tokens)
+        seconds.append(round(time.monotonic() - started, 2))
+    print(f"4 episodes of 8 turns with rewritten history: steps of {seconds} s", flush=True)
+
+
 def planned_for(spec, config, card: int | None, longest: int) -> TrainerPlan:
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
@@ -120,9 +146,9 @@ def measure(device: torch.device, project: Project, work: tuple[int, int, int], 
         print(profile.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=70))
 
 
-def in_a_process(*args) -> None:
+def in_a_process(function, *args) -> None:
     Gang(Rank("", 0, 1, DEVICE)).join(dist.HashStore())
-    measure(DEVICE, *args)
+    function(DEVICE, *args)
     dist.destroy_process_group()
 
 
@@ -133,9 +159,11 @@ def main(folder: Path, shape: str, options: argparse.Namespace) -> None:
     project.manifest(trainer=gpus, rollout=gpus, algorithm={}, training={"steps": 1}, sampling={})
     # Each kind of step has a plan of its own, and so a process with the memory and variables that a trainer would have.
     os.environ.update(host.default_environment("trainer", 1, int(GPU)) | os.environ)
-    for work in (GPU_WORK | CPU_WORK)[shape][: 1 if options.profile else None]:
+    works = [(measure, project, work, options) for work in (GPU_WORK | CPU_WORK)[shape]]
+    works = [*([] if options.turns else works), (measure_turns, project)]
+    for work in works[: 1 if options.profile else None]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(in_a_process, project, work, options).result()
+            pool.submit(in_a_process, *work).result()
 
 
 if __name__ == "__main__":
@@ -143,6 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=GPU_WORK | CPU_WORK, help="default: all that suit this machine")
     parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
     parser.add_argument("--profile", action="store_true", help="show where the first kind of step spends its time")
+    parser.add_argument("--turns", action="store_true", help="only the episodes of eight turns")
     arguments = parser.parse_args()
     for chosen in [arguments.shape] if arguments.shape else GPU_WORK if GPU else CPU_WORK:
         with tempfile.TemporaryDirectory() as scratch:

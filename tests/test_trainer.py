@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import math
+import random
 
 import pytest
 import torch
@@ -61,7 +62,10 @@ def cases(home):
         return ranks.taught(ranks.samples(), but="2") if "teachers" in name else ranks.samples()
 
     made = {name: (home.job(*settings).spec, samples(name)) for name, settings in ALGORITHMS.items()}
-    return made | {"one sample": (home.job().spec, ranks.samples()[:1])}
+    return made | {
+        "one sample": (home.job().spec, ranks.samples()[:1]),
+        "a tree": (home.job().spec, ranks.branching(random.Random(1), 14, longest=20)),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +82,7 @@ def computed(home, cases):
     return {layout: on(*layout) for layout in LAYOUTS}
 
 
-@pytest.mark.parametrize("name", [*ALGORITHMS, "one sample"])
+@pytest.mark.parametrize("name", [*ALGORITHMS, "one sample", "a tree"])
 def test_every_gradient_is_that_of_plain_transformers_on_any_ranks_and_micro_batches(cases, computed, name):
     first = computed[LAYOUTS[0]][0][name]
     expected, policy = reference.gradients(*cases[name], STEPS.get(name, 1), first["first"])

@@ -131,6 +131,10 @@ def rows():
                     draw.random(),
                 )
             )
+    for _ in range(2):  # later turns, which make a tree
+        token_ids = np.array([*made[-1].token_ids[:-1], *draw.choices(range(32, 224), k=4)], np.int32)
+        mask = np.arange(len(token_ids)) >= len(token_ids) - 2
+        made.append(ranks.Row(token_ids, mask, np.full(len(mask), SAMPLED, np.float32), draw.gauss(), str(len(made))))
     return made
 
 

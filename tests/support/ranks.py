@@ -68,6 +68,20 @@ def samples():
     return made
 
 
+def branching(draw, count, vocabulary=tiny.VOCABULARY, longest=40):
+    """Sequences that go on from some part of an earlier one, or are a part or a copy of it."""
+    made, earlier = [], [[]]
+    for index in range(count):
+        start = draw.choice(earlier)
+        tokens = start[: draw.choice([len(start), draw.randint(0, len(start))])]
+        tokens += [draw.randrange(vocabulary) for _ in range(draw.choice([0, 3, longest]) + max(2 - len(tokens), 0))]
+        earlier.append(tokens)
+        mask = np.arange(len(tokens)) >= draw.randint(1, len(tokens) - 1)
+        sampler = np.where(mask, [draw.uniform(-8, -5) for _ in mask], np.nan).astype(np.float32)
+        made.append(Row(np.array(tokens, np.int32), mask, sampler, draw.gauss(), f"0/{index}"))
+    return made
+
+
 def taught(rows, but=""):
     """With a teacher's log-probabilities, except in the group `but`."""
     draw = np.random.default_rng(0)

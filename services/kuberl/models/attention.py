@@ -2,6 +2,8 @@
 
 | prompt | reply 1 | reply 2 | prompt | reply 1 |      each reply sees its prompt and itself
 '------ prefix group -------' '- prefix group -'
+
+A reply may also go on from another, which makes the group a tree. It then sees all that is on its way to the root.
 """
 
 import dataclasses
@@ -50,13 +52,24 @@ class PrefixGroup:
 
     prompt: int
     replies: tuple[int, ...] = ()
+    # What each reply goes on from: 0 for the prompt, or n for the nth reply, an earlier one. Empty: all 0.
+    parents: tuple[int, ...] = ()
+
+
+class _Segment(NamedTuple):
+    """A prompt or a reply."""
+
+    length: int
+    start: int = 0  # its first position
+    parent: int | None = None  # among the batch's segments
+    depth: int = 0
 
 
 @dataclass(frozen=True)
 class Flash:
     """All of a packed batch in one kernel. It holds only tensors and numbers, so that torch.compile can trace it.
 
-    Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of its prompt's.
+    Each prompt and each reply is a sequence of queries. A reply's keys begin with a copy of those that it follows.
     """
 
     seen: Tensor  # the places of the keys that each sequence sees, end to end
@@ -77,13 +90,19 @@ class Flash:
         return result
 
 
-class _Parts(NamedTuple):
-    """Indices that take a packed batch apart into prompts and replies."""
+class _Level(NamedTuple):
+    """The segments at one depth."""
 
-    prompt_tokens: Tensor
-    reply_tokens: Tensor
-    reply_groups: Tensor
-    places: Tensor  # of each token, when the replies' tokens follow all the prompts'
+    tokens: Tensor
+    lengths: list[int]
+    parents: Tensor  # among those of the level before
+
+
+class _Call(NamedTuple):
+    """One call of a kernel: a segment, or several that have the same parent and no children."""
+
+    shape: PrefixGroup  # with all that they see before themselves as the prompt
+    after: int | None  # the call that computed their parent
 
 
 class Packed:
@@ -91,9 +110,9 @@ class Packed:
 
     def __init__(self, groups: Sequence[PrefixGroup], device: torch.device) -> None:
         self._groups = groups
-        self._lengths = [length for group in groups for length in (group.prompt, *group.replies)]
-        starts = [start for group in groups for start in (0, *[group.prompt] * len(group.replies))]
-        ranges = [torch.arange(start, start + length) for start, length in zip(starts, self._lengths, strict=True)]
+        self._segments = _segments_of(groups)
+        self._lengths = [each.length for each in self._segments]
+        ranges = [torch.arange(each.start, each.start + each.length) for each in self._segments]
         self.positions = torch.cat(ranges).to(device, non_blocking=True)
         self._masks: dict[tuple[PrefixGroup, int | None], Tensor] = {}  # the same for every layer
 
@@ -107,19 +126,22 @@ class Packed:
         if query.is_cuda or layer.softcap:  # only the CPU's kernel takes grouped heads together with a mask
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         # split(), since the backward pass of each slice would fill a tensor of the full size.
-        sizes = [sum(call.replies) for call in self._calls]
+        sizes = [sum(call.shape.replies) for call in self._calls]
         outputs = []
-        prompt = (key, value)
+        seen: list[tuple[Tensor, Tensor]] = []  # by each call
+        parents = {call.after for call in self._calls}
         for call, q, k, v in zip(self._calls, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
-            if call.prompt:
-                k, v = torch.cat([prompt[0], k], 2), torch.cat([prompt[1], v], 2)
-            else:
-                prompt = (k, v)
-            outputs.append(self._attend(layer, call, q, k, v).transpose(1, 2))
+            if call.after is not None:
+                k, v = torch.cat([seen[call.after][0], k], 2), torch.cat([seen[call.after][1], v], 2)
+            seen.append((k, v) if len(seen) in parents else (key, value))  # so that a leaf's copy can be freed
+            outputs.append(self._attend(layer, call.shape, q, k, v).transpose(1, 2))
         return torch.cat(outputs, 1).transpose(1, 2)
 
     def around(self, index: int) -> tuple[range, range, int]:
-        """For a token: the prompt that its reply follows, its own prompt or reply, and the end of all that see it."""
+        """For a token: the prompt that its reply follows, its own prompt or reply, and the end of all that see it.
+
+        It is for images, and a group that has some is no tree.
+        """
         start = 0
         for group in self._groups:
             ends = list(itertools.accumulate((group.prompt, *group.replies), initial=start))
@@ -132,38 +154,57 @@ class Packed:
         raise IndexError(index)
 
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
-        """Linear attention: first the prompts, and then each reply from the state in which its prompt ended."""
-        parts = self._parts
-        of_prompts = Inputs(*(each[parts.prompt_tokens] for each in inputs))
-        output, state = linear_attention.scan(layer, of_prompts, [group.prompt for group in self._groups])
-        if not (lengths := [length for group in self._groups for length in group.replies if length]):
-            return output
-        of_replies = Inputs(*(each[parts.reply_tokens] for each in inputs))
-        before = State(*(each[parts.reply_groups] for each in state))
-        return torch.cat([output, linear_attention.scan(layer, of_replies, lengths, before)[0]])[parts.places]
+        """Linear attention: first the prompts, and then each reply from the state in which its parent ended."""
+        levels, places = self._levels
+        outputs = []
+        state = None
+        for level in levels:
+            before = state and State(*(each[level.parents] for each in state))
+            own = Inputs(*(each[level.tokens] for each in inputs))
+            output, state = linear_attention.scan(layer, own, level.lengths, before)
+            outputs.append(output)
+        return torch.cat(outputs)[places] if len(outputs) > 1 else outputs[0]
 
     @functools.cached_property
-    def _parts(self) -> "_Parts":
-        kinds = [kind for group in self._groups for kind in (False, *[True] * len(group.replies))]
-        is_reply = torch.tensor(kinds).repeat_interleave(torch.tensor(self._lengths))
-        order = is_reply.argsort(stable=True)
-        count = sum(group.prompt for group in self._groups)
-        groups = [index for index, group in enumerate(self._groups) for length in group.replies if length]
-        found = (order[:count], order[count:], torch.tensor(groups), order.argsort())
-        return _Parts(*(each.to(self.positions.device, non_blocking=True) for each in found))
+    def _levels(self) -> tuple[list[_Level], Tensor]:
+        """And the place of each token among theirs, end to end."""
+        depths = torch.tensor([each.depth for each in self._segments])
+        order = depths.repeat_interleave(torch.tensor(self._lengths)).argsort(stable=True)
+        members: list[list[_Segment]] = [[] for _ in range(int(depths.max()) + 1)]
+        ranks = []  # of each segment in its level
+        for segment in self._segments:
+            ranks.append(len(members[segment.depth]))
+            members[segment.depth].append(segment)
+        device = self.positions.device
+        sizes = [sum(each.length for each in level) for level in members]
+        levels = [
+            _Level(
+                tokens,
+                [each.length for each in level],
+                torch.tensor([ranks[each.parent or 0] for each in level]).to(device, non_blocking=True),
+            )
+            for tokens, level in zip(order.to(device, non_blocking=True).split(sizes), members, strict=True)
+        ]
+        return levels, order.argsort().to(device, non_blocking=True)
 
     @functools.cached_property
-    def _calls(self) -> list[PrefixGroup]:
-        """One entry for each kernel call: a prompt alone (as a reply with no prefix), or some of its replies."""
-        calls = []
-        for group in self._groups:
-            calls.append(PrefixGroup(0, (group.prompt,)))
-            for length in filter(None, group.replies):
-                # Short replies go together: masking them from one another costs less than reading the prompt again.
-                if calls[-1].prompt and sum(calls[-1].replies) + length <= max(group.prompt // 2, SHORT_REPLIES):
-                    calls[-1] = PrefixGroup(group.prompt, (*calls[-1].replies, length))
-                else:
-                    calls.append(PrefixGroup(group.prompt, (length,)))
+    def _calls(self) -> list[_Call]:
+        parents = {each.parent for each in self._segments}
+        calls: list[_Call] = []
+        call_of: list[int] = []  # each segment
+        for index, (length, start, parent, _) in enumerate(self._segments):
+            after = None if parent is None else call_of[parent]
+            # Short replies go together: masking them from one another costs less than reading the prompt again.
+            if (
+                after is not None
+                and calls[-1].after == after
+                and not parents & {index - 1, index}
+                and sum(calls[-1].shape.replies) + length <= max(start // 2, SHORT_REPLIES)
+            ):
+                calls[-1] = _Call(PrefixGroup(start, (*calls[-1].shape.replies, length)), after)
+            else:
+                calls.append(_Call(PrefixGroup(start, (length,)), after))
+            call_of.append(len(calls) - 1)
         return calls
 
     def _attend(self, layer: Layer, call: PrefixGroup, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -181,12 +222,10 @@ class Packed:
 
     @functools.cached_property
     def flash(self) -> Flash:
-        segments = iter(torch.arange(sum(self._lengths)).split(self._lengths))
-        seen = []
-        for group in self._groups:
-            seen.append(prompt := next(segments))
-            seen += [torch.cat([prompt, own]) for own in itertools.islice(segments, len(group.replies)) if len(own)]
-        queries = list(filter(None, self._lengths))
+        seen: list[Tensor] = []
+        for segment, own in zip(self._segments, torch.arange(sum(self._lengths)).split(self._lengths), strict=True):
+            seen.append(own if segment.parent is None else torch.cat([seen[segment.parent], own]))
+        queries = self._lengths
         keys = list(map(len, seen))
         device = self.positions.device
 
@@ -195,6 +234,20 @@ class Packed:
 
         places = torch.cat(seen).to(device, non_blocking=True)
         return Flash(places, starts(queries), starts(keys), max(queries), max(keys))
+
+
+def _segments_of(groups: Sequence[PrefixGroup]) -> list[_Segment]:
+    """In the order of their tokens. A reply of no tokens has none."""
+    segments: list[_Segment] = []
+    for group in groups:
+        places = [len(segments)]
+        segments.append(_Segment(group.prompt))
+        for length, parent in itertools.zip_longest(group.replies, group.parents, fillvalue=0):
+            before = segments[places[parent]]
+            places.append(len(segments) if length else places[parent])
+            if length:
+                segments.append(_Segment(length, before.start + before.length, places[parent], before.depth + 1))
+    return segments
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:

@@ -1,9 +1,9 @@
-"""Dividing a step's sequences into micro-batches: no padding, each prompt once, and the same number for every rank."""
+"""Dividing a step's sequences into micro-batches: no padding, each prefix once, and the same number for every rank."""
 
 import heapq
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from kuberl.algorithms.kl_penalty import Scored
 from kuberl.algorithms.losses import token_weights
 from kuberl.models.attention import PrefixGroup
 from kuberl.samples import ROUTED_EXPERTS, TEACHER_LOGPROBS, Columns, PlacedImage, Sample, join_columns
+from kuberl.trainer import trees
 from kuberl.v1.coordinator_pb2 import StepSettings
 
 
@@ -69,15 +70,21 @@ class _Placed(NamedTuple):
     place: int  # of its first trained token
     weight: float
     prompt_length: int
+    shared: int = 0  # tokens that it takes from the sample before it
 
     @property
-    def reply_inputs(self) -> int:
+    def inputs(self) -> NDArray[np.int32]:
         """The last token is only ever a target."""
-        return len(self.sample.token_ids) - 1 - self.prompt_length
+        return self.sample.token_ids[:-1]
 
     @property
-    def prompt_images(self) -> list[PlacedImage]:
-        return [image for image in self.sample.placed_media() if image.start < self.prompt_length]
+    def prompt_key(self) -> tuple[Any, ...]:
+        """Empty where ids say all. Two images of one size have the same ids, and two engines may route them apart."""
+        if not (self.sample.media or self.routes.size):
+            return ()
+        prompt = slice(self.prompt_length)
+        images = (image for image in self.sample.placed_media() if image.start < self.prompt_length)
+        return self.sample.token_ids[prompt].tobytes(), self.routes[prompt].tobytes(), *images
 
     @property
     def routes(self) -> NDArray[Any]:
@@ -134,60 +141,44 @@ def divide(
     return [Share([update[rank::ranks] for update in updates], lengths, scored) for rank in range(ranks)]
 
 
-# Samples with one prompt, which go into a micro-batch together.
+# Samples that are one tree.
 _Part = list[_Placed]
 
 
-def _cost(prompt: int, replies: int, reply_tokens: int, keys_per_token: float) -> int:
-    """What a prompt and its replies take of a micro-batch: their tokens, or more if they make too many keys."""
-    keys = prompt * (1 + replies) + reply_tokens
-    return max(prompt + reply_tokens, math.ceil(keys / keys_per_token))
+def _side_by_side(samples: Sequence[_Placed]) -> list[_Placed]:
+    """In an order in which each shares the most with its neighbour. With images or routes, only prompts are shared."""
+    keyed = sorted(((each.prompt_key, each) for each in samples), key=lambda pair: (pair[0], pair[1].inputs.tobytes()))
+    ordered = [each for _, each in keyed[:1]]
+    for (key, before), (own_key, placed) in itertools.pairwise(keyed):
+        if key or own_key:
+            shared = placed.prompt_length * (key == own_key)
+        else:
+            shared = trees.common_prefix(before.inputs, placed.inputs, min(before.prompt_length, placed.prompt_length))
+        ordered.append(placed._replace(shared=shared))
+    return ordered
 
 
 def _balance(samples: Sequence[_Placed], ranks: int, max_tokens: int, keys_per_token: float) -> list[list[_Part]]:
     """A multiple of `ranks` micro-batches of about equal size, within `max_tokens` unless one sample is not."""
-
-    def cost(part: _Part) -> int:
-        return _cost(part[0].prompt_length, len(part), sum(sample.reply_inputs for sample in part), keys_per_token)
-
-    by_prompt: dict[Hashable, _Part] = defaultdict(list)
-    for placed in samples:
-        prompt = slice(placed.prompt_length)
-        # Two images of one size have the same ids. And two engines may have routed the same ids differently.
-        by_prompt[
-            placed.sample.token_ids[prompt].tobytes(), placed.routes[prompt].tobytes(), *placed.prompt_images
-        ].append(placed)
-    limit = min(max_tokens, math.ceil(sum(map(cost, by_prompt.values())) / ranks))
-    parts = sorted(
-        (part for whole in by_prompt.values() for part in _split(whole, limit, keys_per_token)), key=cost, reverse=True
-    )
-    count = math.ceil(sum(min(cost(part), max_tokens) for part in parts) / max_tokens / ranks) * ranks
+    if not samples:
+        return []
+    ordered = _side_by_side(samples)
+    members = [trees.Member(len(p.inputs), p.prompt_length, p.sample.trained_tokens, p.shared) for p in ordered]
+    whole = sum(part.cost for part in trees.parts(members, math.inf, keys_per_token))
+    parts = trees.parts(members, min(max_tokens, math.ceil(whole / ranks)), keys_per_token)
+    count = math.ceil(sum(min(part.cost, max_tokens) for part in parts) / max_tokens / ranks) * ranks
     bins: list[list[_Part]] = [[] for _ in range(count)]
     emptiest = [(0, index) for index in range(count)]
-    for part in parts:
-        if emptiest[0][0] and emptiest[0][0] + cost(part) > max_tokens:
+    for start, stop, cost in sorted(parts, key=lambda part: -part.cost):
+        if emptiest[0][0] and emptiest[0][0] + cost > max_tokens:
             for _ in range(ranks):
                 heapq.heappush(emptiest, (0, len(bins)))
                 bins.append([])
         load, index = emptiest[0]
-        heapq.heapreplace(emptiest, (load + cost(part), index))
-        bins[index].append(part)
+        heapq.heapreplace(emptiest, (load + cost, index))
+        bins[index].append([ordered[start]._replace(shared=0), *ordered[start + 1 : stop]])
     # Ranks work in lockstep, so micro-batches of similar size run at the same time.
     return [bins[index] for _, index in sorted(emptiest, reverse=True)]
-
-
-def _split(samples: _Part, limit: int, keys_per_token: float) -> Iterator[_Part]:
-    part = [samples[0]]
-    prompt = samples[0].prompt_length
-    tokens = samples[0].reply_inputs
-    for sample in samples[1:]:
-        if _cost(prompt, len(part) + 1, tokens + sample.reply_inputs, keys_per_token) > limit:
-            yield part
-            part = []
-            tokens = 0
-        part.append(sample)
-        tokens += sample.reply_inputs
-    yield part
 
 
 def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBatch:
@@ -198,20 +189,19 @@ def _assemble(parts: list[_Part], no_entries: Columns, learns: bool) -> MicroBat
     sources = [np.empty(0, np.int64)]
     offset = 0
     for part in parts:
-        prompt = part[0].prompt_length
-        groups.append(PrefixGroup(prompt, tuple(placed.reply_inputs for placed in part)))
-        inputs.append(part[0].sample.token_ids[:prompt])
-        routes.append(part[0].routes[:prompt])
-        images += [PlacedImage(name, offset + start) for name, start in part[0].prompt_images]
-        prompt_end = offset = offset + prompt
+        groups.append(trees.group_of([len(placed.inputs) for placed in part], [placed.shared for placed in part]))
+        places = np.empty(0, np.int64)  # of a sample's inputs in the micro-batch
         for placed in part:
-            inputs.append(placed.sample.token_ids[prompt:-1])
-            routes.append(placed.routes[prompt:])
-            own = placed.sample.placed_media()[len(placed.prompt_images) :]
-            images += [PlacedImage(name, offset + start - prompt) for name, start in own]
-            before_each = np.concatenate([[prompt_end - 1], offset + np.arange(placed.reply_inputs)])
-            sources.append(before_each[placed.sample.loss_mask[prompt:]])
-            offset += placed.reply_inputs
+            inputs.append(own := placed.inputs[placed.shared :])
+            routes.append(placed.routes[placed.shared :])
+            places = np.concatenate([places[: placed.shared], offset + np.arange(len(own))])
+            images += [
+                PlacedImage(name, offset + start - placed.shared)
+                for name, start in placed.sample.placed_media()
+                if start >= placed.shared
+            ]
+            sources.append(places[placed.sample.loss_mask[1:]])
+            offset += len(own)
     members = [placed for part in parts for placed in part]
     targets = [placed.sample.token_ids[placed.sample.loss_mask] for placed in members]
     return MicroBatch(
