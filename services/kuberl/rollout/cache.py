@@ -1,6 +1,8 @@
 """The embedded engine's keys, values and recurrent states: a row for each request, written in place."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kuberl.models import linear_attention
-from kuberl.models.attention import Layer, Packed, PrefixGroup, bias, by_scores, masked
+from kuberl.models.attention import Layer, bias, by_scores, masked
 from kuberl.models.linear_attention import Inputs, State
+from kuberl.rollout.shared_prompts import SharedPrompts, Source
 
 
 @dataclass
@@ -18,26 +21,12 @@ class Prompt:
 
     keys_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each [heads, tokens, width]
     states: list[State] = field(default_factory=list)  # each of one row
+    number: int = field(default_factory=itertools.count().__next__)  # which no other prompt has
 
-
-class Prefill:
-    """The attention of a pass over some prompts, which keeps what decoding will need."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self._lengths = lengths
-        self.packed = Packed([PrefixGroup(length) for length in lengths], device)
-        self.prompts = [Prompt() for _ in lengths]
-
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        for prompt, k, v in zip(self.prompts, *(each[0].split(self._lengths, 1) for each in (key, value)), strict=True):
-            prompt.keys_values.append((k.clone(), v.clone()))
-        return self.packed(layer, query, key, value)
-
-    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
-        output, state = linear_attention.scan(layer, inputs, self._lengths)
-        for row, prompt in enumerate(self.prompts):
-            prompt.states.append(State(*(each[row : row + 1].clone() for each in state)))
-        return output
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Once it is whole."""
+        return sum(each.nbytes for each in _flat(self.keys_values))
 
 
 class Cache:
@@ -52,11 +41,14 @@ class Cache:
         self._positions = torch.empty(0)
         self._length = 0
         self._masks: dict[int | None, Tensor] = {}  # by window
-        self._next_layers = iter(self._layers)
+        self._sources: dict[int, Source] = {}  # by row
+        self._shared = SharedPrompts()
+        self._next_layers = enumerate(self._layers)
         self._next_states = iter(self._states)
 
-    def put(self, row: int, prompt: Prompt) -> None:
+    def put(self, row: int, prompt: Prompt, length: int) -> None:
         """Into a row that has been reserved."""
+        self._sources[row] = Source(prompt.number, length)
         if not (self._layers or self._states):
             empty = [(k[None, :, :0], v[None, :, :0]) for k, v in prompt.keys_values]
             self._layers = [(self._resized(k), self._resized(v)) for k, v in empty]
@@ -67,6 +59,7 @@ class Cache:
             stored[row] = new[0]
 
     def move(self, source: int, target: int, length: int) -> None:
+        self._sources[target] = self._sources[source]
         for stored in _flat(self._layers):
             stored[target, :, :length] = stored[source, :, :length]
         for stored in _flat(self._states):
@@ -78,14 +71,17 @@ class Cache:
         self._length = int(positions.max()) + 1
         self._masks = {}
         self.reserve(len(positions), self._length)
-        self._next_layers = iter(self._layers)
+        if positions.is_cpu:
+            self._shared.arrange([self._sources[row] for row in range(len(positions))])
+        self._next_layers = enumerate(self._layers)
         self._next_states = iter(self._states)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = len(self._positions)
         every = torch.arange(rows, device=query.device)
         seen = []
-        for stored, new in zip(next(self._next_layers), (key, value), strict=True):
+        index, kept = next(self._next_layers)
+        for stored, new in zip(kept, (key, value), strict=True):
             stored[every, :, self._positions] = new[0].transpose(0, 1)
             seen.append(stored[:rows, :, : self._length])
         # Query heads that share a key head go in as that head's tokens, so the keys are not repeated.
@@ -94,6 +90,8 @@ class Cache:
             keys = torch.arange(self._length, device=query.device)
             mask = self._masks[layer.window] = bias(layer, self._positions, keys, query.dtype)[:, None, None]
         attend = masked
+        if self._shared.suits(layer, seen[0], seen[1]):
+            attend = functools.partial(self._shared.attend, index)
         if layer.sinks is not None:  # a fused kernel would need a copy of the keys
             layer = dataclasses.replace(layer, sinks=layer.sinks.view(key.shape[1], -1, 1))
             attend = by_scores

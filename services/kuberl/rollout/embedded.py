@@ -4,7 +4,6 @@ Between any two steps finished requests leave and waiting ones join.
 """
 
 import asyncio
-import functools
 import itertools
 import random
 from collections import deque
@@ -19,7 +18,7 @@ from transformers import PreTrainedModel
 
 from kuberl.colocation.vacancy import Vacancy
 from kuberl.memory.plan import EMBEDDED_BATCHED_TOKENS, EMBEDDED_CACHE_TOKENS, EMBEDDED_SEQUENCES
-from kuberl.models import source, trial
+from kuberl.models import onednn, source, trial
 from kuberl.models.forward import fuse_norms
 from kuberl.rollout import scoring
 from kuberl.rollout.engine import NewTokens
@@ -35,6 +34,8 @@ from kuberl.weights.layout import Layout
 
 MAX_ROWS = EMBEDDED_SEQUENCES
 MAX_PREFILL_TOKENS = EMBEDDED_BATCHED_TOKENS
+# On a CPU, a model up to this size is worth a second copy for faster decoding.
+MAX_PACKED_BYTES = 2_000_000_000
 
 
 @dataclass(eq=False)
@@ -51,12 +52,6 @@ class _Request:
 class _Unscored(NamedTuple):
     given: scoring.Given
     result: asyncio.Future[list[float]]
-
-
-def _weight_first(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    """With as few rows as decoding has, a CPU multiplies about twice as fast in this order."""
-    outputs = (layer.weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs + layer.bias
 
 
 class EmbeddedEngine:
@@ -83,9 +78,10 @@ class EmbeddedEngine:
         self._asleep: Vacancy | None = None
         path = trial.path_of(model)
         self._images = settings and ImageInputs(settings, lambda _, inputs, __: inputs)
-        for layer in set(model.modules()) - set(source.tower_modules(model)) if model.device.type == "cpu" else ():
-            if type(layer) is torch.nn.Linear:
-                layer.forward = functools.partial(_weight_first, layer)  # type: ignore[method-assign]
+        on_cpu = model.device.type == "cpu"
+        self._linear = onednn.ForDecoding(
+            onednn.suited(model.modules() if on_cpu else ()), packs=layout.size <= MAX_PACKED_BYTES
+        )
         if model.device.type == "cuda":
             fuse_norms(model)
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -236,10 +232,12 @@ class EmbeddedEngine:
             self._weights[name].view(-1)[elements].copy_(values)
         if data.is_cuda:
             torch.cuda.current_stream().synchronize()  # before the bucket is used again
+        self._linear.forget_weights()
         self._computed.forget_prompts()
 
     @torch.inference_mode()
     def _sleep(self) -> None:
         self._drop_finished()  # the cache goes with its last row
         self._computed.forget_prompts()
+        self._linear.forget_weights()
         self._asleep = Vacancy(self._weights.values(), keep=False)

@@ -11,18 +11,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kuberl.memory.shape import ModelShape
 from kuberl.models import vision
 from kuberl.models.forward import hidden_states, logits
 from kuberl.models.plain import Decoding
 from kuberl.models.routing import Recorder
 from kuberl.models.splice import Placed, Splice
 from kuberl.models.vision import Encoded
-from kuberl.rollout.cache import Cache, Prefill, Prompt
+from kuberl.rollout.cache import Cache, Prompt
+from kuberl.rollout.prefill import Prefill, Prefix, closest
 from kuberl.samples import PlacedImage
 from kuberl.telemetry import metrics
 
 # A group's requests do not arrive at the same instant, so recent prompts are kept.
 MAX_PROMPT_TOKENS_KEPT = 4096
+# On a CPU a prompt also goes on from the keys of one that begins alike, such as its episode's last turn.
+# So more are kept there, within both of these.
+MAX_PROMPTS_KEPT = 256
+MAX_PROMPT_BYTES_KEPT = 512 << 20
+SHORTEST_PREFIX = 16
 # A recurrent state is large however short its prompt.
 MAX_STATES_KEPT = 16
 MAX_IMAGE_BYTES_KEPT = 256 << 20
@@ -78,16 +85,18 @@ class PackedRows:
         self._shifts: list[int] = []
         self._prompts: dict[Asked, _Computed] = {}
         self._tower = Tower(model)
+        # A recurrent state is kept only for a prompt's end.
+        self._shares_prefixes = model.device.type == "cpu" and not (routes or ModelShape.of(model).recurrent_values)
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:
         """Appends a row for each prompt, and returns the logits of its first token."""
-        if new := list(dict.fromkeys(prompt for prompt in prompts if prompt not in self._prompts)):
-            self._compute(new)
+        new = list(dict.fromkeys(prompt for prompt in prompts if prompt not in self._prompts))
+        computed = self._compute(new) if new else 0
         asked = sum(map(len, prompts))
-        metrics.count_prompt(asked, cached=asked - sum(map(len, new)))
+        metrics.count_prompt(asked, cached=asked - computed)
         self._cache.reserve(len(self._lengths) + len(prompts), max([*self._lengths, *map(len, prompts)]))
         for prompt in prompts:
-            self._cache.put(len(self._lengths), self._prompts[prompt].kept)
+            self._cache.put(len(self._lengths), self._prompts[prompt].kept, len(prompt))
             self._shifts.append(self._prompts[prompt].shift)
             self._lengths.append(len(prompt))
         scores = torch.stack([self._prompts[prompt].logits for prompt in prompts])
@@ -128,27 +137,46 @@ class PackedRows:
         )
 
     def _keeps_too_much(self) -> bool:
-        with_states = sum(bool(prompt.kept.states) for prompt in self._prompts.values())
+        kept = [each.kept for each in self._prompts.values()]
+        if self._shares_prefixes and len(kept) <= MAX_PROMPTS_KEPT and sum(each.nbytes for each in kept) <= MAX_PROMPT_BYTES_KEPT:
+            return False
+        with_states = sum(bool(each.states) for each in kept)
         return sum(map(len, self._prompts)) > MAX_PROMPT_TOKENS_KEPT or with_states > MAX_STATES_KEPT
 
-    def _compute(self, prompts: list[Asked]) -> None:
+    def _prefixes(self, prompts: list[Asked], kept: list[Prompt]) -> list[Prefix | None]:
+        """Images change positions and attention, so a pass that has some shares nothing."""
+        if not self._shares_prefixes or any(each.images for each in prompts):
+            return [None] * len(prompts)
+        known = {asked.token_ids: each.kept for asked, each in self._prompts.items() if not asked.images}
+        found = []
+        for prompt, own in zip(prompts, kept, strict=True):
+            length, other = closest(prompt.token_ids[:-1], known)  # its last token gives the logits
+            found.append(Prefix(known[other], length) if length >= SHORTEST_PREFIX else None)
+            known[prompt.token_ids] = own
+        return found
+
+    def _compute(self, prompts: list[Asked]) -> int:
+        """Returns how many tokens went through the model."""
         model = self._model
-        lengths = [len(prompt) for prompt in prompts]
-        prefill = Prefill(lengths, model.device)
-        token_ids = torch.tensor([token for prompt in prompts for token in prompt.token_ids], device=model.device)
+        made = [Prompt() for _ in prompts]
+        prefill = Prefill(made, list(map(len, prompts)), self._prefixes(prompts, made), model.device)
+        lengths = prefill.lengths
+        new = (token for prompt, length in zip(prompts, lengths, strict=True) for token in prompt.token_ids[-length:])
+        token_ids = torch.tensor(list(new), device=model.device)
         images = list(map(self._tower.encode, prompts))
         offsets = itertools.accumulate(lengths, initial=0)
         placed = [(image, offset + start) for own, offset in zip(images, offsets, strict=False) for image, start in own]
         splice = Splice(prefill.packed, token_ids, placed)
         with splice.shown_to(model):
-            hidden = hidden_states(model, splice.token_ids, prefill.packed.positions, splice.attention(prefill))
+            hidden = hidden_states(model, splice.token_ids, prefill.positions, splice.attention(prefill))
         scores = logits(model, hidden[torch.tensor(lengths, device=model.device).cumsum(0) - 1])
-        results = zip(prompts, prefill.prompts, scores, images, self._recorded(lengths), strict=True)
+        results = zip(prompts, made, scores, images, self._recorded(lengths), strict=True)
         for prompt, kept, first, own, routes in results:
             # Without the processor's output, which is large.
             self._prompts[Asked(prompt.token_ids, prompt.images)] = _Computed(
                 kept, first, sum(each.shift for each, _ in own), routes
             )
+        return len(token_ids)
 
 
 class PlainRows:

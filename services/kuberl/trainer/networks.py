@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from kuberl.memory.needs import TrainerSettings
 from kuberl.memory.shape import ModelShape
-from kuberl.models import attention, division, loading, lora, plain, routing, source, trial
+from kuberl.models import attention, division, loading, lora, onednn, plain, routing, source, trial
 from kuberl.models.attention import Packed, PrefixGroup
 from kuberl.models.forward import blocks, fuse_norms, hidden_states
 from kuberl.models.splice import Splice
@@ -243,6 +243,8 @@ class Builder:
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
         shard = functools.partial(fully_shard, mesh=self._dims.for_fsdp, mp_policy=precision, offload_policy=offload)
         network.shards, apart = divide(model, self._dims)
+        if device.type == "cpu" and self._dtype == torch.float32 and not self._compiles_blocks:
+            onednn.for_training(onednn.suited(model.modules()))
         for module, mesh in apart:
             shard(module, mesh=mesh, reshard_after_forward=not settings.keeps_gathered)
         for block in division.blocks_apart(model):  # the others are left to the root
