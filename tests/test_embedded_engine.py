@@ -1,12 +1,14 @@
 import asyncio
 import math
+import random
 
 import pytest
 import torch
 
-from kuberl.models import loading
-from kuberl.rollout import embedded
+from kuberl.models import loading, onednn
+from kuberl.rollout import embedded, shared_prompts
 from kuberl.rollout.cache import Cache
+from kuberl.rollout.rows import Asked, PackedRows
 from kuberl.rollout.sampling import sample
 from kuberl.spec.model import Model
 from kuberl.v1.rollout_pb2 import GenerateRequest
@@ -17,7 +19,8 @@ from tests.support.contract import PROMPT, EngineContract, Reply, assert_sampled
 
 @pytest.fixture(scope="module")
 def replica(tmp_path_factory):
-    with serve_replica(tmp_path_factory.mktemp("replica"), rollout={"engine": "transformers"}) as served:
+    sizes = {"intermediate_size": onednn.SMALLEST_LAYER // 32}  # so that it has packed weights to renew
+    with serve_replica(tmp_path_factory.mktemp("replica"), rollout={"engine": "transformers"}, sizes=sizes) as served:
         yield served
 
 
@@ -37,7 +40,20 @@ def test_the_log_probability_includes_the_temperature_once():
     assert logprob.item() == pytest.approx(-math.log1p(math.exp(-4)), abs=1e-6)
 
 
-async def generate_all(folder, prompts, **options):
+@pytest.mark.parametrize("size", [5, 256, 1000])
+def test_a_draw_is_the_token_at_which_the_running_sum_passes_it(size):
+    draw = torch.Generator().manual_seed(size)
+    logits = (3 * torch.randn(400, size, generator=draw)).masked_fill(torch.arange(size) % 4 < 1, -torch.inf)
+    logits[:, -1] = -torch.inf
+    uniforms = torch.rand(400, generator=draw, dtype=torch.float64)
+    uniforms[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    tokens, logprobs = sample(logits, torch.ones(400), torch.ones(400), uniforms)
+    ends = logits.double().softmax(-1).cumsum(-1).gather(-1, tokens[:, None])[:, 0]
+    assert logprobs.isfinite().all()
+    assert ((ends - logprobs.exp() - 1e-6 <= uniforms) & (uniforms <= ends + 1e-6)).all()
+
+
+async def generate_all(folder, prompts, later=(), **options):
     model = loading.pretrained(Model(name=str(folder)), torch.float32)
     engine = embedded.EmbeddedEngine(model, Layout.of(model.named_parameters(), "float32"), **options)
     computed = []
@@ -50,6 +66,7 @@ async def generate_all(folder, prompts, **options):
 
     running = asyncio.create_task(engine.run())
     replies = await asyncio.gather(*(one(seed, prompt) for seed, prompt in enumerate(prompts)))
+    replies += [await one(0, prompt) for prompt in later]
     running.cancel()
     return replies, computed
 
@@ -59,6 +76,36 @@ async def test_a_prompt_is_computed_once_even_when_its_group_must_queue(tiny_mod
     _, computed = await generate_all(tiny_model, [PROMPT] * 8)
     assert sum(computed) == len(PROMPT) + 8 * 5
     assert sorted(computed)[-2] == 3
+
+
+async def test_a_prompt_goes_on_from_one_that_begins_alike(tiny_model):
+    together, later = [PROMPT[:30], [*PROMPT[:20], 5, 6]], [PROMPT[:50], PROMPT[:40], PROMPT[::-1]]
+    replies, computed = await generate_all(tiny_model, together, later)
+    assert computed[::6] == [30 + 2, 20, 1, len(PROMPT)]
+    for reply, prompt in zip(replies, together + later, strict=True):
+        assert_sampled_from(tiny.plain(tiny_model), reply, prompt)
+
+
+async def test_rows_read_one_copy_of_their_prompt_while_others_join_and_leave(tiny_model, monkeypatch):
+    calls, attend = [], shared_prompts.SharedPrompts.attend
+    monkeypatch.setattr(shared_prompts, "LEAST_SAVING", 1)
+    monkeypatch.setattr(shared_prompts.SharedPrompts, "attend", lambda *args: calls.append(1) or attend(*args))
+    model = loading.pretrained(Model(name=str(tiny_model)), torch.float32).requires_grad_(False)
+    rows, plain, draw, sequences = PackedRows(model, 4096), tiny.plain(tiny_model), random.Random(0), []
+    prompts = [PROMPT[:20], PROMPT[:33], PROMPT[::-1]]
+    for step in range(30):
+        if step % 5 == 0:
+            joining = [list(draw.choice(prompts[step // 15 :])) for _ in range(7)]
+            rows.add([Asked(tuple(each)) for each in joining])
+            sequences += joining
+        rows.remove(row := draw.randrange(len(sequences)))
+        sequences[row] = sequences[-1]
+        sequences = [[*each, draw.randrange(200)] for each in sequences[:-1]]
+        with torch.no_grad():
+            found = rows.extend([each[-1] for each in sequences])
+            expected = torch.stack([plain(torch.tensor([each])).logits[0, -1] for each in sequences])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert 10 < len(calls) < 60
 
 
 async def test_the_cache_stays_within_its_plan_when_long_prompts_follow_many_short_ones(tiny_model, monkeypatch):
@@ -81,8 +128,10 @@ async def test_the_cache_stays_within_its_plan_when_long_prompts_follow_many_sho
         ("gpt2", {}),
     ],
 )
-async def test_other_architectures(tmp_path, kind, settings):
-    prompts = [PROMPT[:3], PROMPT[:20]]
+async def test_other_architectures(tmp_path, monkeypatch, kind, settings):
+    monkeypatch.setattr(onednn, "SMALLEST_LAYER", 1)
+    monkeypatch.setattr(shared_prompts, "LEAST_SAVING", 1)
+    prompts = [PROMPT[:3], PROMPT[:20], PROMPT[:27]] * 3
     replies, _ = await generate_all(tiny.save(tmp_path, kind, **settings), prompts)
     for reply, prompt in zip(replies, prompts, strict=True):
         assert_sampled_from(tiny.plain(tmp_path), reply, prompt)

@@ -38,7 +38,9 @@ class Prefill:
         keys, values = (each[0].split(self.lengths, 1) for each in (key, value))
         for prompt, prefix, k, v in zip(self._prompts, self._prefixes, keys, values, strict=True):
             if prefix:
-                earlier_k, earlier_v = (each[:, : prefix.length] for each in prefix.of.keys_values[len(prompt.keys_values)])
+                earlier_k, earlier_v = (
+                    each[:, : prefix.length] for each in prefix.of.keys_values[len(prompt.keys_values)]
+                )
                 prompt.keys_values.append((torch.cat([earlier_k, k], 1), torch.cat([earlier_v, v], 1)))
             else:
                 prompt.keys_values.append((k.clone(), v.clone()))

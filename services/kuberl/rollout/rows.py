@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kuberl.memory.shape import ModelShape
-from kuberl.models import vision
+from kuberl.models import linear_attention, vision
 from kuberl.models.forward import hidden_states, logits
 from kuberl.models.plain import Decoding
 from kuberl.models.routing import Recorder
@@ -86,7 +85,7 @@ class PackedRows:
         self._prompts: dict[Asked, _Computed] = {}
         self._tower = Tower(model)
         # A recurrent state is kept only for a prompt's end.
-        self._shares_prefixes = model.device.type == "cpu" and not (routes or ModelShape.of(model).recurrent_values)
+        self._shares_prefixes = model.device.type == "cpu" and not (routes or linear_attention.layers(model))
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:
         """Appends a row for each prompt, and returns the logits of its first token."""
@@ -138,7 +137,11 @@ class PackedRows:
 
     def _keeps_too_much(self) -> bool:
         kept = [each.kept for each in self._prompts.values()]
-        if self._shares_prefixes and len(kept) <= MAX_PROMPTS_KEPT and sum(each.nbytes for each in kept) <= MAX_PROMPT_BYTES_KEPT:
+        if (
+            self._shares_prefixes
+            and len(kept) <= MAX_PROMPTS_KEPT
+            and sum(each.nbytes for each in kept) <= MAX_PROMPT_BYTES_KEPT
+        ):
             return False
         with_states = sum(bool(each.states) for each in kept)
         return sum(map(len, self._prompts)) > MAX_PROMPT_TOKENS_KEPT or with_states > MAX_STATES_KEPT

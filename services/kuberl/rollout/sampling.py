@@ -24,7 +24,7 @@ def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     blocks = pad(probabilities, (0, -probabilities.shape[1] % _BLOCK)).view(len(probabilities), -1, _BLOCK)
     block, rest = _locate(blocks.sum(-1), uniforms)
     token, _ = _locate(blocks[torch.arange(len(blocks), device=block.device), block], rest)
-    return block * _BLOCK + token
+    return (block * _BLOCK + token).clamp(max=probabilities.shape[1] - 1)
 
 
 def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
