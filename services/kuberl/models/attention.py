@@ -157,7 +157,7 @@ class Packed:
         """Linear attention: first the prompts, and then each reply from the state in which its parent ended."""
         levels, places = self._levels
         outputs = []
-        state = None
+        state: State | None = None
         for level in levels:
             before = state and State(*(each[level.parents] for each in state))
             own = Inputs(*(each[level.tokens] for each in inputs))
