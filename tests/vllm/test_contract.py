@@ -25,6 +25,7 @@ class TestOneWorker(EngineContract):
         assert "vLLM runs up to 256 sequences and 4096 tokens at once" in replica.log()
 
 
+@pytest.mark.exhaustive
 class TestTensorParallel(EngineContract):
     @pytest.fixture(scope="class")
     @classmethod

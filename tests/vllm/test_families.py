@@ -28,7 +28,7 @@ def each_of(kinds, always):
     return [kind if kind in always else pytest.param(kind, marks=pytest.mark.exhaustive) for kind in kinds]
 
 
-@pytest.mark.parametrize("kind", each_of(FAMILIES, always=("qwen3_5", "gpt_oss")))
+@pytest.mark.parametrize("kind", each_of(FAMILIES, always=("qwen3_5",)))
 async def test_it_samples_as_transformers_does(tmp_path, kind):
     cls = architectures.save(folder := tmp_path / "model", kind, tiny.VOCABULARY, **FAMILIES[kind])
     model = architectures.load(cls, folder)
@@ -43,7 +43,7 @@ async def test_it_samples_as_transformers_does(tmp_path, kind):
 
 # SmolVLM is in a whole job.
 @pytest.mark.parametrize(
-    "kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"], always=("qwen3_vl", "gemma3"))
+    "kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"], always=("qwen3_vl",))
 )
 async def test_it_sees_images_as_transformers_does(tmp_path, kind):
     folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]

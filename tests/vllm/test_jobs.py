@@ -98,6 +98,7 @@ def test_an_episode_with_tools_and_the_sandbox_is_exact_to_the_token(project, ch
         assert re.fullmatch("0+1+0+1+", "".join(str(int(trained)) for trained in row["loss_mask"]))
 
 
+@pytest.mark.exhaustive
 def test_a_job_with_images_whose_tower_learns(project):
     project.model = vision.save(project.folder / "smolvlm", "idefics3")
     model = {"name": str(project.model), "trainVision": True, "processorArgs": {"size": {"longest_edge": 16}}}

@@ -123,7 +123,6 @@ class VllmEngine:
         del before.images[shown:], before.image_starts[shown:]
         parameters = SamplingParams(
             max_tokens=1,
-            seed=0,
             prompt_logprobs=0,
             logprob_token_ids=[request.token_ids[last]],
             detokenize=False,
