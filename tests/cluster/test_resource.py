@@ -1,6 +1,7 @@
 """What the API server itself knows of an RLJob."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -90,8 +91,10 @@ def test_explain(space):
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parents[2].glob("examples/*/job.yaml")), ids=lambda p: p.parent.name
 )
-def test_an_example_means_the_same_to_the_api_server(space, path):
-    stored = space.kubectl("apply", "--dry-run=server", "-o=json", "-f", path)
+def test_an_example_means_the_same_to_the_api_server(space, path, tmp_path):
+    # `kuberl submit` sends the files that code.include names, and takes the setting out.
+    (sent := tmp_path / "job.yaml").write_text(re.sub(r"  code: {include: .*}\n", "", path.read_text()))
+    stored = space.kubectl("apply", "--dry-run=server", "-o=json", "-f", sent)
     assert (
-        manifest.validate(json.loads(stored) | {"metadata": {"name": "a"}}, {(): ""}).spec == manifest.read(path).spec
+        manifest.validate(json.loads(stored) | {"metadata": {"name": "a"}}, {(): ""}).spec == manifest.read(sent).spec
     )

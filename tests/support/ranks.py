@@ -11,6 +11,7 @@ import torch.distributed as dist
 from kuberl.algorithms.schedules import step_settings
 from kuberl.images import hash_of
 from kuberl.memory.needs import TrainerSettings
+from kuberl.models import onednn
 from kuberl.samples import Sample
 from kuberl.trainer import head
 from kuberl.trainer.gang import Gang, Rank
@@ -116,6 +117,7 @@ def _rank(folder, ranks, rank, gpus, function, args):
     device = torch.device("cuda", rank) if gpus else torch.device("cpu")
     Gang(Rank("", rank, ranks, device)).join(dist.FileStore(str(folder / "store"), ranks))
     head.CHUNK_LOGITS = tiny.VOCABULARY * 16
+    onednn.SMALLEST_LAYER = 4096  # some of a tiny model's layers, and not all
     torch.save(function(device, *args), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

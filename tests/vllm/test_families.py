@@ -42,9 +42,7 @@ async def test_it_samples_as_transformers_does(tmp_path, kind):
 
 
 # SmolVLM is in a whole job.
-@pytest.mark.parametrize(
-    "kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"], always=("qwen3_vl",))
-)
+@pytest.mark.parametrize("kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"], always=("qwen3_vl",)))
 async def test_it_sees_images_as_transformers_does(tmp_path, kind):
     folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]
     models = list(map(vision.plain, folders))

@@ -1,6 +1,7 @@
 """From hidden states to log-probabilities and entropies, with only a chunk of the softmax in memory at once."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from kuberl.trainer.compiler import compiled
 
 # 256 MiB of float32. The compiled kernel keeps them in bfloat16 and makes no copies, so it takes four times as many.
 CHUNK_LOGITS = 1 << 26
+# On a CPU, so many stay in its cache through the steps of a softmax.
+_CACHED_LOGITS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,12 @@ class Head:
         """The log-probability of each target, and the entropy of the distribution that it came from."""
         project = model.get_output_embeddings()
         settings = (Scaling.of(model), temperature, entropy_learns and torch.is_grad_enabled())
+        scaling = settings[0]
+        in_place = hidden.is_cpu and hidden.dtype == torch.float32 and not (self.compiles or scaling.cap or settings[2])
 
         def from_scores(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            if in_place:
+                return _InPlace.apply(raw, targets, scaling.factor / temperature)[:2]  # type: ignore[no-untyped-call, no-any-return]
             # torch would compile no row, and one row, as cases of their own.
             if not self.compiles or len(targets) <= 1:
                 return _from_scores(raw, targets, *settings)
@@ -46,6 +53,8 @@ class Head:
         for states, chosen in zip(hidden.chunk(count), targets.chunk(count), strict=True):
             if self.recomputes:
                 results.append(checkpoint(from_hidden, states, chosen, use_reentrant=False))
+            elif in_place:
+                results.append(from_hidden(states, chosen))
             else:
                 results.append(checkpoint(from_scores, project(states), chosen, use_reentrant=False))
         logprobs, entropy = zip(*results, strict=True)
@@ -60,6 +69,32 @@ def from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy_lea
     results = [checkpoint(_from_scores, *chunk, *settings, use_reentrant=False) for chunk in chunks]
     logprobs, entropy = zip(*results, strict=True)
     return torch.cat(logprobs), torch.cat(entropy)
+
+
+class _InPlace(torch.autograd.Function):
+    """`_from_scores` for a CPU, where passes over memory take the time. Probabilities take the logits' place."""
+
+    @staticmethod
+    def forward(context: Any, raw: Tensor, targets: Tensor, factor: float) -> tuple[Tensor, Tensor, Tensor]:
+        rows = max(2, _CACHED_LOGITS // raw.shape[1])
+        results = []
+        for part, chosen in zip(raw.split(rows), targets.split(rows), strict=True):
+            logprobs = part.mul_(factor).log_softmax(-1)
+            of_targets = logprobs.gather(-1, chosen[:, None])[:, 0]
+            results.append((of_targets, -logprobs.mul_(torch.exp(logprobs, out=part)).sum(-1)))
+        of_targets, entropy = map(torch.cat, zip(*results, strict=True))
+        context.mark_dirty(raw)
+        context.mark_non_differentiable(entropy)
+        context.set_materialize_grads(False)
+        context.save_for_backward(raw, targets)
+        context.factor = factor
+        return of_targets, entropy, raw
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, *_: None) -> tuple[Tensor, None, None]:
+        probabilities, targets = context.saved_tensors
+        scaled = gradient[:, None] * context.factor
+        return probabilities.mul_(-scaled).scatter_add_(1, targets[:, None], scaled), None, None
 
 
 def _from_scores(

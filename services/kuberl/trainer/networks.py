@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.nn.functional import pad
+from torch.utils import swap_tensors
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -71,7 +73,8 @@ class Network(nn.Module):
 
     def reduce_gradients(self, now: bool) -> None:
         """Whether the next backward pass reduces them over the ranks. Else each rank adds up whole ones, in float32."""
-        cast(FSDPModule, self).set_requires_gradient_sync(now)
+        if isinstance(self, FSDPModule):
+            self.set_requires_gradient_sync(now)
 
     def _hidden(self, batch: Inputs) -> tuple[Tensor, Tensor | slice]:
         """The states at the sources that are among this rank's tokens, and which of the sources those are."""
@@ -232,22 +235,33 @@ class Builder:
     def _shard_and_fill(self, network: Network, blank: str = "") -> None:
         """Parameters keep their precision, and are cast as they are gathered. The module `blank` starts at 0."""
         model = network.model
-        buffers = dict(network.named_buffers(remove_duplicate=False))
         device = self._device
-        settings = self._settings
         # The compiler fuses them itself, and would take each block with replaced norms for a new one.
         if not self._compiles_blocks and device.type == "cuda":
             fuse_norms(model)
+        network.shards, apart = divide(model, self._dims)
+        as_stored = device.type == "cpu" and self._dtype == torch.float32
+        if as_stored and not self._compiles_blocks:
+            onednn.for_training(onednn.suited(model.modules()))
+        if as_stored and self._dims.everyone.size == 1:
+            # FSDP would only copy the weights and the gradients. `to_empty` would part tied weights.
+            for each in network.parameters():
+                swap_tensors(each, nn.Parameter(torch.empty_like(each, device=device), each.requires_grad))
+        else:
+            self._shard(network, apart)
+        self._fill(network, blank)
+
+    def _shard(self, network: Network, apart: list[tuple[nn.Module, DeviceMesh]]) -> None:
+        buffers = dict(network.named_buffers(remove_duplicate=False))
+        device = self._device
+        settings = self._settings
         # Inputs are left alone: the model chooses the precision of its position embeddings.
         precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
         shard = functools.partial(fully_shard, mesh=self._dims.for_fsdp, mp_policy=precision, offload_policy=offload)
-        network.shards, apart = divide(model, self._dims)
-        if device.type == "cpu" and self._dtype == torch.float32 and not self._compiles_blocks:
-            onednn.for_training(onednn.suited(model.modules()))
         for module, mesh in apart:
             shard(module, mesh=mesh, reshard_after_forward=not settings.keeps_gathered)
-        for block in division.blocks_apart(model):  # the others are left to the root
+        for block in division.blocks_apart(network.model):  # the others are left to the root
             shard(block, reshard_after_forward=not settings.keeps_gathered)
         shard(network, reshard_after_forward=False)
         cast(FSDPModule, network).set_reshard_after_backward(not settings.keeps_gathered)
@@ -255,7 +269,6 @@ class Builder:
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(owner), attribute, buffer.to(device))
-        self._fill(network, blank)
 
     def _fill(self, network: Network, blank: str) -> None:
         seed = self._spec.training.seed

@@ -58,6 +58,8 @@ class Shard:
 
     def as_whole(self, sharded: Any) -> Any:
         """FSDP's tensor, as a DTensor of the whole parameter. They share their memory."""
+        if not isinstance(sharded, DTensor):  # a lone rank's
+            return DTensor.from_local(sharded.detach(), self.dims.for_fsdp, [Along(0)])
         if not self.cut:
             return sharded.detach()
         mesh = self.cut.for_whole[local(sharded).device.type]
@@ -114,8 +116,8 @@ def complete_gradients(model: nn.Module, shards: Mapping[str, Shard], dims: Para
 
 
 def local(sharded: Any) -> Tensor:
-    part: Tensor = sharded.detach().to_local()
-    return part
+    part: Tensor = sharded.detach()
+    return part.to_local() if isinstance(part, DTensor) else part
 
 
 def _chunk(whole: range, index: int, count: int) -> range:
