@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kuberl.chat.template import Chat
-from kuberl.data import inspector, order, tasks
+from kuberl.data import inspector, kept, order, tasks
 from kuberl.data.tasks import load_tasks
 from kuberl.errors import InputError
 from kuberl.spec.model import Model
@@ -167,6 +167,32 @@ def test_a_bad_source_is_named(project, override, message):
     with pytest.raises(InputError) as caught:
         load(project, override)
     assert message in str(caught.value)
+
+
+def test_a_kept_check_serves_until_anything_that_it_depends_on_changes(project, monkeypatch):
+    def check(*settings):
+        spec = project.job("tasks.0.data.overlong=skip", "tasks.0.data.maxPromptTokens=40", *settings).spec
+        found = load_tasks(spec, Chat(spec.model), kept_in=folder)
+        tasks.keep(found, folder)
+        return found[0]
+
+    monkeypatch.setattr(kept, "LEAST_BYTES", 1)
+    folder, rows = project.folder / "kept", [{"prompt": "x" * (n + 1), "answer": n} for n in range(60)]
+    project.rows("train.jsonl", rows)
+    first, again = check(), check("training.learningRate=0.5")
+    assert first.skipped and not first.rows.path and again.rows.path
+    assert again == first
+    for setting in (
+        "tasks.0.data.limit=9",
+        "tasks.0.systemPrompt=Hi",
+        "model.chatTemplate='{{ messages[0].content }}'",
+    ):
+        assert not check(setting).rows.path and not check().rows.path
+    project.rows("train.jsonl", rows[::-1])
+    assert check().digest != first.digest
+    (file,) = folder.iterdir()
+    file.write_bytes(file.read_bytes()[:-20])
+    assert not check().rows.path and check().rows.path
 
 
 def test_rows_that_other_processes_check_come_out_the_same(project, monkeypatch):

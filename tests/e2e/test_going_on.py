@@ -93,3 +93,28 @@ def test_a_write_that_is_refused_for_its_size_ends_the_job_with_the_reason(proje
     project.patch = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))"
     said = project.train(status=1).stderr
     assert "too large for `ulimit -f` (600,000 bytes)" in said and "Restarting" not in said
+
+
+COUNTING_CHECKS = """
+from kuberl.data import inspector, kept
+kept.LEAST_BYTES = 1
+real = inspector.Inspector.inspect
+def counted(*args):
+    print(file=open("checked", "a"), flush=True)
+    return real(*args)
+inspector.Inspector.inspect = counted
+"""
+
+
+def test_rows_are_checked_once_for_a_run_and_its_restart(project):
+    project.patch = COUNTING_CHECKS.replace('"checked"', repr(str(checked := project.folder / "checked")))
+    project.manifest()
+    project.hold_at(1)
+    launcher = project.start()
+    project.wait_for(project.lines)
+    launcher.kill()
+    launcher.wait()
+    project.hold_at(None)
+    project.train()
+    assert len(checked.read_text()) == 12 and len(project.lines()) == 3
+    assert not any((project.run / ".rows").iterdir())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import xxhash
 from transformers import AutoTokenizer, GenerationConfig
 
 from kuberl import content
@@ -110,6 +111,14 @@ class Chat:
         """As a tokenizer.json, if it can be one."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         return str(backend.to_str()) if backend else None
+
+    def fingerprint(self) -> str | None:
+        """It changes with all that makes tokens of messages. None if the tokenizer cannot be written out."""
+        if not (vocabulary := self.vocabulary()):
+            return None
+        settings = (self._args, self.model.tool_parser, self.model.processor_args)
+        parts = (self._tokenizer.chat_template, self._tokenizer.special_tokens_map, settings)
+        return xxhash.xxh3_128_hexdigest((vocabulary + ascii(parts)).encode())
 
     def prompt_ids(
         self, messages: Sequence[Message], prefill: str | None = None, tools: Sequence[ToolSchema] = ()

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -29,6 +30,9 @@ from kuberl.spec import roles, teachers
 from kuberl.spec.caveats import caveats
 from kuberl.spec.job import JobSpec, RLJob
 from kuberl.spec.roles import Mode
+
+if TYPE_CHECKING:
+    from kuberl.data.tasks import TaskRows
 
 
 def run(job: RLJob, manifest_folder: Path, folder: RunFolder, launcher: Launcher | None = None) -> None:
@@ -51,10 +55,11 @@ def run(job: RLJob, manifest_folder: Path, folder: RunFolder, launcher: Launcher
             print(summary(folder))
         return
     template = None if launcher else _template()
-    fitted, digests = _prepare(job.spec, manifest_folder, folder, "train", spread=launcher is not None)
+    fitted, tasks = _prepare(job.spec, manifest_folder, folder, "train", spread=launcher is not None)
     with locked(folder.local) as lock:
         _say(f"Going on from step {folder.last_step()} in {path}" if folder.last_step() else f"Starting in {path}")
-        folder.open(job, manifest_folder, digests)
+        _open(folder, job, manifest_folder, tasks)
+        del tasks  # and with them their temporary files
         repair.repair_metrics(folder)  # before the display begins to follow that file
         for left in (folder.scale_request, folder.live):
             left.unlink(missing_ok=True)
@@ -74,7 +79,7 @@ def evaluate(job: RLJob, manifest_folder: Path, kept: RunFolder | None = None) -
     if (start := job.spec.model.origin) and start.is_name:
         start = start.model_copy(update={"run": str(RunFolder.default(job).path.resolve().with_name(start.run))})
         job = job.model_copy(update={"spec": job.spec.with_model(job.spec.model.model_copy(update={"origin": start}))})
-    fitted, _ = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), "evaluate")
+    fitted = _prepare(job.spec, manifest_folder, RunFolder(Path(os.devnull)), "evaluate")[0]
     # Left behind on a failure, since the error points to its logs.
     folder = kept or RunFolder(Path(tempfile.mkdtemp(prefix="kuberl-eval-")))
     with locked(folder.local) as lock:
@@ -125,14 +130,21 @@ def replay(source: RunFolder, folder: RunFolder) -> None:
     print(summary(folder))
 
 
+def _open(folder: RunFolder, job: RLJob, manifest_folder: Path, tasks: Sequence["TaskRows"]) -> None:
+    from kuberl.data.tasks import digests, keep
+
+    folder.open(job, manifest_folder, digests(tasks))
+    keep(tasks, folder.checked_rows)
+
+
 def _template() -> forks.Template | None:
     return forks.Template() if sys.platform == "linux" else None
 
 
 def _prepare(
     spec: JobSpec, folder: Path, run: RunFolder, mode: Mode, *, spread: bool = False
-) -> tuple[JobSpec, dict[str, str]]:
-    """The job fitted to this machine, and its training data's digests.
+) -> tuple[JobSpec, list["TaskRows"]]:
+    """The job fitted to this machine, and its rows.
 
     A job that is `spread` over nodes stays as it is, and each service plans for its own GPUs, as in a pod.
     """
@@ -184,7 +196,7 @@ def _prepare(
     if gpus and checked.teachers and fitted.teacher.gpus:
         card = min(map(host.gpu_memory, range(gpus)))
         _say("\n".join(teacher_lines(checked, card, paged=teacher_engine in PAGED, proven=bool(run.last_step()))))
-    return fitted, digests(tasks)
+    return fitted, tasks
 
 
 def _launch(

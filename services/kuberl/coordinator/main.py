@@ -15,7 +15,7 @@ from kuberl.coordinator.phases import PhaseTimer
 from kuberl.coordinator.service import CoordinatorService
 from kuberl.coordinator.state import JobState
 from kuberl.coordinator.tracking import Tracking
-from kuberl.data.tasks import TaskRows, column_digests, digests, load_tasks, sequence_lengths
+from kuberl.data.tasks import TaskRows, column_digests, digests, keep, load_tasks, sequence_lengths
 from kuberl.errors import JobError, SupersededError
 from kuberl.memory.shape import Lengths
 from kuberl.mesh.node import Node
@@ -65,11 +65,13 @@ async def main(
     else:
         chat = await asyncio.to_thread(lambda: Chat(origin.described(spec, run)))
         tools = await describe_tools(node, node.placement.environment) if spec.interacts else {}
-        tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, mode)
+        tasks = await asyncio.to_thread(load_tasks, spec, chat, tools, mode, run.checked_rows)
         if check_labels and not await asyncio.to_thread(run.last_step):
             await check_labels(tasks)
         incarnation, spec = await asyncio.to_thread(_open_run, job, spec, run, manifest_folder, chat, tasks, mode)
         await asyncio.to_thread(code.keep, run, spec, copy or manifest_folder, column_digests(tasks))
+        if mode == "train":
+            await asyncio.to_thread(keep, tasks, run.checked_rows)
         node.claim(incarnation)
         lengths = sequence_lengths(spec, tasks, chat)
         setup = Setup(spec, {source.place: source.without_rows() for source in tasks})
@@ -118,6 +120,7 @@ async def main(
             await asyncio.to_thread(tracking.close)
     await asyncio.to_thread(record_end, state="complete" if complete else "stopped")
     if complete:
+        await asyncio.to_thread(keep, [], run.checked_rows)
         node.finished = True
         await coordinator.dismiss()
     return state.status()

@@ -32,6 +32,17 @@ def records(data: Data, place: str, seed: int, fields: Sequence[str]) -> Iterato
     return _reasoning_gym(data, place, seed)
 
 
+def stamps(data: Data) -> dict[str, tuple[int, str]]:
+    """Each file's size, and a text that changes with it. Empty if the rows come from elsewhere."""
+    if not data.path:
+        return {}
+    try:
+        filesystem, root = fsspec.core.url_to_fs(data.path)
+        return {name: (filesystem.size(name) or 0, filesystem.ukey(name)) for name in _names(filesystem, root, "")}
+    except Exception:  # reading the rows reports it
+        return {}
+
+
 def _files(path: str, place: str, fields: Sequence[str], encoding: str | None) -> Iterator[Record]:
     name = path
     try:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import xxhash
 
@@ -10,7 +11,7 @@ from kuberl.chat.calls import ToolSchema
 from kuberl.chat.conversation import check_glue
 from kuberl.chat.dialect import PROBE_TOOL
 from kuberl.chat.template import Chat
-from kuberl.data import progress
+from kuberl.data import kept, progress
 from kuberl.data.formats import Record
 from kuberl.data.image_columns import Choices
 from kuberl.data.inspector import Inspector
@@ -22,6 +23,8 @@ from kuberl.memory.shape import Lengths
 from kuberl.spec.job import JobSpec
 from kuberl.spec.roles import Mode
 from kuberl.spec.tasks import Task
+
+_SUMMARY = ("columns", "skipped", "with_images", "lengths", "digest", "column_digests")
 
 
 @dataclass(frozen=True)
@@ -44,19 +47,34 @@ class TaskRows(LoadedTask):
     lengths: Counter[int]  # how many rows have each number of tokens
     digest: str  # The journal names rows by index, so a run can go on only while this stays the same.
     column_digests: Mapping[str, int]
+    kept_as: str | None = None  # the name of the file that may hold this result
 
     def without_rows(self) -> LoadedTask:
         return LoadedTask(self.task, self.place, self.evaluation, self.tools, self.output_limits, self.columns)
 
 
 def load_tasks(
-    spec: JobSpec, chat: Chat, tools: Mapping[str, Sequence[ToolSchema]] | None = None, mode: Mode = "train"
+    spec: JobSpec,
+    chat: Chat,
+    tools: Mapping[str, Sequence[ToolSchema]] | None = None,
+    mode: Mode = "train",
+    kept_in: Path | None = None,
 ) -> list[TaskRows]:
-    """`tools` has each task's, by its place in the manifest."""
+    """`tools` has each task's, by its place in the manifest. `kept_in` is where `keep` may have left a result."""
     chosen = [
         (place, task, evaluation) for place, task, evaluation in spec.all_tasks() if evaluation or mode == "train"
     ]
-    return [_load(spec, chat, *each, (tools or {}).get(each[0], ())) for each in chosen]
+    return [_load(spec, chat, *each, (tools or {}).get(each[0], ()), kept_in) for each in chosen]
+
+
+def keep(tasks: Sequence[TaskRows], folder: Path) -> None:
+    """Not those with images, whose rows name files that may change or be gone."""
+    results = {
+        each.kept_as: (each.rows, {name: getattr(each, name) for name in _SUMMARY})
+        for each in tasks
+        if each.kept_as and not each.with_images
+    }
+    kept.write(folder, results)
 
 
 def digests(tasks: Sequence[TaskRows]) -> dict[str, str]:
@@ -110,7 +128,15 @@ def may_have_images(tasks: Sequence[TaskRows], chat: Chat) -> bool:
     return any(each.with_images or could_give_some(each.task) for each in tasks) and not chat.why_text_only
 
 
-def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, tools: Sequence[ToolSchema]) -> TaskRows:
+def _load(
+    spec: JobSpec,
+    chat: Chat,
+    place: str,
+    task: Task,
+    evaluation: bool,
+    tools: Sequence[ToolSchema],
+    kept_in: Path | None,
+) -> TaskRows:
     limits = {tool["function"]["name"]: tool["maxOutputTokens"] for tool in tools}
     tools = [{key: tool[key] for key in ("type", "function")} for tool in tools]
     if tools or task.agent:
@@ -120,6 +146,10 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         check_glue(chat, tools, "user")
     whole = spec.algorithm.supervised and not evaluation
     limit, reason = _row_limit(chat, task) if whole else _prompt_limit(spec, chat, task, place)
+    inspector = Inspector(task, place, whole, tools, limit, reason, chat.why_text_only)
+    name = kept.name_for(inspector, chat) if kept_in else None
+    if kept_in and name and (earlier := kept.read(kept_in / name)):
+        return TaskRows(task, place, evaluation, tools, limits, rows=earlier[0], kept_as=name, **earlier[1])
     rows = RowStore()
     skipped = with_images = 0
     lengths = Counter[int]()
@@ -133,7 +163,6 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
         columns.update(record.value)
         return record
 
-    inspector = Inspector(task, place, whole, tools, limit, reason, chat.why_text_only)
     most = task.data.limit
     with progress.shown(f"Checking {task.name}") as advance:
         for found in inspector.inspect_all(chat, map(noting_columns, records), cores()):
@@ -152,9 +181,8 @@ def _load(spec: JobSpec, chat: Chat, place: str, task: Task, evaluation: bool, t
             f"{place}.data: " + (f"all {skipped} prompts are too long: {reason}" if skipped else "has no rows")
         )
     choices.finish(shows_images=bool(with_images))
-    return TaskRows(
-        task, place, evaluation, tools, limits, columns, rows, skipped, with_images, lengths, digest.hexdigest(), hashes
-    )
+    summary = (columns, rows, skipped, with_images, lengths, digest.hexdigest(), hashes)
+    return TaskRows(task, place, evaluation, tools, limits, *summary, name)
 
 
 def _row_limit(chat: Chat, task: Task) -> tuple[int | None, str]:

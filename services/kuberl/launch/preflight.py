@@ -91,7 +91,7 @@ def preflight(
         with _variables(spec.environment.plain_env):
             task_code = {} if "environment" in elsewhere else asyncio.run(catalogue.load(spec, folder))
         tools = {place: code.schemas for place, code in task_code.items()}
-        tasks = load_tasks(spec, chat := Chat(model), tools, mode)
+        tasks = load_tasks(spec, chat := Chat(model), tools, mode, run.checked_rows)
         with _variables(spec.reward.plain_env):
             asyncio.run(check_labels(spec, tasks) if "reward" in elsewhere else _check_rewards(spec, tasks, task_code))
     except NoSandboxError:

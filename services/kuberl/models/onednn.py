@@ -13,7 +13,7 @@ SMALLEST_LAYER = 1 << 16
 
 def suited(modules: Iterable[nn.Module]) -> list[nn.Linear]:
     """Of a model that computes on a CPU. Only builds for x86 have MKL, and no others were measured."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):  # type: ignore[no-untyped-call]
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
         return []
     layers = (each for each in modules if type(each) is nn.Linear and "forward" not in vars(each))
     return [each for each in layers if each.weight.dtype == torch.float32 and each.weight.numel() >= SMALLEST_LAYER]

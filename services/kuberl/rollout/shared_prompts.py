@@ -66,7 +66,7 @@ class SharedPrompts:
         return of_own.float().lerp(of_prompt.float(), share).to(query.dtype)
 
     def _by_row(self, found: Tensor) -> Tensor:
-        return found.unflatten(2, (self._members.shape[1], -1)).transpose(1, 2).flatten(0, 1)[self._places]
+        return torch.unflatten(found, 2, (self._members.shape[1], -1)).transpose(1, 2).flatten(0, 1)[self._places]
 
 
 def _attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

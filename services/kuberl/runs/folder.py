@@ -59,6 +59,7 @@ class RunFolder:
         self.scale_request = self.local / ".scale"
         self.scale_refusal = self.local / ".scale-refused"
         self.logs = self.local / "logs"
+        self.checked_rows = self.local / ".rows"
         self.live = self.local / ".live.json"
         self.submitted = self.local / ".submitted.yaml"  # what a Slurm job is to run
         self.slurm_job = self.local / ".slurm-job"  # its id
