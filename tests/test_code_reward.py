@@ -27,6 +27,7 @@ def scores(project, rows, replies, *overrides):
     return [(line["reward"], line["status"]) for line in map(json.loads, result.stdout.splitlines())]
 
 
+@pytest.mark.exhaustive
 def test_every_humaneval_reference_solution_scores_1_and_a_stub_0(project, humaneval):
     rows = [json.loads(line) for line in gzip.decompress(humaneval.read_bytes()).splitlines()]
     whole = [f"Here:\n```python\n{row['prompt']}{row['canonical_solution']}```\nDone." for row in rows]

@@ -22,7 +22,8 @@ def test_every_command_in_the_help_and_the_manual_is_one():
     ]
     assert len(lines) > 30
     for line in lines:
-        assert parser().parse_args(shlex.split(line.partition(">")[0], comments=True)).command == line.split()[0]
+        own = re.split(">| -- ", line)[0]  # flags after -- are for sbatch
+        assert parser().parse_args(shlex.split(own, comments=True)).command == line.split()[0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -249,6 +249,7 @@ def test_a_restart_draws_just_what_is_not_settled():
     assert order.remaining(rows, 2, settled) == 15
 
 
+@pytest.mark.exhaustive
 def test_a_hub_that_cannot_be_reached_is_no_bad_input(project, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

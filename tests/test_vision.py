@@ -114,7 +114,9 @@ def assert_gradients_agree(folder, given, found):
             assert bool(theirs.norm()) == (keys is not in_tower or name != "no rank has one")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=[pytest.mark.exhaustive] * (each == "qwen2_5_vl")) for each in KINDS]
+)
 def test_gradients_are_those_of_plain_transformers(tmp_path, vision_models, kind):
     given = cases(tmp_path, vision_models[kind])
     found = ranks.run(tmp_path / "ranks", 2, ranks.gradients, given)

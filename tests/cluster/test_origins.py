@@ -1,5 +1,6 @@
 """One job after another: `sft`, and then RL from its checkpoint, with the weights carried by storage."""
 
+import pytest
 import yaml
 
 from tests.cluster import kube
@@ -35,6 +36,7 @@ def assert_it_began_where_the_first_ended(project, fetch):
     audit.assert_trained_as_journalled(project)
 
 
+@pytest.mark.exhaustive
 def test_on_claims_that_the_operator_makes(space, project):
     for name in ("first", "test"):
         space.disk.put(f"{space.name}/{name}", {})

@@ -81,6 +81,7 @@ def test_a_pod_that_its_kubelet_keeps_rejecting_backs_off_and_fails_nothing(spac
 
 
 @kube.needs_own_cluster
+@pytest.mark.exhaustive
 def test_pods_that_share_a_volume_leave_a_cordoned_node_together(space):
     def tied():
         return {node for place, node in space.nodes().items() if place in ("coordinator-0", "trainer-0")}
@@ -111,6 +112,7 @@ def test_a_default_deny_policy_gets_the_job_a_way_to_its_own_pods(space):
     until(lambda: not has_policy())
 
 
+@pytest.mark.exhaustive
 def test_a_missing_secret_and_then_a_missing_config_map(space):
     space.mount({})
     space.apply_parked(trainer={"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]})

@@ -1,21 +1,25 @@
 """A whole job on each family of models, on two ranks, held to plain transformers."""
 
+import functools
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import architectures, audit, tiny
 
+further = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("qwen2", {"tie_word_embeddings": False}),
-        ("qwen3", {}),
-        ("gemma", {}),
+        further("qwen2", {"tie_word_embeddings": False}),
+        further("qwen3", {}),
+        further("gemma", {}),
         ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
-        ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
-        ("gpt2", {}),
+        further("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+        further("gpt2", {}),
         ("qwen3_moe", tiny.EXPERTS),
     ],
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from kuberl import images
 from kuberl.models import source
@@ -50,6 +51,7 @@ def test_a_run_is_exact_and_its_folder_alone_replays_it(project, vision_models):
     assert {path.name for path in project.folder.glob("replayed/media/*")} == stored(project)
 
 
+@pytest.mark.exhaustive
 def test_sft_with_adapters_and_then_rl_from_it(project, vision_models):
     project.model = vision_models["gemma3"]
     rows = [{"prompt": "What?", "image": images.data_url(vision.drawn(n)), "answer": "ab"[n % 2]} for n in range(8)]

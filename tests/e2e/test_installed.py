@@ -16,7 +16,7 @@ def sh(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_trains(project, tmp_path_factory, origin):
     folder = tmp_path_factory.mktemp("install")
     source, environment = folder / "source", folder / "venv"

@@ -31,7 +31,9 @@ def agent(base_url, api_key, messages):
 '''
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "style", [pytest.param(each, marks=[pytest.mark.exhaustive] * (each == "llama3")) for each in STYLES]
+)
 def test_trainer_and_sampler_agree_and_only_sampled_tokens_bear_loss(project, chat_models, style):
     # A random model neither thinks nor calls a tool, so the prefill does both for it.
     thought, command = "<think>\nhm\n</think>\n\n" * (style == "qwen3"), {"command": "expr 6 \\* 7"}

@@ -57,7 +57,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight, bias)
+        return _product(inputs, weight, bias).detach()  # else it is a view, which a model could not change in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
