@@ -72,8 +72,9 @@ def test_a_conditional_write_whose_answer_is_an_error_is_still_ours(shared, stat
         assert files.read(run.path / "step") == b"ours" and len(spoilt) == 3
 
 
-def test_a_run_in_a_store_survives_deaths_and_an_outage_of_two_minutes_and_is_exported_replayed_and_branched(
-    project, monkeypatch
+@pytest.mark.parametrize("outage", [15, pytest.param(120, marks=pytest.mark.exhaustive)])
+def test_a_run_in_a_store_survives_deaths_and_an_outage_and_is_exported_replayed_and_branched(
+    project, monkeypatch, outage
 ):
     project.manifest(
         algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
@@ -98,7 +99,7 @@ def test_a_run_in_a_store_survives_deaths_and_an_outage_of_two_minutes_and_is_ex
             os.kill(project.pids()[victim], signal.SIGKILL)
             project.hold_at(step + 6)
         project.hold_at(None)
-        store.restart(after=120)
+        store.restart(after=outage)
         project.finish()
         assert len(client.glob("runs/team/first/incarnations/*")) == 4
         assert "by storage" in project.log("broadcast-0") and "going on from s3://" in project.log("trainer-0")
