@@ -12,7 +12,7 @@ IMAGES ?= operator cpu cuda sglang
 # Whole jobs that `make test` leaves to `make test-recipes`, to stay quick.
 RECIPE_TESTS := $(foreach name,recipes agents distillation images going_on installed,tests/e2e/test_$(name).py)
 
-.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-slurm test-ray test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows chaos images push test-vllm test-sglang test-gpu oracles lint format generate check-generated constraints check-constraints
+.PHONY: help install demo test test-recipes test-faults test-monitoring test-models test-architectures test-oldest test-cluster test-slurm test-ray test-images bench bench-trl bench-operations bench-operator bench-episodes bench-learning bench-learning-vllm bench-layouts bench-leaks bench-loading bench-sync bench-scale bench-training bench-rows bench-starting bench-asynchrony chaos images push test-vllm test-sglang test-gpu oracles lint format generate check-generated constraints check-constraints
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -163,6 +163,12 @@ bench-layouts: install ## What a trainer rank keeps for the backward pass under 
 
 bench-rows: install ## The time and memory to check a million rows
 	$(BIN)/python -m benchmarks.rows
+
+bench-starting: install ## The seconds until a run's first step, and until a manifest's error
+	$(BIN)/python -m benchmarks.starting
+
+bench-asynchrony: install ## What maxStaleness gains on a real model whose environment takes time
+	$(BIN)/python -m benchmarks.asynchrony
 
 bench-sync: install ## Bytes, stalls, pauses and rates of the weight sync
 	$(BIN)/python -m benchmarks.sync
