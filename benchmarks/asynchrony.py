@@ -15,7 +15,8 @@ ENVIRONMENT = """
 import asyncio, random
 
 class Slow:
-    turns = 0
+    def reset(self, row):
+        self.turns = 0
 
     async def step(self, reply):
         await asyncio.sleep(3 * random.lognormvariate(0, 0.5))

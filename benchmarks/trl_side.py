@@ -9,22 +9,32 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 folder, model, new_tokens, steps = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
-sampled, lines = [], []
+sampled, called, lines = [], [], []
 
 
-def noise(completion_ids, **_):
-    sampled.extend(map(len, completion_ids))
-    return [random.random() for _ in completion_ids]
+def noise(completions, **_):
+    called.extend(call for each in completions for message in each for call in message.get("tool_calls") or ())
+    return [random.random() for _ in completions]
+
+
+class Counted(GRPOTrainer):
+    """A completion has the tools' tokens too, so those that are sampled are counted here."""
+
+    def _generate_single_turn(self, *args, **options):
+        token_ids, logprobs = super()._generate_single_turn(*args, **options)
+        sampled.extend(map(len, token_ids))
+        return token_ids, logprobs
 
 
 class Clock(TrainerCallback):
     def on_step_end(self, *args, **options):
-        lines.append({"time": time.time(), "sampled_tokens": sum(sampled)})
+        lines.append({"time": time.time(), "sampled_tokens": sum(sampled), "tool_calls": len(called)})
         sampled.clear()
+        called.clear()
 
 
 gpu = torch.cuda.is_available()
@@ -55,5 +65,14 @@ if (folder / "example").exists():
     settings.model_init_kwargs = None
 else:
     rows, processor = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()], None
-GRPOTrainer(model, noise, settings, Dataset.from_list(rows), processing_class=processor, callbacks=[Clock()]).train()
+tools = None
+if (folder / "multiply.py").exists():
+    tools = [runpy.run_path(str(folder / "multiply.py"))["multiply"]]
+    processor = AutoTokenizer.from_pretrained(model, padding_side="left")
+    processor.chat_template = (folder / "template.jinja").read_text()
+    # As on the other side: two replies, each with its own limit.
+    settings.max_tool_calling_iterations, settings.max_completion_length = 1, 4 * new_tokens
+    settings.generation_kwargs = {"max_new_tokens": new_tokens}
+data = Dataset.from_list(rows)
+Counted(model, noise, settings, data, processing_class=processor, callbacks=[Clock()], tools=tools).train()
 (folder / "trl.json").write_text(json.dumps(lines))

@@ -2,11 +2,13 @@
 
 SmolLM2-135M-Instruct, 4 prompts x 8 samples, synchronous, with a random reward. The first step is left out.
 `counting` is the example of that name, with SmolVLM-256M-Instruct and its tower frozen on both sides.
+`tools` has the calculator example's rows and tool, with a chat template whose calls TRL can read.
 """
 
 import argparse
 import itertools
 import json
+import runpy
 import shutil
 import statistics
 import subprocess
@@ -20,10 +22,22 @@ from benchmarks.training import GPU, forward_flops, matmul_rate
 from kuberl.spec import manifest
 from tests.support.jobs import Project
 
-COUNTING = Path(__file__).parents[1] / "examples/counting"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+COUNTING = EXAMPLES / "counting"
 SHOTS = (1, 4, 5)  # with a question, about 550 tokens
 # New tokens, and steps that are timed.
 WORKLOADS = {"sums": (8, 3), "gsm8k": (128, 2), "few-shot": (32, 2)}
+# TRL refuses the example's own, which does not describe its arguments.
+TOOL = '''
+def multiply(a: int, b: int) -> int:
+    """Multiplies two numbers.
+
+    Args:
+        a: A number.
+        b: A number.
+    """
+    return a * b
+'''
 
 
 def prompts(workload: str, gsm8k: Path) -> list[str]:
@@ -42,20 +56,27 @@ def pace(lines: list[dict]) -> tuple[float, float]:
     return sum(line["sampled_tokens"] for line in lines[1:]) / seconds, seconds / (len(lines) - 1)
 
 
-def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
-    project, (new_tokens, steps) = Project(folder, options.model), WORKLOADS[workload]
-    project.command, steps = [sys.executable, "-m", "kuberl"], 1 + (5 if GPU else steps)
-    project.rows(
-        "train.jsonl", [{"prompt": [{"role": "user", "content": p}]} for p in prompts(workload, options.gsm8k)]
-    )
+def job(folder: Path, model: dict, chats: list[list[dict]], new_tokens: int, steps: int, **task: object) -> Project:
+    project = Project(folder, model["name"])
+    project.command = [sys.executable, "-m", "kuberl"]
+    project.rows("train.jsonl", [{"prompt": each} for each in chats])
     project.write("noise.py", "import os\ndef score():\n    return os.urandom(1)[0] / 255")
     project.manifest(
-        tasks=[project.task(rewards=[{"python": "noise.py:score"}])],
+        model=model,
+        tasks=[project.task(rewards=[{"python": "noise.py:score"}], **task)],
         algorithm={"groupSize": 8, "groupsPerStep": 4, "maxStaleness": 0},
         sampling={"maxNewTokens": new_tokens},
         training={"steps": steps, "learningRate": 1e-6},
         **({"trainer": {"gpus": 1}, "rollout": {"gpus": 1}} if GPU else {}),
     )
+    return project
+
+
+def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
+    new_tokens, timed = WORKLOADS[workload]
+    steps = 1 + (5 if GPU else timed)
+    chats = [[{"role": "user", "content": each}] for each in prompts(workload, options.gsm8k)]
+    project = job(folder, {"name": options.model}, chats, new_tokens, steps)
     rate = matmul_rate()
     project.train()
     ours, step = pace(lines := project.lines())
@@ -73,6 +94,29 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
         flush=True,
     )
     beside_trl(folder, options, ours, options.model, new_tokens, steps)
+
+
+def compare_tools(folder: Path, options: argparse.Namespace) -> None:
+    if not options.trl:
+        sys.exit("tools: it needs --trl, which has the chat template")
+    code = "from trl.chat_template_utils import qwen2_5_chat_template as text; print(text, end='')"
+    (folder / "template.jinja").write_bytes(subprocess.check_output([options.trl, "-c", code]))
+    (folder / "multiply.py").write_text(TOOL)
+    rows = runpy.run_path(str(EXAMPLES / "calculator/calculator.py"))["rows"](100, held_out=False)
+    chats, new_tokens, steps = [row["prompt"] for row in rows], 44, 6 if GPU else 3
+    for call in (call for message in chats[0] for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])  # TRL would quote the text
+    model, tools = {"name": options.model, "chatTemplate": "template.jinja"}, [{"python": "multiply.py:multiply"}]
+    project = job(folder, model, chats, new_tokens, steps, tools=tools, maxTurns=2)
+    project.train()
+    ours, step = pace(lines := project.lines())
+    print(f"tools: {ours:.1f} tokens/s, {step:.2f} s a step{calls(lines)}", flush=True)
+    beside_trl(folder, options, ours, options.model, new_tokens, steps)
+
+
+def calls(lines: list[dict]) -> str:
+    count = sum(line["tool_calls"] for line in lines[1:])
+    return f", {count} tool calls" if count else ""
 
 
 def compare_counting(folder: Path, options: argparse.Namespace) -> None:
@@ -95,22 +139,22 @@ def beside_trl(folder: Path, options: argparse.Namespace, ours: float, model: st
     command = [options.trl, "-P", Path(__file__).with_name("trl_side.py"), folder, model, str(new_tokens), str(steps)]
     if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
         sys.exit(result.stderr)
-    theirs, step = pace(json.loads((folder / "trl.json").read_text()))
-    print(
-        f"  TRL: {theirs:.1f} tokens/s, {step:.2f} s a step. KubeRL is {ours / theirs:.2f} times as fast.", flush=True
-    )
+    theirs, step = pace(lines := json.loads((folder / "trl.json").read_text()))
+    print(f"  TRL: {theirs:.1f} tokens/s, {step:.2f} s a step{calls(lines)}.", end=" ")
+    print(f"KubeRL is {ours / theirs:.2f} times as fast.", flush=True)
 
 
 if __name__ == "__main__":
+    others = {"counting": compare_counting, "tools": compare_tools}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join([*WORKLOADS, "counting"]))
+    parser.add_argument("workloads", nargs="*", help=", ".join([*WORKLOADS, *others]))
     parser.add_argument("--gsm8k", type=Path, required=True, help="its train.jsonl")
     parser.add_argument("--trl", help="a Python that has TRL; without it, only KubeRL runs")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    for name in arguments.workloads or [*WORKLOADS, "counting"]:
+    for name in arguments.workloads or [*WORKLOADS, *others]:
         with tempfile.TemporaryDirectory() as scratch:
-            if name == "counting":
-                compare_counting(Path(scratch), arguments)
+            if name in others:
+                others[name](Path(scratch), arguments)
             else:
                 compare(Path(scratch), name, arguments)

@@ -26,7 +26,7 @@ from tests.support.jobs import Project
 
 @pytest.fixture(autouse=True)
 def untried(monkeypatch):
-    monkeypatch.setattr(trial, "_PATHS", {})
+    monkeypatch.setattr(trial, "PATHS", {})
 
 
 def described(folder, kind, **settings):
@@ -42,7 +42,7 @@ def path(folder, kind, **settings):
 def test_a_window_of_any_size_on_the_wrong_layers_fails_the_trial(tmp_path, monkeypatch):
     settings = {"num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 2}
     assert path(tmp_path, "qwen2_moe", **settings).packs
-    trial._PATHS.clear()
+    trial.PATHS.clear()
     monkeypatch.setattr(attention, "_window", lambda module: module.config.sliding_window)
     assert "a packed trial is off by" in str(found := path(tmp_path, "qwen2_moe", **settings)) and not found.packs
 
@@ -53,7 +53,7 @@ def test_a_window_of_any_size_on_the_wrong_layers_fails_the_trial(tmp_path, monk
 def test_the_trial_notices_each_thing_that_attention_could_leave_out(tmp_path, monkeypatch, kind, settings, lost):
     real = Packed.__call__
     assert path(tmp_path, kind, num_hidden_layers=2, **settings).packs
-    trial._PATHS.clear()
+    trial.PATHS.clear()
     monkeypatch.setattr(
         Packed, "__call__", lambda self, layer, *rest: real(self, dataclasses.replace(layer, **{lost: None}), *rest)
     )

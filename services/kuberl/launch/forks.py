@@ -6,8 +6,8 @@ launcher --fork, before any threads--> template --fork--> waiter --fork--> servi
 import contextlib
 import gc
 import importlib
-import json
 import os
+import pickle
 import runpy
 import select
 import signal
@@ -15,9 +15,12 @@ import socket
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.host import TUNING
+
+if TYPE_CHECKING:
+    from kuberl.models import trial
 
 # The roles that are forked, and the module of each.
 ROLES = {role: f"kuberl.{role}.main" for role in ("coordinator", "trainer", "broadcast", "rollout")}
@@ -57,9 +60,11 @@ class Template:
 
     def __init__(self) -> None:
         os.environ.update({**TUNING, **os.environ})  # libraries read these as they load
+        gc.disable()  # imports make much that lasts, and little garbage
         for module in ROLES.values():
             importlib.import_module(module)
         gc.freeze()
+        gc.enable()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         sys.stdout.flush()
         if not os.fork():
@@ -72,10 +77,12 @@ class Template:
 
     def start(self, arguments: Sequence[str], env: Mapping[str, str], descriptors: Sequence[int]) -> Forked:
         """Runs `kuberl ARGUMENTS`. `descriptors` are its input, its output and any others. Raises OSError."""
+        from kuberl.models import trial
+
         status_pipe, theirs = os.pipe()
         try:
             changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
-            socket.send_fds(self._socket, [json.dumps([arguments, changed]).encode()], [theirs, *descriptors])
+            socket.send_fds(self._socket, [pickle.dumps((arguments, changed, trial.PATHS))], [theirs, *descriptors])
         finally:
             os.close(theirs)
         return Forked(status_pipe)
@@ -92,7 +99,7 @@ def _take_requests(requests: socket.socket) -> None:
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if not (service := os.fork()):
-                _become_service(status_pipe, descriptors, *json.loads(received[0]))
+                _become_service(status_pipe, descriptors, *pickle.loads(received[0]))
             for each in descriptors:
                 os.close(each)
             _write_number(status_pipe, os.waitstatus_to_exitcode(os.waitpid(service, 0)[1]))
@@ -101,7 +108,9 @@ def _take_requests(requests: socket.socket) -> None:
             os.close(each)
 
 
-def _become_service(status_pipe: int, descriptors: list[int], arguments: list[str], env: dict[str, str]) -> NoReturn:
+def _become_service(
+    status_pipe: int, descriptors: list[int], arguments: list[str], env: dict[str, str], paths: dict[str, "trial.Path"]
+) -> NoReturn:
     os.setsid()
     _write_number(status_pipe, os.getpid())
     os.close(status_pipe)
@@ -111,6 +120,9 @@ def _become_service(status_pipe: int, descriptors: list[int], arguments: list[st
     try:
         import torch
 
+        from kuberl.models import trial
+
+        trial.PATHS.update(paths)
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
         sys.argv = ["kuberl", *arguments]
         runpy.run_module("kuberl", run_name="__main__")

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 import transformers
+import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -40,16 +41,18 @@ class Path:
         return f"{'packed' if self.packs else 'plain'} path, since {self.reason}{slower}"
 
 
-_PATHS: dict[tuple[type, str], Path] = {}
+# By a digest of the model's class and configuration. A launcher hands its own to the services that it forks.
+PATHS: dict[str, Path] = {}
 
 
 def path_of(built: PreTrainedModel) -> Path:
     """It depends only on the model's class and configuration."""
-    key = (type(built), re.sub(r'"dtype": "\w+"', "", built.config.to_json_string(use_diff=False)))
-    if key not in _PATHS:
+    settings = re.sub(r'"dtype": "\w+"', "", built.config.to_json_string(use_diff=False))
+    key = xxhash.xxh3_128_hexdigest(f"{type(built)} {settings}".encode())
+    if key not in PATHS:
         with torch.no_grad(), _quiet(), _without_kernels(built):
-            _PATHS[key] = _try(built)
-    return _PATHS[key]
+            PATHS[key] = _try(built)
+    return PATHS[key]
 
 
 def _try(built: PreTrainedModel) -> Path:
