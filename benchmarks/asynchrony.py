@@ -35,11 +35,12 @@ def measure(folder: Path, model: str, staleness: int) -> tuple[float, float]:
     project.write("slow.py", ENVIRONMENT)
     # The first steps fill the pipeline and the last ones drain it, so neither are timed.
     first = 2
+    draining = staleness + 1 if staleness else 0
     project.manifest(
         tasks=[project.task(rewards=[], environment={"python": "slow.py:Slow"}, maxTurns=2)],
         algorithm={"groupSize": 8, "groupsPerStep": 4, "maxStaleness": staleness},
         sampling={"maxNewTokens": 8},
-        training={"steps": first + TIMED_STEPS + (staleness and staleness + 1), "learningRate": 1e-6},
+        training={"steps": first + TIMED_STEPS + draining, "learningRate": 1e-6},
     )
     project.train()
     lines = project.lines()[first : first + TIMED_STEPS]
