@@ -5,6 +5,7 @@ from pathlib import Path
 ENV = {
     "PYTHONPATH": f"{Path(__file__).parent / 'kernels'}:{Path(__file__).parents[2] / 'services'}",
     "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_NCCL_SO_PATH": "absent",  # it would use the NCCL that comes with torch, even on a CPU
     "TORCHDYNAMO_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
 }

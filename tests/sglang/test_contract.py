@@ -12,6 +12,9 @@ from tests.support.contract import EngineContract, Replica, serve_model, serve_r
 from tests.support.jobs import Project, alive, pretend_gpus, until
 
 ON_TWO = {"patch": pretend_gpus(2, 4), "rollout": ROLLOUT | {"gpus": 2}}
+# Unless each rank is given cores, SGLang wants a NUMA node for each.
+CORES = sorted(os.sched_getaffinity(0))
+ENV_OF_TWO = ENV | {"SGLANG_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
 
 
 def assert_on_loopback(replica):
@@ -68,7 +71,8 @@ class TestTensorParallel(EngineContract):
     @classmethod
     def replica(cls, tmp_path_factory):
         sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
-        with serve_replica(tmp_path_factory.mktemp("replica"), os.environ | ENV, sizes=sizes, **ON_TWO) as served:
+        folder = tmp_path_factory.mktemp("replica")
+        with serve_replica(folder, os.environ | ENV_OF_TWO, sizes=sizes, **ON_TWO) as served:
             yield served
 
     def test_it_has_two_schedulers_on_loopback_and_the_context_that_was_planned(self, replica):
@@ -82,13 +86,15 @@ async def test_a_mixture_of_experts_takes_updates_in_buckets(tmp_path):
     sizes = tiny.EXPERTS | {"num_local_experts": 5, "moe_intermediate_size": 320, "intermediate_size": 320}
     options = {"patch": ON_TWO["patch"] + contract.SMALL_BUCKETS, "kind": "qwen3_moe", "sizes": sizes}
     rollout = ON_TWO["rollout"] | {"staging": "buckets"}
-    with serve_replica(tmp_path, os.environ | ENV, rollout=rollout, **options) as replica:
+    with serve_replica(tmp_path, os.environ | ENV_OF_TWO, rollout=rollout, **options) as replica:
         await contract.check_buckets(replica)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
-async def test_it_sees_images_as_transformers_does(tmp_path, kind):
+async def test_it_sees_images_as_transformers_does(tmp_path, monkeypatch, kind):
+    # SGLang's Qwen2.5-VL takes patches of any other size for embeddings.
+    monkeypatch.setitem(vision.RECIPES, "qwen2_5_vl", vision.QWEN2_5_WITH_PUBLISHED_PATCHES)
     folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]
     models = list(map(vision.plain, folders))
     with serve_model(Project(tmp_path, folders[0]), os.environ | ENV, images=True, rollout=ROLLOUT) as (mesh, address):

@@ -41,8 +41,7 @@ def test_a_scheduler_is_killed_in_mid_generation_and_the_job_goes_on(project):
 @pytest.mark.exhaustive
 def test_fused_experts_reach_a_replica_that_sleeps_in_between(project):
     """SGLang records routes only with CUDA, so tests/gpu has those."""
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    project.model = tiny.save(project.folder / "experts", "qwen3_moe", **experts)
+    project.model = tiny.save(project.folder / "experts", "qwen3_moe", **tiny.EXPERTS)
     project.manifest(checkpoint={"everySteps": 1}, rollout=ROLLOUT)
     project.train("rollout.colocate=true")
     assert project.log("rollout-0").count("asleep for the trainer's turn") >= 3

@@ -51,9 +51,9 @@ GEMMA_NAMES = {"boi_token": "<start_of_image>", "image_token": "<image_soft_toke
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
 
-def _qwen(processor, text, tower):
+def _qwen(processor, text, tower, of_images=QWEN_IMAGES):
     config = {"text_config": TEXT | text, "vision_config": QWEN_TOWER | tower, **QWEN_IDS}
-    return config, QWEN_TOKENS, "".join(QWEN_TOKENS[:3]), QWEN_IMAGES, {"processor_class": processor}
+    return config, QWEN_TOKENS, "".join(QWEN_TOKENS[:3]), of_images, {"processor_class": processor}
 
 
 # Each one's configuration, special tokens, placeholder, image processor and processor.
@@ -100,6 +100,12 @@ RECIPES = {
         {"processor_class": "Gemma3Processor", "image_seq_length": 9},
     ),
 }
+QWEN2_5_WITH_PUBLISHED_PATCHES = _qwen(
+    "Qwen2_5_VLProcessor",
+    {"rope_parameters": MROPE},
+    {"patch_size": 14, "window_size": 56, "fullatt_block_indexes": [1]},
+    QWEN_IMAGES | {"patch_size": 14, "size": {"shortest_edge": 12 * 28 * 28, "longest_edge": 16 * 28 * 28}},
+)
 SLOT = 4
 
 

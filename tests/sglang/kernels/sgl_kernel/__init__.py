@@ -46,3 +46,6 @@ def seeded_bits(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Ten
 # The processor of Qwen's vision models imports the code of Qwen3.5, which looks these up as it loads.
 for name in re.findall(r"torch\.ops\.sgl_kernel\.(\w+)", QWEN3_5.read_text()):
     setattr(torch.ops.sgl_kernel, name, __getattr__(name))
+
+# When it sleeps, SGLang waits for the device that torch was built for, even if there is none.
+torch.cuda.synchronize = torch.cpu.synchronize
