@@ -1,6 +1,7 @@
 """Holding a finished run to plain transformers."""
 
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -86,7 +87,7 @@ def assert_trained_as_journalled(project):
 def assert_teachers_are_exact(project):
     """Each sampled token has its task's teacher's log-probability, at temperature 1, and the metrics follow from it."""
     load, of_row = _reference(project)
-    teachers = {task.name: task.teacher and load(task.teacher.name) for task in project.job().spec.tasks}
+    teachers = {task.name: task.teacher and load(Path(task.teacher.name)) for task in project.job().spec.tasks}
     for rows, line in zip(project.journal().values(), project.lines(), strict=True):
         gaps = []
         for row in rows:
