@@ -148,7 +148,7 @@ THROUGHPUT = (
         {
             "sampled": rate("rollout_sampled_tokens_total", window=STEPS),
             "settled in steps": rate("tokens_total", "", STEPS, 'kind="sampled"'),
-            "computed by the trainer's first ranks": rate("trainer_tokens_total", window=STEPS),
+            "computed by the trainer": rate("trainer_tokens_total", window=STEPS),
         },
     ),
     Panel(

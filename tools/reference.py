@@ -37,8 +37,8 @@ def metrics_page() -> str:
 
 Each process answers `/healthz`, `/readyz` and `/metrics` on a plain HTTP port. Every series of a job also has the
 labels `rljob`, `role` and `replica`, as have the Prometheus client's own process metrics. A metric appears once it has
-a value. Past {MOST_SERIES} series of one metric in one process, new ones share a series labelled `other`. Of a trainer
-pod, only the first rank is scraped.
+a value. Past {MOST_SERIES} series of one metric in one process, new ones share a series labelled `other`. A pod is
+scraped at one port, which has the series of all its ranks.
 
 | Name | Type | Labels | Meaning |
 |---|---|---|---|
