@@ -48,6 +48,12 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return result
 
 
+def _weight_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    if not len(inputs):  # as for an expert that no token chose; the kernel refuses that
+        return torch.zeros_like(weight)
+    return torch.mkldnn_linear_backward_weights(gradient.to_mkldnn(), inputs.to_mkldnn(), weight, False)[0]
+
+
 def _trained(layer: nn.Linear, inputs: Tensor) -> Tensor:
     result: Tensor = _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
     return result
@@ -66,6 +72,6 @@ class _Linear(torch.autograd.Function):
         rows = gradient.reshape(-1, gradient.shape[-1])
         return (
             _product(gradient, weight.T) if of_inputs else None,
-            rows.T @ inputs.reshape(-1, inputs.shape[-1]) if of_weight else None,  # MKL is as fast for this one
+            _weight_gradient(rows, inputs.reshape(-1, inputs.shape[-1]), weight) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
