@@ -36,9 +36,14 @@ def default_environment(role: str, processes: int, gpus: int) -> dict[str, str]:
     return {**TUNING, **allocator, "OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
 
 
+def use_one_heap() -> None:
+    """Before any thread starts. glibc would give threads heaps of their own, which never keep a large block."""
+    _set_allocator({_M_ARENA_MAX: 1})
+
+
 def keep_freed_memory() -> None:
     """As torch does on a GPU. Each step on a CPU would else fault in several times the model's size anew."""
-    _set_allocator({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
 
 def return_freed_memory() -> None:

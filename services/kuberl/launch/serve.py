@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kuberl.colocation.turn import Turn
 from kuberl.errors import CRASHED, STOPPED, InputError, JobError
-from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, visible_gpus
+from kuberl.host import cores, keep_freed_memory, return_freed_memory, reward_workers, use_one_heap, visible_gpus
 from kuberl.launch import pod
 from kuberl.memory.hardware import Hardware
 from kuberl.runs import space, stores
@@ -32,9 +32,12 @@ log = logging.getLogger(__name__)
 
 # How long the coordinator waits for a checkpoint once it is told to stop.
 STOP_SECONDS = 25
+_MODEL_ROLES = ("trainer", "rollout", "teacher")
 
 
 def serve(flags: ServeFlags) -> NoReturn:
+    if flags.role in _MODEL_ROLES:
+        use_one_heap()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     logs.FIELDS.update(job=flags.job_name, role=flags.role)
     logs.configure("kuberl", as_json=flags.json_logs)
@@ -159,7 +162,7 @@ async def _run_role(node: "Node", flags: ServeFlags) -> str:
     job = manifest.with_absolute_paths(manifest.read(flags.job), folder)
     spec = manifest.read(flags.fitted).spec if flags.fitted else job.spec
     _check_gpus(flags.role, spec)
-    if flags.role in ("trainer", "rollout", "teacher") and not getattr(spec, flags.role).gpus:
+    if flags.role in _MODEL_ROLES and not getattr(spec, flags.role).gpus:
         if flags.role == "trainer" and spec.trainer.ranks > 1:
             return_freed_memory()
         else:
