@@ -13,12 +13,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from benchmarks.training import batch, planned_for
 from kuberl import host
 from kuberl.memory.plan import total
+from kuberl.models import loading
 from kuberl.models.forward import Scaling
 from kuberl.reward.classifier import Classifier
+from kuberl.rollout.rows import PackedRows
+from kuberl.spec.model import Model
 from kuberl.spec.tasks import Reward
 from kuberl.trainer import head
 from kuberl.trainer.learner import Learner
-from tests.support import audit, ranks, reference, shapes, tiny, vision
+from tests.support import audit, graphs, ranks, reference, shapes, tiny, vision
 from tests.support.attention import output_and_gradients
 from tests.support.contract import EngineContract, assert_sampled_from, serve_replica
 from tests.test_colocation import steps_around_a_pause
@@ -117,6 +120,15 @@ def test_trainer_and_replica_share_a_card_and_the_replica_comes_back_to_its_part
 def test_flash_attention_over_shared_prompts(window):
     found, expected = (output_and_gradients(window, *on) for on in (("cuda", torch.bfloat16), ("cpu", torch.float32)))
     assert all((ours - theirs).norm() < 0.03 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2"])
+def test_decoding_steps_are_replayed_from_cuda_graphs(tmp_path, monkeypatch, kind):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+    model = loading.pretrained(Model(name=str(tiny.save(tmp_path, kind))), torch.float32).requires_grad_(False)
+    graphs.assert_decodes_as(tiny.plain(tmp_path), PackedRows(model.cuda(), 4096))
+    assert len(replays) > 35
 
 
 def test_a_job_trains_exactly_in_float32(project):

@@ -46,6 +46,11 @@ class Cache:
         self._next_layers = enumerate(self._layers)
         self._next_states = iter(self._states)
 
+    @property
+    def reserved(self) -> tuple[int, int]:
+        """Rows and tokens. Its tensors move whenever this changes."""
+        return self._rows, self._tokens
+
     def put(self, row: int, prompt: Prompt, length: int) -> None:
         """Into a row that has been reserved."""
         self._sources[row] = Source(prompt.number, length)
@@ -65,14 +70,15 @@ class Cache:
         for stored in _flat(self._states):
             stored[target] = stored[source]
 
-    def begin_step(self, positions: Tensor) -> None:
-        """Each of the first rows is about to get one token, at these positions."""
+    def share_prompts(self, rows: int) -> None:
+        """On a CPU, before each step."""
+        self._shared.arrange([self._sources[row] for row in range(rows)])
+
+    def begin_step(self, positions: Tensor, length: int) -> None:
+        """Each of the first rows is about to get one token, at these positions. All lie within `length`."""
         self._positions = positions
-        self._length = int(positions.max()) + 1
+        self._length = length
         self._masks = {}
-        self.reserve(len(positions), self._length)
-        if positions.is_cpu:
-            self._shared.arrange([self._sources[row] for row in range(len(positions))])
         self._next_layers = enumerate(self._layers)
         self._next_states = iter(self._states)
 

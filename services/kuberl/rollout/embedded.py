@@ -233,11 +233,11 @@ class EmbeddedEngine:
         if data.is_cuda:
             torch.cuda.current_stream().synchronize()  # before the bucket is used again
         self._linear.forget_weights()
-        self._computed.forget_prompts()
+        self._computed.forget_weights()
 
     @torch.inference_mode()
     def _sleep(self) -> None:
         self._drop_finished()  # the cache goes with its last row
-        self._computed.forget_prompts()
+        self._computed.forget_weights()
         self._linear.forget_weights()
         self._asleep = Vacancy(self._weights.values(), keep=False)

@@ -17,6 +17,7 @@ from kuberl.models.plain import Decoding
 from kuberl.models.routing import Recorder
 from kuberl.models.splice import Placed, Splice
 from kuberl.models.vision import Encoded
+from kuberl.rollout import decoding
 from kuberl.rollout.cache import Cache, Prompt
 from kuberl.rollout.prefill import Prefill, Prefix, closest
 from kuberl.samples import PlacedImage
@@ -86,6 +87,9 @@ class PackedRows:
         self._tower = Tower(model)
         # A recurrent state is kept only for a prompt's end.
         self._shares_prefixes = model.device.type == "cpu" and not (routes or linear_attention.layers(model))
+        # Routes are recorded by hooks, which a replay would not call.
+        replays = decoding.has_graphs(model.device) and not routes and decoding.can_be_captured(model)
+        self._graphs = decoding.Graphs(model) if replays else None
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:
         """Appends a row for each prompt, and returns the logits of its first token."""
@@ -93,7 +97,7 @@ class PackedRows:
         computed = self._compute(new) if new else 0
         asked = sum(map(len, prompts))
         metrics.count_prompt(asked, cached=asked - computed)
-        self._cache.reserve(len(self._lengths) + len(prompts), max([*self._lengths, *map(len, prompts)]))
+        self._reserve(len(self._lengths) + len(prompts), max([*self._lengths, *map(len, prompts)]))
         for prompt in prompts:
             self._cache.put(len(self._lengths), self._prompts[prompt].kept, len(prompt))
             self._shifts.append(self._prompts[prompt].shift)
@@ -106,10 +110,15 @@ class PackedRows:
 
     def extend(self, token_ids: Sequence[int]) -> Tensor:
         """Gives each row one more token, and returns the logits of the next."""
-        tokens, places, shifts = torch.tensor([token_ids, self._lengths, self._shifts], device=self._model.device)
+        inputs = torch.tensor([token_ids, self._lengths, self._shifts])
         self._lengths = [length + 1 for length in self._lengths]
-        self._cache.begin_step(places)
-        hidden = hidden_states(self._model, tokens, places + shifts, self._cache)
+        self._reserve(len(token_ids), keys := max(self._lengths))
+        if self._graphs:
+            hidden = self._graphs.decode(self._cache, inputs, keys)
+        else:
+            if self._model.device.type == "cpu":
+                self._cache.share_prompts(len(token_ids))
+            hidden = decoding.decode(self._model, self._cache, inputs.to(self._model.device), keys)
         self.routes = self._recorded([1] * len(token_ids))
         return logits(self._model, hidden)
 
@@ -123,10 +132,22 @@ class PackedRows:
             self._shifts[row] = shift
         if not self._lengths:
             self._cache = Cache(self._cache_tokens)
+            self._forget_graphs()
 
-    def forget_prompts(self) -> None:
+    def forget_weights(self) -> None:
         self._prompts.clear()
         self._tower = Tower(self._model)
+        self._forget_graphs()
+
+    def _reserve(self, rows: int, tokens: int) -> None:
+        before = self._cache.reserved
+        self._cache.reserve(rows, tokens)
+        if self._cache.reserved != before:
+            self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.forget()
 
     def _recorded(self, lengths: list[int]) -> Sequence[NDArray[Any] | None]:
         return (
@@ -205,5 +226,5 @@ class PlainRows:
         self._rows[row] = self._rows[-1]
         self._rows.pop()
 
-    def forget_prompts(self) -> None:
+    def forget_weights(self) -> None:
         self._tower = Tower(self._model)
