@@ -20,6 +20,7 @@ from kuberl import host
 from kuberl.memory.hardware import Hardware
 from kuberl.memory.plan import Problem, TrainerPlan, plan, total
 from kuberl.memory.shape import Lengths, ModelShape
+from kuberl.models import onednn
 from kuberl.trainer.gang import Gang, Rank
 from kuberl.trainer.learner import Learner
 from kuberl.trainer.staging import Staging, snapshot
@@ -35,15 +36,21 @@ CPU_WORK = {"SmolLM2-135M": [(4, 40, 8), (4, 90, 128), (4, 550, 32)]}
 PEAKS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
 
-def matmul_rate() -> float:
+def matmul_rate(product=torch.matmul) -> float:
     """FLOP/s of this device on large matrices, in the precision that a job computes in."""
     size, options = (8192, {"device": DEVICE, "dtype": torch.bfloat16}) if GPU else (2048, {})
     matrix, seconds = torch.randn(size, size, **options), []
     for _ in range(8):
         started = time.monotonic()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         seconds.append(time.monotonic() - started)
     return 2 * size**3 / min(seconds)
+
+
+def best_rate() -> float:
+    """torch.matmul uses MKL, which leaves half of an AMD CPU unused."""
+    has_onednn = not GPU and onednn.suited([torch.nn.Linear(2048, 2048)])
+    return max(matmul_rate(), matmul_rate(onednn._product) if has_onednn else 0)
 
 
 def forward_flops(config, prompt: float, reply: float) -> float:
@@ -102,7 +109,7 @@ def planned_for(spec, config, card: int | None, longest: int) -> TrainerPlan:
 
 
 def measure(device: torch.device, project: Project, work: tuple[int, int, int], options: argparse.Namespace) -> None:
-    config, draw, rate = AutoConfig.from_pretrained(project.model), np.random.default_rng(0), matmul_rate()
+    config, draw, rate = AutoConfig.from_pretrained(project.model), np.random.default_rng(0), best_rate()
     spec = project.job(f"algorithm.groupsPerStep={work[0]}", *options.set).spec
     planned = planned_for(spec, config, host.gpu_memory(0) if GPU else None, sum(work[1:]))
     learner, steps, stalls, comparisons = Learner(spec, device, planned.settings), [], [], []

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from benchmarks.training import GPU, forward_flops, matmul_rate
+from benchmarks.training import GPU, best_rate, forward_flops, matmul_rate
 from kuberl.spec import manifest
 from tests.support.jobs import Project
 
@@ -77,7 +77,7 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
     steps = 1 + (5 if GPU else timed)
     chats = [[{"role": "user", "content": each}] for each in prompts(workload, options.gsm8k)]
     project = job(folder, {"name": options.model}, chats, new_tokens, steps)
-    rate = matmul_rate()
+    usual, rate = matmul_rate(), best_rate()
     project.train()
     ours, step = pace(lines := project.lines())
     prompt, sampled, training, sync = (
@@ -90,7 +90,8 @@ def compare(folder: Path, workload: str, options: argparse.Namespace) -> None:
         f"{workload}, {prompt / 32:.0f} + {sampled / 32:.0f} tokens: {ours:.1f} tokens/s, {step:.2f} s a step;",
         f"generation and the rest {step - training - sync:.2f} (floor {floor:.2g}),",
         f"training {training:.2f} (floor {3 * floor:.2g}), sync {sync:.2f};",
-        f"model FLOP utilisation {4 * floor / step:.1%} of {rate / 1e9:.0f} GFLOP/s",
+        f"model FLOP utilisation {4 * floor / step:.1%} of {rate / 1e9:.0f} GFLOP/s,",
+        f"and {4 * floor / step * rate / usual:.1%} of torch.matmul's {usual / 1e9:.0f}",
         flush=True,
     )
     beside_trl(folder, options, ours, options.model, new_tokens, steps)

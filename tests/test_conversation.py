@@ -1,8 +1,9 @@
 """Tokens across turns, for each style of template."""
 
 import pytest
+from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kuberl.chat.conversation import Conversation, check_glue
 from kuberl.chat.parsers import PARSERS
@@ -103,3 +104,24 @@ def test_a_template_that_emits_bos_gives_one_though_the_tokenizer_adds_its_own(t
         Chat(Model(name=str(tmp_path))), [{"role": "user", "content": "hi"}], [], ""
     ).tokens.token_ids
     assert token_ids[0] == bos[1] and token_ids.count(bos[1]) == 1
+
+
+def test_truncation_and_padding_that_were_saved_with_a_tokenizer_do_not_apply(tmp_path):
+    path = str(tiny.save(tmp_path) / "tokenizer.json")
+    expected = Chat(Model(name=str(tmp_path))).prompt_ids(ASKED)
+    saved = Tokenizer.from_file(path)
+    saved.enable_truncation(4)
+    saved.enable_padding(length=100)
+    saved.save(path)
+    assert 4 < len(expected) < 100
+    assert Chat(Model(name=str(tmp_path))).prompt_ids(ASKED) == expected
+
+
+def test_a_tokenizer_with_code_of_its_own_runs_it(tiny_model, monkeypatch):
+    class Shouting(PreTrainedTokenizerFast):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus(text.upper(), **options)
+
+    expected = Chat(Model(name=str(tiny_model))).encode("QUIET")
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", Shouting.from_pretrained)
+    assert Chat(Model(name=str(tiny_model))).encode("quiet") == expected

@@ -28,7 +28,7 @@ SLOW_TOKENISER = """
 import pathlib, time
 from kuberl.chat.template import Chat
 
-here, encode = pathlib.Path.cwd(), Chat._encode
+here, encode = pathlib.Path.cwd(), Chat.tokenise
 
 def waiting(self, text):
     if len(text) > 3_000_000:
@@ -37,7 +37,7 @@ def waiting(self, text):
             time.sleep(0.05)
     return encode(self, text)
 
-Chat._encode = waiting
+Chat.tokenise = waiting
 """
 FLOOD = """
 import itertools

@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import xxhash
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, GenerationConfig
 
 from kuberl import content
 from kuberl.chat import calls, image_marks, reasoning
@@ -70,7 +70,7 @@ class Chat:
         self._control = _any_of(self._control_ids)
         self._control_but_think = _any_of(self._control_ids.keys() - _THINK_TAGS)
         # A group's episodes begin alike, and a reply is read for its messages and again for its rewards.
-        self._tokenised = functools.lru_cache(16)(self._encode)
+        self._tokenised = functools.lru_cache(16)(_encoder(self._tokenizer))
         self._text = functools.lru_cache(16)(functools.partial(self._decode, skip_special_tokens=True))
         # Some templates of vision-language models take a message's content only as a list of parts.
         self._wants_parts = False
@@ -232,10 +232,6 @@ class Chat:
         """As the text of a message, in which a control token's spelling stays text."""
         return self.tokenise(self.guarded({"content": text})["content"])
 
-    def _encode(self, text: str) -> list[int]:
-        # Threads share the tokenizer. Options that differ between calls would change its state under them.
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
     def _decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(list(token_ids), **options))
@@ -285,6 +281,20 @@ class Chat:
         _, found, rest = self._probe(turns, (), False).rpartition("PROBE")
         closing = self._control.match(rest.lstrip())
         return closing[0] if found and closing else ""
+
+
+def _encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    def usual(text: str) -> list[int]:
+        # Threads share the tokenizer. Options that differ between calls would change its state under them.
+        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    methods = ("__call__", "_encode_plus")
+    if any(getattr(type(tokenizer), name) is not getattr(PreTrainedTokenizerFast, name) for name in methods):
+        return usual
+    usual("a")  # which turns off any truncation or padding that was saved with it
+    # This gives the same ids in half the time, since it works out no offsets.
+    encode = functools.partial(tokenizer.backend_tokenizer.encode_batch_fast, add_special_tokens=False)
+    return lambda text: list(encode([text])[0].ids)
 
 
 def _with_text_part(message: Message) -> Message:

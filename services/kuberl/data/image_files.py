@@ -20,11 +20,12 @@ Source = bytes | str
 ATTACHED = "sha256:"
 # How MP4, HEIC, WAV, AVI, Matroska, MP3, Ogg and FLAC begin.
 _OTHER_MEDIA = re.compile(rb"\x00...ftyp|RIFF....(WAVE|AVI )|\x1aE\xdf\xa3|ID3[\x02-\x04]|OggS\x00|fLaC", re.DOTALL)
-_SUFFIXES = {
-    "image": "png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif|svg",
-    "video": "mp4|m4v|mov|avi|mkv|webm|mpe?g",
-    "audio": "wav|mp3|m4a|flac|ogg|opus|aac",
-}
+_SUFFIX = re.compile(
+    r"\.(?:(?P<image>png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif|svg)"
+    r"|(?P<video>mp4|m4v|mov|avi|mkv|webm|mpe?g)"
+    r"|(?P<audio>wav|mp3|m4a|flac|ogg|opus|aac))(?:\?\S*)?\s*$",
+    re.IGNORECASE,
+)
 
 
 def media_bytes(value: Any) -> bytes | None:
@@ -39,8 +40,8 @@ def media_bytes(value: Any) -> bytes | None:
 
 def kind_by_suffix(name: str) -> str | None:
     """`image`, `video` or `audio`."""
-    fitting = (kind for kind, each in _SUFFIXES.items() if re.search(rf"\.({each})(\?\S*)?\s*$", name[-2000:], re.I))
-    return next(fitting, None)
+    found = _SUFFIX.search(name[-2000:])
+    return found.lastgroup if found else None
 
 
 def located(name: str, folder: str) -> str:
