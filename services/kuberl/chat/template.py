@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 import xxhash
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from kuberl import content
 from kuberl.chat import calls, image_marks, reasoning
