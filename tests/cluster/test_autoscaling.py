@@ -1,5 +1,7 @@
 """A job that adds a rollout pod while it waits for replies, and removes it once it waits for rewards instead."""
 
+import pytest
+
 from tests.cluster.kube import until
 
 REWARD = """
@@ -11,6 +13,7 @@ def score(completion):
 """
 
 
+@pytest.mark.exhaustive
 def test_pods_are_added_and_removed(space, project):
     files = {"train.jsonl": project.folder / "train.jsonl", "reward.py": project.write("reward.py", REWARD)}
     space.mount(files | {"model": project.model})

@@ -47,6 +47,7 @@ def test_on_claims_that_the_operator_makes(space, project):
     )
 
 
+@pytest.mark.exhaustive
 @kube.needs_own_cluster
 def test_in_an_object_store(space, project):
     with Store(project.folder / "store", kube.HOST) as store:

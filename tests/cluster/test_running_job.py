@@ -165,6 +165,7 @@ def test_a_drain(space):
 
 
 @kube.needs_own_cluster
+@pytest.mark.exhaustive
 def test_a_node_goes_silent_with_the_coordinator_and_the_operators_leader_and_comes_back(space):
     def leader():
         holder = kube.kubectl("get", *operator, "lease/kuberl-operator", "-o=jsonpath={.spec.holderIdentity}")

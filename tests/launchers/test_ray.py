@@ -87,7 +87,8 @@ def test_a_job_gets_its_files_and_outlives_the_node_of_its_coordinator(project):
     nodes.power_off(lost)
     project.hold_at(None)
     project.finish()
-    assert "Restarting coordinator-0: its node was lost" in project.logs() and not nodes.services()
+    assert "Restarting coordinator-0: its node was lost" in (project.folder / "launcher.log").read_text()
+    assert not nodes.services()
     assert [line["step"] for line in project.lines()] == [1, 2, 3]
     assert str(own / "rewards.py") in (project.run / "job.yaml").read_text()
     assert (project.run / "code/step-000001/rewards.py").exists()

@@ -25,14 +25,14 @@ CASES = {
 }
 DENSE = [
     (4, {"replicate": 2}),
-    (4, {"tensor": 2}),
+    pytest.param(4, {"tensor": 2}, marks=pytest.mark.exhaustive),
     (4, {"context": 4}),
     (4, {"tensor": 2, "context": 2}),
     pytest.param(4, {"replicate": 2, "tensor": 2}, marks=pytest.mark.exhaustive),
     pytest.param(4, {"replicate": 2, "context": 2}, marks=pytest.mark.exhaustive),
 ]
 EXPERTS = [
-    (4, {"expert": 4}),
+    pytest.param(4, {"expert": 4}, marks=pytest.mark.exhaustive),
     (4, {"expert": 2, "context": 2}),
     (4, {"expert": 2, "replicate": 2}),
     (4, {"expert": 4, "tensor": 2}),

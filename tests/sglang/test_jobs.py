@@ -30,7 +30,7 @@ def test_a_scheduler_is_killed_in_mid_generation_and_the_job_goes_on(project):
     [scheduler] = (each for each in children if "scheduler" in " ".join(each.cmdline()))
     scheduler.kill()
     project.finish()
-    assert "one of SGLang's processes has died" in project.logs()
+    assert "one of SGLang's processes has died" in project.log("rollout-0")
     assert project.log("rollout-0").count("engine sglang") == 2
     assert not any(line["failed_episodes"] for line in project.lines())
     audit.assert_each_row_once(project, rows=12, epochs=2, group_size=4)

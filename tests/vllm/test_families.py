@@ -24,7 +24,7 @@ FAMILIES = {
 }
 
 
-def each_of(kinds, always):
+def each_of(kinds, always=()):
     return [kind if kind in always else pytest.param(kind, marks=pytest.mark.exhaustive) for kind in kinds]
 
 
@@ -42,7 +42,7 @@ async def test_it_samples_as_transformers_does(tmp_path, kind):
 
 
 # SmolVLM is in a whole job.
-@pytest.mark.parametrize("kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"], always=("qwen3_vl",)))
+@pytest.mark.parametrize("kind", each_of([kind for kind in vision.KINDS if kind != "idefics3"]))
 async def test_it_sees_images_as_transformers_does(tmp_path, kind):
     folders = [vision.save(tmp_path / str(seed), kind, seed) for seed in range(2)]
     models = list(map(vision.plain, folders))

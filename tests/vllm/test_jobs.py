@@ -52,6 +52,7 @@ def test_a_misspelt_engine_argument_is_refused(project):
     assert "did you mean 'max_num_seqs'?" in project.train("rollout.engineArgs.max_num_seq=4", status=2).stderr
 
 
+@pytest.mark.exhaustive
 def test_adapted_weights_and_fused_experts_reach_a_vllm_that_sleeps_in_between(project):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     project.model = tiny.save(project.folder / "experts", "qwen3_moe", **experts)
@@ -109,6 +110,7 @@ def test_a_job_with_images_whose_tower_learns(project):
     audit.assert_trained_as_journalled(project)
 
 
+@pytest.mark.exhaustive
 def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
     def metric(name):
         found = re.search(rf"^kuberl_rollout_{name}{{.*}} (\S+)", project.get("rollout-0", "/metrics") or "", re.M)
@@ -134,6 +136,7 @@ def test_a_replica_is_killed_in_mid_generation_and_another_joins(project):
     audit.assert_trained_as_journalled(project)
 
 
+@pytest.mark.exhaustive
 def test_a_teacher_scores_sequences_that_fill_its_context(project):
     tiny.save(project.folder / "teacher", "qwen3", seed=1)
     project.rows("train.jsonl", [{"prompt": "question " * 20 + str(number)} for number in range(4)])
