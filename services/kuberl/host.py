@@ -9,7 +9,6 @@ TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # roles share cores, so idle threads must not spin
     "GOMP_SPINCOUNT": "20000",  # but for a moment: the next operation comes sooner than a sleeping thread wakes
     "THP_MEM_ALLOC_ENABLE": "1",  # a step allocates the model's size several times, and page faults add up
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # pyarrow's thread would get a heap before `use_one_heap`
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 

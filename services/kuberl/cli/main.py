@@ -220,6 +220,8 @@ def main() -> NoReturn:
     for name, value in {
         "TRANSFORMERS_VERBOSITY": "error",
         "GRPC_VERBOSITY": "NONE",
+        # Or pyarrow starts a thread as it loads, which gets a heap of its own: see `host.use_one_heap`.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
         "HF_HUB_VERBOSITY": "error",
     }.items():
         os.environ.setdefault(name, value)
