@@ -30,16 +30,29 @@ class ForDecoding:
     def __init__(self, layers: Iterable[nn.Linear], *, packs: bool) -> None:
         self._packs = packs
         self._packed: dict[nn.Linear, Tensor] = {}
+        self._outdated: set[nn.Linear] = set()
         for layer in layers:
             layer.forward = functools.partial(self._forward, layer)  # type: ignore[method-assign]
 
     def forget_weights(self) -> None:
+        """The copies' memory is used again. New memory for each version would fragment the heap."""
+        self._outdated = set(self._packed)
+
+    def release(self) -> None:
         self._packed.clear()
 
     def _forward(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         if self._packs and layer not in self._packed:
-            self._packed[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
+            self._packed[layer] = _packed(layer.weight)
+        elif layer in self._outdated:
+            self._packed[layer].copy_(_packed(layer.weight))
+        self._outdated.discard(layer)
         return _product(inputs, self._packed.get(layer, layer.weight), layer.bias)
+
+
+def _packed(weight: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    return result
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -239,5 +239,5 @@ class EmbeddedEngine:
     def _sleep(self) -> None:
         self._drop_finished()  # the cache goes with its last row
         self._computed.forget_weights()
-        self._linear.forget_weights()
+        self._linear.release()
         self._asleep = Vacancy(self._weights.values(), keep=False)
