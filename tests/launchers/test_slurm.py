@@ -99,8 +99,11 @@ def status(project):
 
 def wait_for(project, job, condition):
     def check():
-        assert condition() or shown(job)["JobState"] not in ("FAILED", "COMPLETED", "CANCELLED"), project.logs()
-        return condition()
+        # Read first: the job may meet the condition and end between the two reads.
+        ended = shown(job)["JobState"] in ("FAILED", "COMPLETED", "CANCELLED")
+        met = condition()
+        assert met or not ended, project.logs()
+        return met
 
     until(check, every=0.3)
 
