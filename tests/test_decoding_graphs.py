@@ -1,10 +1,14 @@
+import asyncio
+
 import pytest
 import torch
 
-from kuberl.models import loading
+from kuberl.models import loading, source
 from kuberl.rollout import decoding
+from kuberl.rollout.main import build_engine
 from kuberl.rollout.rows import Asked, PackedRows
 from kuberl.spec.model import Model
+from kuberl.v1.rollout_pb2 import GenerateRequest
 from tests.support import architectures, graphs, tiny
 from tests.support.architecture_settings import FAMILIES
 
@@ -43,6 +47,20 @@ def test_a_model_whose_step_waits_for_the_gpu_is_not_captured(tmp_path, captured
     folder = tiny.save(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     graphs.assert_decodes_as(tiny.plain(folder), PackedRows(load(folder), 4096), steps=3)
     assert not captured
+
+
+@pytest.mark.parametrize("eager", [False, True])
+async def test_enforce_eager_turns_them_off(project, captured, eager):
+    project.manifest()
+    spec = project.job(f"rollout={{engine: transformers, engineArgs: {{enforce_eager: {eager}}}}}").spec
+    layout = loading.layout_of(source.skeleton(spec.model), "float32")
+    engine = build_engine(spec, layout, "127.0.0.1", None, pretrained=True)
+    running = asyncio.create_task(engine.run())
+    asked = GenerateRequest(token_ids=[1, 2, 3], max_new_tokens=4, temperature=1, top_p=1)
+    assert len([piece async for piece in engine.generate(asked)]) == 4
+    running.cancel()
+    engine.close()
+    assert bool(captured) != eager
 
 
 def wake(model, rows):

@@ -131,8 +131,10 @@ class Project:
 
     def wait_for(self, condition):
         def check():
-            assert self._started[-1].poll() is None, self.logs()
-            return condition()
+            ended = self._started[-1].poll() is not None
+            met = condition()
+            assert met or not ended, self.logs()
+            return met
 
         return until(check)
 

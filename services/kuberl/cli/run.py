@@ -187,7 +187,7 @@ def _prepare(
         with teachers.blamed(fitted, teacher):
             teacher_engine = choose_engine(teachers.as_job(fitted, teacher))
     if engine != "vllm" and (spec.rollout.gpus or spec.rollout.engine_args) and spec.rollout.engine == "auto":
-        unused = "; rollout.engineArgs do not apply" if spec.rollout.engine_args else ""
+        unused = "".join(f"; rollout.engineArgs.{key} does not apply" for key in spec.rollout.paged_args)
         _say(f"The engine is transformers, since vLLM needs a GPU and the vllm extra{unused}.")
     if gpus and roles.total_gpus(fitted, mode):
         problem = problem_of(fitted)

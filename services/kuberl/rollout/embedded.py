@@ -64,6 +64,7 @@ class EmbeddedEngine:
         *,
         buckets: bool = False,
         routes: bool = False,
+        eager: bool = False,
     ) -> None:
         """`cache_tokens` bounds the rows times the longest of them, which is what the cache comes to.
 
@@ -92,7 +93,9 @@ class EmbeddedEngine:
         # Only the engine's thread changes these.
         self._rows: list[_Request] = []
         self._computed = (
-            PackedRows(model, cache_tokens, routes=routes) if path.packs else PlainRows(model, caches=path.caches)
+            PackedRows(model, cache_tokens, routes=routes, eager=eager)
+            if path.packs
+            else PlainRows(model, caches=path.caches)
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[NewTokens, None]:

@@ -60,7 +60,8 @@ def build_engine(
     torch.nn.Module.to(model, "cuda" if spec.rollout.gpus else "cpu")
     cache_tokens = planned.cache_tokens if planned else EMBEDDED_CACHE_TOKENS
     routes = spec.algorithm.router_replay and not pretrained
-    return EmbeddedEngine(model, layout, cache_tokens, spec.model, buckets=buckets, routes=routes)
+    eager = bool(spec.rollout.engine_arg("enforce_eager"))
+    return EmbeddedEngine(model, layout, cache_tokens, spec.model, buckets=buckets, routes=routes, eager=eager)
 
 
 async def _model_files(node: Node) -> Path:

@@ -74,7 +74,7 @@ class _Computed(NamedTuple):
 class PackedRows:
     """All rows go through the model together, and each distinct prompt is computed once."""
 
-    def __init__(self, model: PreTrainedModel, cache_tokens: int, *, routes: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, cache_tokens: int, *, routes: bool = False, eager: bool = False) -> None:
         # With `routes`, those of the tokens that the last call gave each row.
         self.routes: Sequence[NDArray[Any] | None] = ()
         self._recorder = Recorder(model) if routes else None
@@ -88,7 +88,7 @@ class PackedRows:
         # A recurrent state is kept only for a prompt's end.
         self._shares_prefixes = model.device.type == "cpu" and not (routes or linear_attention.layers(model))
         # Routes are recorded by hooks, which a replay would not call.
-        replays = decoding.has_graphs(model.device) and not routes and decoding.can_be_captured(model)
+        replays = decoding.has_graphs(model.device) and not (routes or eager) and decoding.can_be_captured(model)
         self._graphs = decoding.Graphs(model) if replays else None
 
     def add(self, prompts: Sequence[Asked]) -> Tensor:

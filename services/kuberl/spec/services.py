@@ -224,6 +224,11 @@ class EngineRole(ReplicatedRole):
         """Whether its engine is vLLM or SGLang, wherever that is installed."""
         return self.engine in ("vllm", "sglang") or (self.engine == "auto" and self.gpus > 0)
 
+    @property
+    def paged_args(self) -> list[str]:
+        """The arguments that the embedded engine does not take."""
+        return [key for key in self.engine_args if key != "enforce_eager"]
+
     def engine_name_of(self, argument: str) -> str:
         """What this role's engine calls one of vLLM's arguments."""
         return _IN_SGLANG.get(argument, argument) if self.engine == "sglang" else argument
@@ -233,7 +238,8 @@ class EngineRole(ReplicatedRole):
 
     def _check_engine(self, reserved: Mapping[str, str | None]) -> None:
         if self.engine == "transformers":
-            self.refuse("engine_args", "with engine transformers")
+            for key in self.paged_args:
+                raise FieldError(("engineArgs", key), "has no effect with engine transformers; remove it")
             if self.gpus > 1:
                 raise FieldError(("gpus",), "engine transformers uses one GPU; add replicas, or use engine vllm")
         reserved = _RESERVED_IN_SGLANG if self.engine == "sglang" else reserved
