@@ -18,21 +18,19 @@ from tests.test_sandbox import Service
 
 RUNS, EPISODES = 200, 1000
 
-CODE = f'''
-import asyncio, pathlib, time
+# Episodes are counted in a file, since the environment service has several workers.
+CODE = '''
+import asyncio, pathlib
 
-inside, everyone = 0, asyncio.Event()
+HERE = pathlib.Path(__file__).parent
 
 async def meet(sandbox):
     """Returns only when all episodes are in here at once, each with a file in its own folder."""
-    global inside
     await sandbox.arun("echo 1 > mine")
-    inside += 1
-    if inside == {EPISODES}:
-        pathlib.Path(__file__).with_name("met").write_text(str(time.time()))
-        await asyncio.sleep(3)
-        everyone.set()
-    await everyone.wait()
+    with (HERE / "inside").open("a") as file:
+        file.write(".")
+    while not (HERE / "measured").exists():
+        await asyncio.sleep(1)
     return (await sandbox.arun("cat mine")).stdout
 
 def met(messages):
@@ -57,6 +55,11 @@ def overhead(folder: Path) -> None:
     print(f"python -c 'print(1)', median of {RUNS}: {bare:.1f} ms bare, {confined:.1f} ms through the sandbox service")
 
 
+def mebibytes(process: psutil.Process) -> int:
+    """With its workers. Pages that processes share are divided among them."""
+    return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))) >> 20
+
+
 def many(folder: Path) -> None:
     project = Project(folder, tiny.save(folder / "model", max_position_embeddings=1024))
     project.write("code.py", CODE)
@@ -64,17 +67,19 @@ def many(folder: Path) -> None:
     # The prefill makes a random model call the tool.
     task = project.task(tools=[{"python": "code.py:meet"}], prefill=call("meet"), rewards=[{"python": "code.py:met"}])
     project.manifest(tasks=[task], algorithm={"groupsPerStep": EPISODES // 8}, training={"steps": 1})
+    (inside := folder / "inside").touch()
     project.start()
     try:
-        project.wait_for((folder / "met").exists)
-        memory = {name: psutil.Process(pid).memory_info().rss >> 20 for name, pid in project.pids().items()}
+        project.wait_for(lambda: inside.stat().st_size == EPISODES)
+        memory = {name: mebibytes(psutil.Process(pid)) for name, pid in project.pids().items()}
+        (folder / "measured").touch()
         project.finish()
     finally:
         project.close()
     (line,) = project.lines()
     print("{episodes} episodes open at once, reward {reward_mean}, in a step of {step_seconds:.0f} s".format(**line))
     assert "not renewed" not in project.logs()
-    print(f"resident MiB with all open: {json.dumps(memory)}")
+    print(f"MiB with all open: {json.dumps(memory)}")
 
 
 if __name__ == "__main__":
