@@ -34,7 +34,7 @@ def measure(folder: Path, model: str, staleness: int) -> tuple[float, float]:
     project.rows("train.jsonl", [{"prompt": f"What is {a} + {b}?"} for a, b in pairs])
     project.write("slow.py", ENVIRONMENT)
     # The first steps fill the pipeline and the last ones drain it, so neither are timed.
-    first = 2
+    first = staleness + 2
     draining = staleness + 1 if staleness else 0
     project.manifest(
         tasks=[project.task(rewards=[], environment={"python": "slow.py:Slow"}, maxTurns=2)],
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments, paces = parser.parse_args(), []
-    for most in (0, 1, 2):
+    for most in (0, 1, 2, 4):
         with tempfile.TemporaryDirectory() as scratch:
             pace, busy = measure(Path(scratch), arguments.model, most)
         paces.append(pace)
