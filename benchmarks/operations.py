@@ -39,7 +39,8 @@ def pretend_gpu(fused_norms: bool) -> torch.library.Library:
     on_meta_device = loading.on_meta_device
     kernels.impl("_flash_attention_forward", attend, "CPU")
     kernels.impl("_flash_attention_backward", lambda _, *rest, **__: tuple(map(torch.zeros_like, rest[:3])), "CPU")
-    attention.has_flash = lambda *_: True
+    # Not in float32, in which the model's trial needs real attention.
+    attention.has_flash = lambda _, dtype: dtype == torch.bfloat16
     head.CHUNK_LOGITS = CHUNK_LOGITS * VOCABULARY // shapes.config(SHAPE).vocab_size
     torch._inductor.config.cpp.enable_kernel_profile = True
     if fused_norms:
@@ -72,6 +73,7 @@ def count(profile: torch.profiler.profile) -> Counter:
 def on_a_rank(device: torch.device, spec, settings: TrainerSettings) -> dict[str, int]:
     _kernels = pretend_gpu(fused_norms=not spec.trainer.compile)
     learner, samples = Learner(spec, device, settings), batch(np.random.default_rng(0), VOCABULARY, *WORK)
+    assert learner.path.packs, learner.path
     ranks.step(learner, spec, samples[:16], settings.micro_batch_tokens)
     with torch.profiler.profile() as profile:
         ranks.step(learner, spec, samples, settings.micro_batch_tokens)
