@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import tiny
-from tests.support.jobs import Project
+from tests.support.jobs import Project, family_memory
 from tests.support.services import Mesh
 from tests.support.stage import call
 from tests.test_sandbox import Service
@@ -55,11 +55,6 @@ def overhead(folder: Path) -> None:
     print(f"python -c 'print(1)', median of {RUNS}: {bare:.1f} ms bare, {confined:.1f} ms through the sandbox service")
 
 
-def mebibytes(process: psutil.Process) -> int:
-    """With its workers. Pages that processes share are divided among them."""
-    return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))) >> 20
-
-
 def many(folder: Path) -> None:
     project = Project(folder, tiny.save(folder / "model", max_position_embeddings=1024))
     project.write("code.py", CODE)
@@ -71,7 +66,7 @@ def many(folder: Path) -> None:
     project.start()
     try:
         project.wait_for(lambda: inside.stat().st_size == EPISODES)
-        memory = {name: mebibytes(psutil.Process(pid)) for name, pid in project.pids().items()}
+        memory = {name: family_memory(psutil.Process(pid)) >> 20 for name, pid in project.pids().items()}
         (folder / "measured").touch()
         project.finish()
     finally:

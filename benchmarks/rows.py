@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from kuberl.images import data_url
-from tests.support.jobs import Project
+from tests.support.jobs import Project, family_memory
 from tests.support.vision import drawn
 
 QUESTION = "A shop has {} apples, and sells some of them on every day of the week. " * 3
@@ -41,7 +41,7 @@ def measure(folder: Path, write: Callable[[Project, int], None], rows: int) -> N
     with psutil.Popen([sys.executable, "-m", "kuberl", "check", project.path], stdout=subprocess.DEVNULL) as check:
         while check.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in (check, *check.children(recursive=True))))
+                peak = max(peak, family_memory(check))
             time.sleep(0.2)
     assert check.returncode == 0
     size = (folder / "train.jsonl").stat().st_size

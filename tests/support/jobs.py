@@ -55,6 +55,11 @@ def alive(pid):
         return False
 
 
+def family_memory(process):
+    """Bytes, with its descendants'. Pages that processes share are divided among them."""
+    return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True)))
+
+
 def own_memory(process):
     """Resident bytes, less mapped files: those are shared, and come and go with the page cache."""
     memory = process.memory_info()
