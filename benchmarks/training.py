@@ -154,6 +154,9 @@ def measure(device: torch.device, project: Project, work: tuple[int, int, int], 
 
 
 def in_a_process(function, *args) -> None:
+    if not GPU:  # as `kuberl serve` does for a trainer of one rank
+        host.use_one_heap()
+        host.keep_freed_memory()
     Gang(Rank("", 0, 1, DEVICE)).join(dist.HashStore())
     function(DEVICE, *args)
     dist.destroy_process_group()
