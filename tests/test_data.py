@@ -140,6 +140,14 @@ def test_a_bad_row_is_named(project, line, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize("engine", ["auto", "transformers"])
+def test_max_model_len_limits_prompts_on_the_embedded_engine_too(project, engine):
+    project.rows("train.jsonl", [{"prompt": "x" * 100, "answer": 1}])
+    load(project)
+    with pytest.raises(InputError, match=r"a context of 64 less sampling\.maxNewTokens leaves 56"):
+        load(project, f"rollout={{engine: {engine}, engineArgs: {{max_model_len: 64}}}}")
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

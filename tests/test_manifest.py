@@ -164,6 +164,7 @@ def test_a_bad_manifest_names_the_place_and_the_cure(load, old, new, message):
         ("rollout.gpus=0", "has no effect unless the replicas have GPUs"),
         ("rollout.engineArgs.dtype=half", "use model.dtype"),
         ("rollout={engine: transformers, gpus: 1, engineArgs: {a: 1}}", "has no effect with engine transformers"),
+        ("teacher={engine: transformers, engineArgs: {max_model_len: 64}}", "has no effect with engine transformers"),
         (
             "evaluation={samples: 4, tasks: [{name: e, data: {path: x}, rewards: [{builtin: math}]}]}",
             "at temperature 0",

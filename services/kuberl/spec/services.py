@@ -211,6 +211,7 @@ class Autoscale(Section):
 
 class EngineRole(ReplicatedRole):
     CEL: ClassVar = {"self.engine != 'transformers' || self.gpus <= 1": "engine transformers uses one GPU"}
+    EMBEDDED_ARGS: ClassVar[tuple[str, ...]] = ("enforce_eager",)
 
     gpus: int = Field(0, ge=0)
     """GPUs per replica: the tensor-parallel size of vLLM or SGLang."""
@@ -227,7 +228,7 @@ class EngineRole(ReplicatedRole):
     @property
     def paged_args(self) -> list[str]:
         """The arguments that the embedded engine does not take."""
-        return [key for key in self.engine_args if key != "enforce_eager"]
+        return [key for key in self.engine_args if key not in self.EMBEDDED_ARGS]
 
     def engine_name_of(self, argument: str) -> str:
         """What this role's engine calls one of vLLM's arguments."""
@@ -254,6 +255,8 @@ class Rollout(EngineRole):
             "colocate goes with neither staging: buckets nor autoscale"
         ),
     }
+    # The coordinator holds episodes to max_model_len, whatever the engine.
+    EMBEDDED_ARGS: ClassVar = (*EngineRole.EMBEDDED_ARGS, "max_model_len")
 
     autoscale: Autoscale | None = None
     """Adds replicas while the trainer waits for them, and removes idle ones. `replicas` is the number to start with."""
