@@ -123,7 +123,7 @@ def _unpaired(a: Record, b: Record, compared: dict[str, Any]) -> Iterator[tuple[
         elif task in _by_task(a) and task in _by_task(b):
             yield task, "there are no two such evaluations of it"
         else:
-            yield task, "its episodes were not kept, as in a run of the first release; use `kuberl eval --dir`"
+            yield task, "its episodes were not kept, as in a run of KubeRL 0.1; use `kuberl eval --dir`"
 
 
 def text(found: Comparison, limit: int | None) -> str:
