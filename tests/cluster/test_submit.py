@@ -1,8 +1,13 @@
 import json
 import os
+import shutil
+import statistics
 import zipfile
+from pathlib import Path
 
 import pytest
+import yaml
+from huggingface_hub import hf_hub_download
 
 from tests.cluster.kube import until
 from tests.support import audit, vision
@@ -78,6 +83,30 @@ def test_a_job_with_images_in_its_rows_and_from_a_tool(space, project, vision_mo
     space.disk.fetch(f"{space.name}/{space.name}/test", project.run)
     assert max(len(row["media"]) for step in project.journal().values() for row in step) == 2
     audit.assert_trained_as_journalled(project)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_the_quickstart_learns_as_pods(space, project):
+    """Its model must have been downloaded, as by `make demo`. Pods have no route out, so they get a copy."""
+    shutil.copytree(Path(__file__).parents[2] / "examples/quickstart", project.folder, dirs_exist_ok=True)
+    spec = yaml.safe_load(project.path.read_text())["spec"]
+    model = Path(hf_hub_download(spec["model"]["name"], "config.json", local_files_only=True)).parent
+    space.mount({f"model/{file.name}": file.resolve() for file in model.iterdir() if file.is_file()})
+    volumes = {"storage": {"claimName": "data"}, "mounts": [{"claimName": "data", "path": "/data"}]}
+    project.manifest(**spec | volumes | {"model": {"name": "/data/model"}})
+    project.kuberl("submit", "job.yaml", "-n", space.name)
+    for step in (10, 20, 30):
+        space.wait(step=lambda found, step=step: found >= step)
+    assert space.wait(phase="Complete")["restarts"] == 0
+
+    def lines(name):
+        return [json.loads(line) for line in space.disk.sh(f"cat /disk/{space.name}/*/test/{name}").splitlines()]
+
+    before, after = (line["reward_mean"] for line in lines("evaluations.jsonl"))
+    seconds = statistics.median(line["step_seconds"] for line in lines("metrics.jsonl"))
+    print(f"Held-out accuracy {before:.3f} -> {after:.3f}, at a median of {seconds:.1f} s a step")
+    assert before < 0.25 and after > 0.5
 
 
 def test_a_job_that_the_cluster_refuses_leaves_nothing(space, project):
