@@ -40,6 +40,7 @@ def measure(folder: Path, model: str, staleness: int) -> tuple[float, float]:
         tasks=[project.task(rewards=[], environment={"python": "slow.py:Slow"}, maxTurns=2)],
         algorithm={"groupSize": 8, "groupsPerStep": 4, "maxStaleness": staleness},
         sampling={"maxNewTokens": 8},
+        environment={"workers": 4},
         training={"steps": first + TIMED_STEPS + draining, "learningRate": 1e-6},
     )
     project.train()

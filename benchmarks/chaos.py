@@ -42,6 +42,7 @@ def main(folder: Path, faults: int, seed: int) -> None:
     project.manifest(
         tasks=[task],
         coordinator={"workers": 2},
+        environment={"workers": 4},
         algorithm={"groupSize": 4, "groupsPerStep": 2, "maxStaleness": 1},
         # In bfloat16 at this rate, weights go as deltas except after a fault.
         model={"name": str(project.model), "dtype": "bfloat16"},

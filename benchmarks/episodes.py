@@ -61,7 +61,9 @@ def many(folder: Path) -> None:
     project.rows("train.jsonl", [{"prompt": f"question {n}"} for n in range(EPISODES // 8)])
     # The prefill makes a random model call the tool.
     task = project.task(tools=[{"python": "code.py:meet"}], prefill=call("meet"), rewards=[{"python": "code.py:met"}])
-    project.manifest(tasks=[task], algorithm={"groupsPerStep": EPISODES // 8}, training={"steps": 1})
+    project.manifest(
+        tasks=[task], algorithm={"groupsPerStep": EPISODES // 8}, training={"steps": 1}, environment={"workers": 4}
+    )
     (inside := folder / "inside").touch()
     project.start()
     try:

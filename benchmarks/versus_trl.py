@@ -67,6 +67,7 @@ def job(folder: Path, model: dict, chats: list[list[dict]], new_tokens: int, ste
         algorithm={"groupSize": 8, "groupsPerStep": 4, "maxStaleness": 0},
         sampling={"maxNewTokens": new_tokens},
         training={"steps": steps, "learningRate": 1e-6},
+        **({"environment": {"workers": 4}} if "tools" in task else {}),
         **({"trainer": {"gpus": 1}, "rollout": {"gpus": 1}} if GPU else {}),
     )
     return project

@@ -9,7 +9,7 @@ from kuberl.environment import pool
 from tests.support.jobs import alive, until
 
 CODE = """
-import asyncio, multiprocessing, os, pathlib, re, socket, subprocess, time
+import asyncio, itertools, multiprocessing, os, pathlib, re, socket, subprocess, time
 
 here = pathlib.Path(__file__).parent
 if (here / "port").exists():
@@ -37,6 +37,11 @@ class Doing:
                 assert others.map(first, [here / "pid"])
         return None, os.getpid(), True
 
+class Counting(Doing):
+    count = itertools.count()
+    async def step(self, reply):
+        return None, next(self.count), True
+
 class Looping(Doing):
     def step(self, reply):
         while reply == "loop":
@@ -54,6 +59,14 @@ async def start(stage, name="Doing", workers=2, **task):
 async def noted_pid(project, name="pid"):
     path = project.folder / name
     return int(await asyncio.to_thread(until, lambda: path.exists() and path.read_text()))
+
+
+async def test_episodes_share_a_modules_variables_unless_workers_are_set(stage):
+    stage.project.write("code.py", CODE)
+    await stage.start({"environment": {"python": "code.py:Counting"}})
+    stage.model.pause = 1
+    groups = await asyncio.gather(*(stage.group(lambda _: "go", 4, row) for row in range(3)))
+    assert sorted(each.reward for group in groups for each in group) == list(range(12))
 
 
 async def test_episodes_are_spread_and_may_have_pools_of_their_own(stage):

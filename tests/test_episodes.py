@@ -150,7 +150,7 @@ async def test_trouble_is_counted_and_each_kind_is_logged_once(stage, project, c
     )
     project.write("code.py", f"{(project.folder / 'code.py').read_text()}\n{noting}")
     task = tools(ADD, "fail", rewards=[{"python": "code.py:slow", "timeoutSeconds": 0.2}])
-    await stage.start(task, environment={"workers": 1})
+    await stage.start(task)
     for _ in range(2):
         episode = await stage.play(call("fail") * 2 + call("add", a=1), call("add", a="x") + call("none"), "Done.")
         assert episode.counts == {
@@ -230,7 +230,7 @@ async def test_a_slow_tool_holds_up_only_its_own_episode(stage, project):
 async def test_time_lost_to_other_episodes_is_not_held_against_one(stage, project):
     reward = {"python": "code.py:saved", "timeoutSeconds": 2}
     task = tools({"builtin": "shell"}, "block", "wait", rewards=[reward], timeoutSeconds=2)
-    await stage.start(task, environment={"workers": 1})
+    await stage.start(task)
 
     def script(prompt):
         return "Done." if "<tool_response>" in prompt else replies[int(prompt.partition("number ")[2][0])]

@@ -76,7 +76,7 @@ async def test_a_trl_environment_runs_unchanged(stage, project, name):
     project.rows("train.jsonl", [{"prompt": "Count.", "start": 1, "answer": 9}])
     rewards = [{"python": "trl_code.py:total"}, {"python": "trl_code.py:made", "weight": 0}]
     task = {"environment": {"python": f"trl_code.py:{name}"}, "rewards": rewards, "timeoutSeconds": 3}
-    await stage.start(task, environment={"workers": 1})
+    await stage.start(task)
     assert [(each["function"]["name"], each["function"]["description"]) for each in stage.source.tools] == [
         ("add", "Adds to the total."),
         ("step", "Multiplies the total."),
@@ -190,7 +190,7 @@ def imported(project, monkeypatch):
 async def run(stage, spec):
     (task,) = spec["tasks"]
     task["data"]["maxPromptTokens"] = 2000
-    await stage.start(task | {"name": "t"}, sampling=spec["sampling"], environment={"workers": 1})
+    await stage.start(task | {"name": "t"}, sampling=spec["sampling"])
 
 
 async def test_verls_own_tool_and_interaction_and_a_users_tool_run_through_the_importer(stage, project, imported):

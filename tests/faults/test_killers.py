@@ -40,8 +40,8 @@ EmbeddedEngine.generate = lambda self, asked: os._exit(1) if mark in asked.token
 """
 
 
-@pytest.mark.parametrize("role", ["environment", "reward", "rollout"])
-def test_only_the_row_that_kills_a_process_is_left_out(project, role):
+@pytest.mark.parametrize(("role", "workers"), [("environment", 1), ("environment", 4), ("reward", 1), ("rollout", 1)])
+def test_only_the_row_that_kills_a_process_is_left_out(project, role, workers):
     project.write("code.py", CODE)
     tasks = {
         "environment": project.task(environment={"python": "code.py:Fatal"}, rewards=[]),
@@ -53,7 +53,8 @@ def test_only_the_row_that_kills_a_process_is_left_out(project, role):
         tasks=[tasks[role]],
         algorithm={"groupSize": 4, "groupsPerStep": 6, "maxStaleness": 1},
         training={"epochs": 2, "learningRate": 1e-3},
-        coordinator={"workers": 2 if role == "environment" else 0},
+        coordinator={"workers": 2 if workers > 1 else 0},
+        environment={"workers": workers},
     )
     said = project.train().stderr
     assert f"train.jsonl:4: it kills the {role} process even alone" in said and said.count("it kills") == 1

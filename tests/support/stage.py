@@ -84,7 +84,7 @@ class Stage:
 
     async def start_held(self, sampling=None, **task):
         agent = {"python": "tests.support.held:agent", "args": {"folder": str(self.project.folder)}}
-        await self.start({"agent": agent} | task, sampling=sampling or {}, environment={"workers": 1})
+        await self.start({"agent": agent} | task, sampling=sampling or {})
 
     async def serve(self, role):
         async def rollout():

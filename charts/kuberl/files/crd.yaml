@@ -1888,17 +1888,17 @@ spec:
                     minimum: 1
                     default: 1024
                   workers:
-                    description: Processes on each replica, over which its episodes
-                      are spread. Each loads your code for itself.
+                    description: Processes on each replica that run episodes. Raise
+                      it for code that blocks. Each loads your code for itself.
                     type: integer
                     minimum: 1
                     maximum: 256
-                    default: 4
+                    default: 1
                 default:
                   env: []
                   replicas: 1
                   maxEpisodes: 1024
-                  workers: 4
+                  workers: 1
               sandbox:
                 description: The service that runs the model's code. It starts for
                   built-in tools and `code`, or if set, even to `{}`.

@@ -141,7 +141,8 @@ class Worker:
 
     def _note_beat(self, abandoned_seconds: float) -> None:
         if (seconds := self.shared_stall()) > 2:
-            log.warning("users' code held up a worker's %d episodes for %.0f s", len(self.sessions), seconds)
+            message = "users' code held up a worker's %d episodes for %.0f s; raise environment.workers to hold fewer"
+            log.warning(message, len(self.sessions), seconds)
         for session in self.sessions.values() if seconds else ():
             session.stalled += seconds
         self._heard = time.monotonic()

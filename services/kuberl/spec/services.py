@@ -319,8 +319,8 @@ class RewardRole(ReplicatedRole):
 class EnvironmentRole(ReplicatedRole):
     max_episodes: int = Field(1024, ge=1)
     """Episodes open at once on each replica. Lower it for heavy environments, or where each starts a command."""
-    workers: int = Field(4, ge=1, le=256)
-    """Processes on each replica, over which its episodes are spread. Each loads your code for itself."""
+    workers: int = Field(1, ge=1, le=256)
+    """Processes on each replica that run episodes. Raise it for code that blocks. Each loads your code for itself."""
 
 
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}(Mi|Gi)$")]
