@@ -11,7 +11,7 @@ from kuberl.launch import pod, pod_check
 from kuberl.spec.flags import ServeFlags
 
 RANK = """
-import http.server, os, signal
+import http.server, os, pathlib, signal, sys
 
 class Probe(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -20,16 +20,20 @@ class Probe(http.server.BaseHTTPRequestHandler):
 
 server = http.server.HTTPServer(("127.0.0.1", 0), Probe)
 print(server.server_port, flush=True)
-for _ in range(10):
+pathlib.Path(sys.argv[1]).touch()
+for _ in range(int(sys.argv[2])):
     server.handle_request()
 os.kill(os.getpid(), signal.SIGSTOP)
 """
 
 
-def test_a_rank_that_the_kubelet_does_not_probe_is_ended_when_it_freezes(monkeypatch):
+@pytest.mark.parametrize("answers", [0, 10])
+def test_a_rank_that_the_kubelet_does_not_probe_is_ended_when_it_freezes(monkeypatch, tmp_path, answers):
     monkeypatch.setattr(restarts, "FROZEN_SECONDS", 3)
-    with subprocess.Popen([sys.executable, "-c", RANK], stdout=subprocess.PIPE) as rank:
-        pod._end_if_frozen(rank, "127.0.0.1", int(rank.stdout.readline()))
+    with subprocess.Popen(
+        [sys.executable, "-c", RANK, tmp_path / "ready", str(answers)], stdout=subprocess.PIPE
+    ) as rank:
+        pod._end_if_frozen(rank, "127.0.0.1", int(rank.stdout.readline()), tmp_path / "ready")
     assert rank.returncode == -signal.SIGKILL
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import audit, nodes
+from tests.support import audit, nodes, starts
 from tests.support.jobs import REWARDS, until
 
 HEAD = "10.77.0.1"
@@ -94,6 +94,14 @@ def test_a_job_gets_its_files_and_outlives_the_node_of_its_coordinator(project):
     assert (project.run / "code/step-000001/rewards.py").exists()
     audit.assert_sampler_is_exact(project)
     audit.assert_trained_as_journalled(project)
+
+
+def test_a_process_that_dies_right_after_it_is_ready_is_restarted(project):
+    fault = project.write("fault/sitecustomize.py", starts.fault(project, "rollout", after="os._exit(1)"))
+    project.manifest(rollout={"env": [{"name": "PYTHONPATH", "value": str(fault.parent)}]}, training={"steps": 1})
+    said = project.kuberl("run", "job.yaml", "--launcher=ray", "--dir=run").stderr
+    assert "Restarting rollout-0: it ended with status 1" in said
+    assert [line["step"] for line in project.lines()] == [1]
 
 
 def of_job():

@@ -76,6 +76,7 @@ class State(Message):
     error: str = ""
     cpu_seconds: float = 0.0
     is_stopped: bool = False
+    has_been_ready: bool = False
 
 
 class Report(Message):
@@ -203,6 +204,7 @@ class Keeper:
         for name, process in self._processes.items():
             if start := self._running.get(name):
                 state = report.states[name] = State(gang=start.gang, pid=process.pid, status=process.status())
+                state.has_been_ready = process.has_been_ready()
                 if state.status is None:
                     state.cpu_seconds, state.is_stopped = process.cpu_seconds(), process.is_stopped()
                 else:

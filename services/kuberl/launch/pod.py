@@ -49,11 +49,13 @@ def start(flags: ServeFlags) -> tuple[int, str]:
     exit_files = Path(tempfile.mkdtemp(dir=Path.home()))
     started = {}
     for n, (service, env) in enumerate(services):
-        own = service.but(http_port=flags.http_port + n, exit_file=exit_files / str(n))
+        ready_file = exit_files / f"{n}.ready"
+        own = service.but(http_port=flags.http_port + n, exit_file=exit_files / str(n), ready_file=ready_file)
         own = own if n else own.but(siblings=len(services) - 1)
         process = started[exit_files / str(n)] = subprocess.Popen([*command, *own.arguments()], env=env)
         if n:
-            threading.Thread(target=_end_if_frozen, args=(process, own.host, own.http_port), daemon=True).start()
+            watched = (process, own.host, own.http_port, ready_file)
+            threading.Thread(target=_end_if_frozen, args=watched, daemon=True).start()
     return _blamed_exit(started, replicas=list(started)[spec.trainer.ranks_per_replica :])
 
 
@@ -111,12 +113,14 @@ def install(requirements: list[str], folder: Path) -> str:
     return python
 
 
-def _end_if_frozen(rank: subprocess.Popen[bytes], host: str, port: int) -> None:
+def _end_if_frozen(rank: subprocess.Popen[bytes], host: str, port: int, ready_file: Path) -> None:
     """The kubelet probes only the first rank of a pod."""
     answered = None
     limit = restarts.FROZEN_SECONDS
     while answered is None or not restarts.is_frozen(time.monotonic() - answered):
         time.sleep(limit / 30)
+        if answered is None and ready_file.exists():
+            answered = time.monotonic()
         probe = http.client.HTTPConnection(host, port, timeout=limit / 6)
         with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(probe):
             probe.request("GET", "/readyz")

@@ -45,13 +45,18 @@ class Process:
     def pid(self) -> int | None:
         return self.child.pid if self.child else None
 
+    @property
+    def _ready_file(self) -> Path:
+        return self.exit_file.with_suffix(".ready")
+
     def url(self, path: str) -> str:
         return f"http://{join_address(self.flags.host, self.flags.http_port)}/{path}"
 
     def start(self, gang: str, inherit: Sequence[int]) -> None:
         """In a session of its own, so that Ctrl-C reaches only the launcher and a kill reaches all that it started."""
         self.exit_file.unlink(missing_ok=True)
-        arguments = self.flags.but(gang=gang, exit_file=self.exit_file).arguments()
+        self._ready_file.unlink(missing_ok=True)
+        arguments = self.flags.but(gang=gang, exit_file=self.exit_file, ready_file=self._ready_file).arguments()
         stdin, self._stdin = os.pipe()
         with self.log.open("ab") as log:
             if self.template:
@@ -71,6 +76,10 @@ class Process:
     def status(self) -> int | None:
         """Its exit status, once it has ended."""
         return self.child.poll() if self.child else None
+
+    def has_been_ready(self) -> bool:
+        """Since its latest start."""
+        return self._ready_file.exists()
 
     def cpu_seconds(self) -> float:
         with contextlib.suppress(psutil.Error):

@@ -116,6 +116,7 @@ async def _serve(flags: ServeFlags) -> tuple[int, str]:
         http_port=flags.http_port,
         coordinator=flags.coordinator,
         identity=flags.identity,
+        ready_file=flags.ready_file,
         environment=flags.environment,
         sandboxes=flags.sandbox or (),
         agent_port=flags.agent_port,

@@ -62,6 +62,9 @@ class RemoteProcess:
     def status(self) -> int | None:
         return self.state.status
 
+    def has_been_ready(self) -> bool:
+        return self.state.has_been_ready
+
     def cpu_seconds(self) -> float:
         return self.state.cpu_seconds
 

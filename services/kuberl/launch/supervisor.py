@@ -110,11 +110,17 @@ class Supervisor:
         now = time.monotonic()
         if status == 0:
             return None  # the coordinator has told it that the job is over
+        if name not in self._last_answer and process.has_been_ready():
+            self._note_ready(name)
         if name not in self._ended and (reason := self._freeze_reason(process) if status is None else process.error()):
             self._ended[name] = (now, reason)
         if name not in self._ended:
             return None
         return Exit(name, status, process.message(), now - self._ended[name][0], was_ready=name in self._ever_ready)
+
+    def _note_ready(self, name: str) -> None:
+        self._ever_ready.add(name)
+        self._last_answer[name] = time.monotonic()
 
     def _freeze_reason(self, process: Process) -> str | None:
         """None unless the process is frozen."""
@@ -213,8 +219,7 @@ class Supervisor:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with session.get(process.url("readyz")) as response:
                     if response.ok and process.pid == pid:
-                        self._ever_ready.add(process.name)
-                        self._last_answer[process.name] = time.monotonic()
+                        self._note_ready(process.name)
 
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(2)) as session:
             while True:

@@ -55,6 +55,7 @@ class Placement:
     http_port: int
     coordinator: str
     identity: Path
+    ready_file: Path | None = None
     # For the coordinator.
     environment: str = ""
     sandboxes: Sequence[str] = ()
@@ -108,8 +109,11 @@ class Node:
         others = [join_address(place.host, place.http_port + 1 + n) for n in range(siblings)]
         self._http = await open_probes(place.host, place.http_port, labels, lambda: self.ready, siblings=others)
 
-    async def serve(self, *services: str) -> None:
-        """Starts answering. The role has added its servicers, named in `services`, to `self.server`."""
+    async def serve(self, *services: str, ready: bool = True) -> None:
+        """Starts answering. The role has added its servicers, named in `services`, to `self.server`.
+
+        A role that is not yet `ready` calls `become_ready` later.
+        """
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         # Read again at each handshake, so that a renewed certificate needs no restart.
@@ -119,8 +123,16 @@ class Node:
         await self.server.start()
         for service in services:
             await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        self.ready = True
+        if ready:
+            self.become_ready()
         log.info("serving on %s", self.member.address)
+
+    def become_ready(self) -> None:
+        self.ready = True
+        # Probes alone would miss a process that dies or freezes before the next one.
+        if self.placement.ready_file:
+            with contextlib.suppress(OSError):
+                self.placement.ready_file.touch()
 
     def _certificate(self) -> grpc.ServerCertificateConfiguration | None:
         """None if unchanged. gRPC can crash when the certificate is swapped under handshakes in flight."""

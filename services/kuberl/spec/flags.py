@@ -49,6 +49,7 @@ class ServeFlags:
     pod: bool = _switch()
     check: bool = _switch()
     siblings: int = _flag(0, type=int)  # further processes of its pod, on the HTTP ports after its own
+    ready_file: Path | None = _flag(None, type=Path)  # it makes this file once it is ready
     neighbours: Path | None = _flag(None, type=Path)
     fitted: Path | None = _flag(None, type=Path)
     manifest_folder: Path | None = _flag(None, type=Path)

@@ -72,7 +72,7 @@ class Trainer:
     async def run(self) -> None:
         await self._restore()
         TRAINER_VERSION().set_function(lambda: self._state.version)
-        self._node.ready = True
+        self._node.become_ready()
         while True:
             command = await self._gang.scatter(await self._next_commands() if self._gang.leads else None)
             match command.order.action:
@@ -272,8 +272,7 @@ async def main(
         while node.ready and not node.finished and time.monotonic() < deadline and await node.announce():
             await asyncio.sleep(1)
 
-    await node.serve()
-    node.ready = False  # until the model is loaded
+    await node.serve(ready=False)  # until the model is loaded
     try:
         await first_of(train(), heartbeats())
     except RuntimeError:
